@@ -1,0 +1,79 @@
+//! Paged attention. The queries that share a prompt and a KV head meet its keys as one matrix product.
+
+mod kv;
+mod rope;
+mod tile;
+
+use std::ops::Range;
+
+use mkml_flywheel::Shape;
+use mkml_model::{BLOCK_TOKENS, Capacity, Result, Step};
+
+use self::kv::KvPool;
+use self::rope::Rope;
+use self::tile::{Scratch, Tile};
+use crate::memory::{Disjoint, Pages};
+use crate::pool::Pool;
+use crate::simd::{Isa, Level, Simd, vectorized};
+
+/// A run of one group's queries for a KV head, numbered by row and then by head.
+struct Queries {
+    group: usize,
+    range: Range<usize>,
+}
+
+pub(crate) struct Attention {
+    isa: Isa,
+    shape: Shape,
+    kv: KvPool,
+    rope: Rope,
+    queries: Vec<Queries>,
+    scratch: Vec<Scratch>,
+}
+
+impl Attention {
+    pub fn new(isa: Isa, shape: &Shape, capacity: Capacity, threads: usize) -> Result<Self> {
+        // The prompt and the tail each end in a partial block.
+        let scores = (capacity.context.div_ceil(BLOCK_TOKENS) + 2) * tile::MAX_QUERIES;
+        Ok(Self {
+            isa,
+            shape: shape.clone(),
+            kv: KvPool::new(shape, 0)?,
+            rope: Rope::new(shape, capacity.rows),
+            queries: Vec::with_capacity(capacity.rows * shape.heads_per_kv()),
+            scratch: (0..threads).map(|_| Pages::zeroed(scores).map(Scratch::new)).collect::<Result<_>>()?,
+        })
+    }
+
+    pub fn allocate_kv(&mut self, blocks: usize) -> Result<()> {
+        self.kv = KvPool::new(&self.shape, blocks)?;
+        Ok(())
+    }
+
+    /// The work that all layers share.
+    pub fn plan(&mut self, step: &Step) {
+        self.rope.turn_to(&step.rows);
+        // As many as leave registers for two vectors of sums each.
+        let most = if matches!(self.isa.0, Level::Avx2(_)) { tile::MAX_QUERIES / 2 } else { tile::MAX_QUERIES };
+        self.queries.clear();
+        for (index, group) in step.groups.iter().enumerate() {
+            let [start, end] = [group.rows.start, group.rows.end].map(|row| row as usize * self.shape.heads_per_kv());
+            // Later rows see more keys, and long tasks should start first.
+            let runs = (start..end).step_by(most).rev().map(|first| first..end.min(first + most));
+            self.queries.extend(runs.map(|range| Queries { group: index, range }));
+        }
+    }
+
+    pub fn attend(&mut self, pool: &mut Pool, step: &Step, layer: usize, qkv: &[f32], out: &mut [f32]) {
+        let (isa, shape, rope) = (self.isa, &self.shape, &self.rope);
+        self.kv.store(isa, pool, step, layer, qkv, rope);
+        let out = Disjoint::new(out);
+        pool.run_with(&mut self.scratch, shape.kv_heads * self.queries.len(), |task, scratch| {
+            let (kv_head, Queries { group, range }) =
+                (task / self.queries.len(), &self.queries[task % self.queries.len()]);
+            let (group, kv) = (&step.groups[*group], self.kv.head(layer, kv_head));
+            let tile = Tile { shape, step, group, queries: range.clone(), kv_head, kv };
+            vectorized!(isa, |simd| tile.attend(simd, qkv, rope, scratch, &out));
+        });
+    }
+}

@@ -1,0 +1,164 @@
+//! Holds the buffers, and hands each operation to its kernel.
+
+use bytemuck::Zeroable;
+use mkml_flywheel::{Matrix, Role, Shape};
+use mkml_model::{Buffer, Capacity, Device, Result, Sample, Step};
+
+use crate::attention::Attention;
+use crate::memory::{Disjoint, Pages};
+use crate::pool::Pool;
+use crate::product::{Kernel, Multiplier, Weights};
+use crate::sampling::Sampler;
+use crate::simd::{Isa, Level, Simd, vectorized};
+
+pub struct Cpu {
+    isa: Isa,
+    shape: Shape,
+    pool: Pool,
+    rows: usize,
+    /// Indexed by [`Buffer`].
+    buffers: Vec<Pages<f32>>,
+    multiplier: Multiplier,
+    attention: Attention,
+    samplers: Vec<Sampler>,
+    samples: Vec<Sample>,
+}
+
+impl Cpu {
+    pub fn new(shape: &Shape, capacity: Capacity, isa: Isa, threads: usize) -> Result<Self> {
+        let kernel = if matches!(isa.0, Level::Avx512Vnni(_)) { Kernel::Vnni } else { Kernel::Nibble };
+        Self::with_kernel(shape, capacity, isa, threads, kernel)
+    }
+
+    fn with_kernel(shape: &Shape, capacity: Capacity, isa: Isa, threads: usize, kernel: Kernel) -> Result<Self> {
+        let pool = Pool::new(threads)?;
+        let threads = pool.threads();
+        let max_columns = shape.hidden.max(shape.intermediate).max(shape.query_width());
+        Ok(Self {
+            isa,
+            shape: shape.clone(),
+            pool,
+            rows: 0,
+            buffers: Buffer::ALL
+                .iter()
+                .map(|buffer| Pages::zeroed(buffer.len(shape, capacity)))
+                .collect::<Result<_>>()?,
+            multiplier: Multiplier::new(isa, kernel, threads, capacity.rows, max_columns)?,
+            attention: Attention::new(isa, shape, capacity, threads)?,
+            samplers: (0..threads).map(|_| Sampler::new(Buffer::Logits.width(shape))).collect::<Result<_>>()?,
+            samples: Vec::with_capacity(capacity.outputs),
+        })
+    }
+}
+
+impl Device for Cpu {
+    type Matrix = Weights;
+
+    fn describe(&self) -> String {
+        format!("CPU, {}, {} threads", self.isa.name(), self.pool.threads())
+    }
+
+    fn load(&mut self, matrix: &Matrix) -> Result<Weights> {
+        Weights::new(matrix)
+    }
+
+    fn allocate_kv(&mut self, blocks: usize) -> Result<()> {
+        self.attention.allocate_kv(blocks)
+    }
+
+    fn execute(&mut self, step: &Step, _: bool, operations: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        self.rows = step.rows.len();
+        self.attention.plan(step);
+        operations(self)
+    }
+
+    fn embed(&mut self, step: &Step, table: &Weights) -> Result<()> {
+        let (residual, width) = (Disjoint::new(&mut self.buffers[Buffer::Residual as usize]), self.shape.hidden);
+        // SAFETY: each row belongs to one task.
+        self.pool
+            .run(self.rows, |row| table.look_up(step.rows[row].token, unsafe { residual.part(row * width, width) }));
+        Ok(())
+    }
+
+    fn linear(&mut self, role: Role, matrix: &Weights) -> Result<()> {
+        if self.rows > 0 {
+            let (from, to) = (Buffer::input_of(role), Buffer::output_of(role));
+            let input = &self.buffers[from as usize][..self.rows * from.width(&self.shape)];
+            self.multiplier.quantize(
+                &mut self.pool,
+                input,
+                matrix,
+                role.is_normed().then_some(self.shape.norm_epsilon),
+            );
+            self.multiplier.multiply(&mut self.pool, matrix, to, &mut self.buffers[to as usize]);
+        }
+        Ok(())
+    }
+
+    fn attend(&mut self, step: &Step, layer: usize) -> Result<()> {
+        let (before, after) = self.buffers.split_at_mut(Buffer::Attended as usize);
+        self.attention.attend(&mut self.pool, step, layer, &before[Buffer::Qkv as usize], &mut after[0]);
+        Ok(())
+    }
+
+    fn keep_outputs(&mut self, step: &Step) -> Result<()> {
+        for buffer in [Buffer::Residual, Buffer::Attended] {
+            let (values, width) = (&mut self.buffers[buffer as usize], buffer.width(&self.shape));
+            for (to, from) in step.outputs.iter().map(|&row| row as usize).enumerate().filter(|(to, from)| to != from) {
+                values.copy_within(from * width..(from + 1) * width, to * width);
+            }
+        }
+        self.rows = step.outputs.len();
+        Ok(())
+    }
+
+    fn sample(&mut self, step: &Step) -> Result<()> {
+        self.samples.resize(step.draws.len(), Sample::zeroed());
+        let (logits, width) = (&*self.buffers[Buffer::Logits as usize], Buffer::Logits.width(&self.shape));
+        let samples = Disjoint::new(&mut self.samples);
+        self.pool.run_with(&mut self.samplers, step.draws.len(), |index, sampler| {
+            let draw = &step.draws[index];
+            let logits = &logits[draw.output as usize * width..][..self.shape.vocabulary];
+            // SAFETY: each draw belongs to one task.
+            let sample = unsafe { &mut samples.part(index, 1)[0] };
+            *sample = vectorized!(self.isa, |simd| sampler.sample(simd, logits, draw, step));
+        });
+        Ok(())
+    }
+
+    fn samples(&mut self) -> Result<&[Sample]> {
+        Ok(&self.samples)
+    }
+
+    fn read(&mut self, buffer: Buffer, rows: usize) -> Result<Vec<f32>> {
+        Ok(self.buffers[buffer as usize][..rows * buffer.width(&self.shape)].into())
+    }
+
+    fn write(&mut self, buffer: Buffer, values: &[f32]) -> Result<()> {
+        self.buffers[buffer as usize][..values.len()].copy_from_slice(values);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use mkml_model::selftest;
+
+    use super::*;
+
+    /// Without VNNI, that kernel runs on an exact emulation of the instruction.
+    #[test]
+    fn both_kernels_match_the_scalar_reference_on_every_instruction_set() {
+        assert!(Isa::available().next().is_some(), "these tests need AVX2");
+        for isa in Isa::available() {
+            for (kernel, threads) in [(Kernel::Vnni, 2), (Kernel::Nibble, 3)] {
+                for shape in selftest::shapes() {
+                    let mut cpu = Cpu::with_kernel(&shape, selftest::CAPACITY, isa, threads, kernel).unwrap();
+                    for check in selftest::run(&mut cpu, &shape).unwrap() {
+                        assert!(check.passed(), "{} {kernel:?}: {check:?} on {shape:?}", isa.name());
+                    }
+                }
+            }
+        }
+    }
+}

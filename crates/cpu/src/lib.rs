@@ -1,0 +1,15 @@
+//! The CPU back end: [`Device`](mkml_model::Device) in SIMD and threads, for x86-64.
+//!
+//! Other processors use [`mkml_model::Scalar`].
+#![cfg(target_arch = "x86_64")]
+
+mod attention;
+mod device;
+mod memory;
+mod pool;
+mod product;
+mod sampling;
+mod simd;
+
+pub use device::Cpu;
+pub use simd::Isa;

@@ -1,0 +1,172 @@
+//! Smooths, rotates and quantizes a product's input, and lays it out in the order that kernels read it.
+
+use bytemuck::{Pod, Zeroable, cast_slice_mut};
+use mkml_flywheel::layout::{BLOCK_COLUMNS, HADAMARD};
+use mkml_model::Result;
+
+use crate::memory::{Disjoint, Pages};
+use crate::pool::Pool;
+use crate::simd::{Isa, Simd, vectorized};
+
+/// Fewer values than this are not worth sharing out.
+const TASK_VALUES: usize = 4096;
+
+/// 64 columns of one token: two blocks of eight quads, each four int8 values.
+pub(super) type Strip = [[i32; 8]; 2];
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Summary {
+    pub scale: f32,
+    pub sum: i32,
+}
+
+/// A group of tokens. Strips are stored by column, then by token.
+pub(super) struct Tokens<'a> {
+    pub first: usize,
+    pub strips: &'a [Strip],
+    /// For each strip, the sums of its two blocks as a pair of i16.
+    pub block_sums: &'a [i32],
+    pub summaries: &'a [Summary],
+}
+
+impl Tokens<'_> {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.summaries.len()
+    }
+}
+
+pub(super) struct Activations {
+    group_tokens: usize,
+    tokens: usize,
+    strips_per_token: usize,
+    strips: Pages<Strip>,
+    block_sums: Pages<i32>,
+    summaries: Pages<Summary>,
+    /// For each thread, one rotated token.
+    rotated: Vec<Pages<f32>>,
+}
+
+impl Activations {
+    pub fn new(group_tokens: usize, threads: usize, max_tokens: usize, max_columns: usize) -> Result<Self> {
+        Ok(Self {
+            group_tokens,
+            tokens: 0,
+            strips_per_token: 0,
+            strips: Pages::zeroed(max_tokens * max_columns / HADAMARD)?,
+            block_sums: Pages::zeroed(max_tokens * max_columns / HADAMARD)?,
+            summaries: Pages::zeroed(max_tokens)?,
+            rotated: (0..threads).map(|_| Pages::zeroed(max_columns)).collect::<Result<_>>()?,
+        })
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.tokens
+    }
+
+    pub fn groups(&self) -> usize {
+        self.tokens.div_ceil(self.group_tokens)
+    }
+
+    #[inline(always)]
+    pub fn group(&self, index: usize) -> Tokens<'_> {
+        let (first, end) = (index * self.group_tokens, self.tokens.min((index + 1) * self.group_tokens));
+        let strips = first * self.strips_per_token..end * self.strips_per_token;
+        let summaries = &self.summaries[first..end];
+        Tokens { first, strips: &self.strips[strips.clone()], block_sums: &self.block_sums[strips], summaries }
+    }
+
+    pub fn quantize(&mut self, isa: Isa, pool: &mut Pool, input: &[f32], gains: &[f32], epsilon: Option<f32>) {
+        let (columns, group_tokens) = (gains.len(), self.group_tokens);
+        let (tokens, strips_per_token) = (input.len() / columns, columns / HADAMARD);
+        (self.tokens, self.strips_per_token) = (tokens, strips_per_token);
+        let task_tokens = if tokens > 4 * group_tokens { group_tokens } else { TASK_VALUES.div_ceil(columns) };
+        let (strips, block_sums) = (Disjoint::new(&mut self.strips), Disjoint::new(&mut self.block_sums));
+        let summaries = Disjoint::new(&mut self.summaries);
+
+        pool.run_with(&mut self.rotated, tokens.div_ceil(task_tokens), |task, rotated| {
+            let rotated = &mut rotated[..columns];
+            vectorized!(isa, |simd| for token in task * task_tokens..tokens.min((task + 1) * task_tokens) {
+                let (largest, squares) = rotate(simd, &input[token * columns..][..columns], gains, rotated);
+                let scale = if largest < 1e-30 { 1.0 } else { largest / 127.0 };
+                let first = token - token % group_tokens;
+                let mut sum = 0;
+                for (index, values) in rotated.as_chunks().0.iter().enumerate() {
+                    let at = first * strips_per_token + index * group_tokens.min(tokens - first) + token - first;
+                    // SAFETY: each token belongs to one task, and these places to the token.
+                    let (strip, pair) = unsafe { (&mut strips.part(at, 1)[0], &mut block_sums.part(at, 1)[0]) };
+                    let [low, high] = round_strip(simd, values, 1.0 / scale, strip);
+                    *pair = (low & 0xffff) | high << 16;
+                    sum += low + high;
+                }
+                let norm = epsilon.map_or(1.0, |epsilon| (squares / columns as f32 + epsilon).sqrt());
+                // SAFETY: as above.
+                let summary = unsafe { summaries.part(token, 1) };
+                summary[0] = Summary { scale: scale / norm, sum };
+            });
+        });
+    }
+}
+
+/// Returns the largest rotated magnitude, and the input's sum of squares.
+#[inline(always)]
+fn rotate<S: Simd>(simd: S, input: &[f32], gains: &[f32], rotated: &mut [f32]) -> (f32, f32) {
+    /// For each stride within a vector, -1 in the lanes that hold a butterfly's difference.
+    const SIGNS: [[f32; 16]; 4] = {
+        let (mut signs, mut index) = ([[1.0; 16]; 4], 0);
+        while index < 64 {
+            if (index % 16) >> (index / 16) & 1 == 1 {
+                signs[index / 16][index % 16] = -1.0;
+            }
+            index += 1;
+        }
+        signs
+    };
+    let (mut largest, mut squares) = (simd.splat(0.0), simd.splat(0.0));
+    let count = HADAMARD / S::LANES;
+    let inputs = input.as_chunks::<HADAMARD>().0.iter().zip(gains.as_chunks::<HADAMARD>().0);
+    for ((input, gains), out) in inputs.zip(rotated.as_chunks_mut::<HADAMARD>().0) {
+        let mut vectors = [simd.splat(0.0); 8];
+        for (index, vector) in vectors[..count].iter_mut().enumerate() {
+            let values = simd.load(&input[index * S::LANES..]);
+            squares = simd.fma(values, values, squares);
+            *vector = simd.mul(values, simd.load(&gains[index * S::LANES..]));
+            for (level, signs) in SIGNS[..S::LANES.ilog2() as usize].iter().enumerate() {
+                *vector = simd.fma(*vector, simd.load(signs), simd.swap(*vector, 1 << level));
+            }
+        }
+        for level in 0..count.ilog2() {
+            for low in 0..count {
+                let high = low | 1 << level;
+                if high != low {
+                    (vectors[low], vectors[high]) =
+                        (simd.add(vectors[low], vectors[high]), simd.sub(vectors[low], vectors[high]));
+                }
+            }
+        }
+        for (index, &vector) in vectors[..count].iter().enumerate() {
+            largest = simd.max(largest, simd.abs(vector));
+            simd.store(vector, &mut out[index * S::LANES..]);
+        }
+    }
+    (simd.max_lane(largest), simd.sum_lanes(squares))
+}
+
+/// Returns the sum of each block.
+#[inline(always)]
+fn round_strip<S: Simd>(simd: S, values: &[f32; HADAMARD], inverse_scale: f32, strip: &mut Strip) -> [i32; 2] {
+    let mut sums = [0; 2];
+    for (block, (quads, total)) in strip.iter_mut().zip(&mut sums).enumerate() {
+        let mut sum = simd.splat_i32(0);
+        for lane in (0..BLOCK_COLUMNS).step_by(S::LANES) {
+            let rounded =
+                simd.round(simd.mul(simd.load(&values[block * BLOCK_COLUMNS + lane..]), simd.splat(inverse_scale)));
+            simd.store_i8(rounded, &mut cast_slice_mut(quads)[lane..]);
+            sum = simd.add_i32(sum, rounded);
+        }
+        // Clamping matters only if the input was not finite.
+        *total = (simd.sum_lanes(simd.to_float(sum)) as i32).clamp(-4096, 4096);
+    }
+    sums
+}

@@ -1,0 +1,141 @@
+//! Matrix products: int8 activations times 4- or 8-bit weights, summed exactly in i32.
+//!
+//! A task takes a panel of tile pairs, which stays in L2 while each group of tokens passes over it.
+
+mod activations;
+mod nibble;
+mod vnni;
+mod weights;
+
+use mkml_flywheel::layout::{BIAS, TILE_ROWS};
+use mkml_model::{Buffer, Result};
+
+use self::activations::{Activations, Tokens};
+pub use self::weights::Weights;
+use self::weights::{PAIR_ROWS, Pair};
+use crate::memory::{Disjoint, Pages};
+use crate::pool::Pool;
+use crate::simd::{Isa, Simd, vectorized};
+
+const PANEL_BYTES: usize = 256 << 10;
+/// From this many tokens on, the VNNI kernel expands 4-bit weights once for all of them.
+const EXPAND_FROM_TOKENS: usize = 24;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kernel {
+    Vnni,
+    Nibble,
+}
+
+impl Kernel {
+    fn group_tokens(self) -> usize {
+        if self == Self::Vnni { vnni::GROUP_TOKENS } else { nibble::GROUP_TOKENS }
+    }
+}
+
+/// One token's biased sums, for each tile of a pair.
+#[derive(Clone, Copy, Default)]
+#[repr(align(64))]
+struct Sums([[i32; TILE_ROWS]; 2]);
+
+pub(crate) struct Multiplier {
+    isa: Isa,
+    kernel: Kernel,
+    activations: Activations,
+    /// For each thread, a panel of expanded weights.
+    panels: Vec<Pages<u8>>,
+}
+
+impl Multiplier {
+    pub fn new(isa: Isa, kernel: Kernel, threads: usize, max_tokens: usize, max_columns: usize) -> Result<Self> {
+        let panels = (0..threads).map(|_| Pages::zeroed(PANEL_BYTES.max(PAIR_ROWS * max_columns)));
+        let activations = Activations::new(kernel.group_tokens(), threads, max_tokens, max_columns)?;
+        Ok(Self { isa, kernel, activations, panels: panels.collect::<Result<_>>()? })
+    }
+
+    /// Prepares the input of the next product. With an `epsilon`, it is RMS-normalized.
+    pub fn quantize(&mut self, pool: &mut Pool, input: &[f32], weights: &Weights, epsilon: Option<f32>) {
+        self.activations.quantize(self.isa, pool, input, &weights.gains, epsilon);
+    }
+
+    pub fn multiply(&mut self, pool: &mut Pool, weights: &Weights, buffer: Buffer, out: &mut [f32]) {
+        let pairs = weights.scales.len() / PAIR_ROWS;
+        let panel_pairs = (PANEL_BYTES / (PAIR_ROWS * weights.gains.len())).min(pairs / (8 * pool.threads())).max(1);
+        let product =
+            Product { kernel: self.kernel, activations: &self.activations, weights, buffer, out: Disjoint::new(out) };
+        pool.run_with(&mut self.panels, pairs.div_ceil(panel_pairs), |task, panel| {
+            let pairs = task * panel_pairs..pairs.min((task + 1) * panel_pairs);
+            vectorized!(self.isa, |simd| product.panel(simd, pairs, panel));
+        });
+    }
+}
+
+struct Product<'a> {
+    kernel: Kernel,
+    activations: &'a Activations,
+    weights: &'a Weights,
+    buffer: Buffer,
+    out: Disjoint<'a, f32>,
+}
+
+impl Product<'_> {
+    #[inline(always)]
+    fn panel<S: Simd>(&self, simd: S, pairs: std::ops::Range<usize>, scratch: &mut [u8]) {
+        let pair_bytes = PAIR_ROWS * self.weights.gains.len();
+        let expand = self.kernel == Kernel::Vnni && self.activations.tokens() >= EXPAND_FROM_TOKENS;
+        if expand {
+            for (pair, to) in pairs.clone().zip(scratch.chunks_exact_mut(pair_bytes)) {
+                vnni::expand(simd, self.weights.pair(pair), to);
+            }
+        }
+        let mut sums = [Sums::default(); nibble::GROUP_TOKENS];
+        for group in 0..self.activations.groups() {
+            let tokens = self.activations.group(group);
+            let sums = &mut sums[..tokens.len()];
+            for (index, expanded) in pairs.clone().zip(scratch.chunks_exact(pair_bytes)) {
+                let pair = match self.weights.pair(index) {
+                    Pair::Nibbles(_) if expand => Pair::of_bytes(expanded),
+                    stored => stored,
+                };
+                match self.kernel {
+                    Kernel::Vnni => vnni::multiply(simd, pair, &tokens, sums),
+                    Kernel::Nibble => nibble::multiply(simd, pair, &tokens, sums),
+                }
+                self.deliver(simd, index, &tokens, sums);
+            }
+        }
+    }
+
+    /// Removes the weights' bias, applies both scales, and puts the results where they belong.
+    #[inline(always)]
+    fn deliver<S: Simd>(&self, simd: S, pair: usize, tokens: &Tokens, sums: &[Sums]) {
+        let row_scales = &self.weights.scales[pair * PAIR_ROWS..][..PAIR_ROWS];
+        let width = if self.buffer == Buffer::Gated { TILE_ROWS } else { PAIR_ROWS };
+        let stride = self.weights.scales.len() / PAIR_ROWS * width;
+        for (index, (sums, token)) in sums.iter().zip(tokens.summaries).enumerate() {
+            // SAFETY: each pair belongs to one task, and these columns to the pair.
+            let out = unsafe { self.out.part((tokens.first + index) * stride + pair * width, width) };
+            for lane in (0..TILE_ROWS).step_by(S::LANES) {
+                let mut products = [simd.splat(0.0); 2];
+                for (tile, product) in products.iter_mut().enumerate() {
+                    let sum = simd.add_i32(simd.load_int(&sums.0[tile][lane..]), simd.splat_i32(-BIAS * token.sum));
+                    let scale = simd.mul(simd.load(&row_scales[tile * TILE_ROWS + lane..]), simd.splat(token.scale));
+                    *product = simd.mul(simd.to_float(sum), scale);
+                }
+                if self.buffer == Buffer::Gated {
+                    let [gate, up] = products;
+                    let divisor = simd.add(simd.splat(1.0), simd.exp(simd.sub(simd.splat(0.0), gate)));
+                    simd.store(simd.mul(simd.div(gate, divisor), up), &mut out[lane..]);
+                    continue;
+                }
+                for (tile, product) in products.into_iter().enumerate() {
+                    let out = &mut out[tile * TILE_ROWS + lane..];
+                    simd.store(
+                        if self.buffer == Buffer::Residual { simd.add(simd.load(out), product) } else { product },
+                        out,
+                    );
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! The product kernel for VNNI: two tiles by up to eight tokens, with all sums in registers.
+
+use bytemuck::cast_slice_mut;
+use mkml_flywheel::layout::TILE_ROWS;
+
+use super::Sums;
+use super::activations::{Strip, Tokens};
+use super::weights::{PREFETCH_BYTES, Pair, Quad, decode_headers, split_nibbles};
+use crate::memory::prefetch;
+use crate::simd::Simd;
+
+pub(super) const GROUP_TOKENS: usize = 8;
+
+#[inline(always)]
+pub(super) fn multiply<S: Simd>(simd: S, pair: Pair, tokens: &Tokens, sums: &mut [Sums]) {
+    macro_rules! with_token_count {
+        ($($count:literal)*) => {
+            match tokens.len() {
+                $($count => simd.enter(#[inline(always)] || tile::<S, $count>(simd, pair, tokens.strips, sums)),)*
+                _ => unreachable!("a group has at most {GROUP_TOKENS} tokens"),
+            }
+        };
+    }
+    with_token_count!(1 2 3 4 5 6 7 8)
+}
+
+#[inline(always)]
+fn tile<S: Simd, const TOKENS: usize>(simd: S, pair: Pair, strips: &[Strip], out: &mut [Sums]) {
+    let strips = strips.as_chunks::<TOKENS>().0;
+    for row in (0..TILE_ROWS).step_by(S::LANES) {
+        let mut sums = [[simd.splat_i32(0); 2]; TOKENS];
+        match pair {
+            Pair::Bytes([first, second]) => {
+                for (block, (first, second)) in first.iter().zip(second).enumerate() {
+                    for quad in 0..8 {
+                        prefetch(&first[quad], PREFETCH_BYTES);
+                        prefetch(&second[quad], PREFETCH_BYTES);
+                        let weights = [simd.load_int(&first[quad][4 * row..]), simd.load_int(&second[quad][4 * row..])];
+                        accumulate(simd, &mut sums, weights, &strips[block / 2], block % 2, quad);
+                    }
+                }
+            }
+            Pair::Nibbles([(first, first_headers), (second, second_headers)]) => {
+                for (block, (first, second)) in first.iter().zip(second).enumerate() {
+                    let expanders = [
+                        Expander::new(simd, &first_headers[block][row..]),
+                        Expander::new(simd, &second_headers[block][row..]),
+                    ];
+                    for quad in 0..4 {
+                        prefetch(&first[quad], PREFETCH_BYTES);
+                        prefetch(&second[quad], PREFETCH_BYTES);
+                        let a = expanders[0].expand(&first[quad][4 * row..]);
+                        let b = expanders[1].expand(&second[quad][4 * row..]);
+                        accumulate(simd, &mut sums, [a[0], b[0]], &strips[block / 2], block % 2, quad);
+                        accumulate(simd, &mut sums, [a[1], b[1]], &strips[block / 2], block % 2, quad + 4);
+                    }
+                }
+            }
+        }
+        let out = &mut out[..TOKENS];
+        for token in 0..TOKENS {
+            simd.store_int(sums[token][0], &mut out[token].0[0][row..]);
+            simd.store_int(sums[token][1], &mut out[token].0[1][row..]);
+        }
+    }
+}
+
+#[inline(always)]
+fn accumulate<S: Simd, const TOKENS: usize>(
+    simd: S,
+    sums: &mut [[S::I; 2]; TOKENS],
+    weights: [S::I; 2],
+    strips: &[Strip; TOKENS],
+    block: usize,
+    quad: usize,
+) {
+    for (sums, strip) in sums.iter_mut().zip(strips) {
+        let input = simd.splat_i32(strip[block][quad]);
+        *sums = [simd.dot(sums[0], weights[0], input), simd.dot(sums[1], weights[1], input)];
+    }
+}
+
+/// Writes a 4-bit pair as the 8-bit pair of the same weights. Leaves an 8-bit pair alone.
+#[inline(always)]
+pub(super) fn expand<S: Simd>(simd: S, pair: Pair, to: &mut [u8]) {
+    let Pair::Nibbles(tiles) = pair else { return };
+    let to: &mut [[Quad; 8]] = cast_slice_mut(to);
+    for ((blocks, headers), to) in tiles.into_iter().zip(to.chunks_exact_mut(tiles[0].0.len())) {
+        for ((block, headers), to) in blocks.iter().zip(headers).zip(to) {
+            prefetch(block, PREFETCH_BYTES);
+            for row in (0..TILE_ROWS).step_by(S::LANES) {
+                let expander = Expander::new(simd, &headers[row..]);
+                for quad in 0..4 {
+                    let [low, high] = expander.expand(&block[quad][4 * row..]);
+                    simd.store_int(low, &mut to[quad][4 * row..]);
+                    simd.store_int(high, &mut to[quad + 4][4 * row..]);
+                }
+            }
+        }
+    }
+}
+
+/// Turns nibbles into biased bytes. No legal header carries from one byte to the next, so 16-bit arithmetic serves.
+struct Expander<S: Simd> {
+    simd: S,
+    step: S::I,
+    base: S::I,
+}
+
+impl<S: Simd> Expander<S> {
+    #[inline(always)]
+    fn new(simd: S, headers: &[u8]) -> Self {
+        let (step, base) = decode_headers(simd, headers);
+        Self { simd, step, base: simd.mul_i16(base, simd.splat_i16(0x0101)) }
+    }
+
+    #[inline(always)]
+    fn expand(&self, packed: &[u8]) -> [S::I; 2] {
+        let Self { simd, step, base } = *self;
+        let [low, high] = split_nibbles(simd, packed);
+        [simd.add_i16(simd.mul_i16(low, step), base), simd.add_i16(simd.mul_i16(high, step), base)]
+    }
+}

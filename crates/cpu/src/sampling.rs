@@ -1,0 +1,177 @@
+//! Sampling without sorting the vocabulary: vector scans find the few tokens that matter.
+
+use std::cmp::Ordering;
+
+use bytemuck::Zeroable;
+use mkml_model::{Draw, Result, Sample, Step, TokenId, TokenLogprob};
+
+use crate::memory::Pages;
+use crate::simd::Simd;
+
+#[derive(Clone, Copy)]
+struct Token {
+    id: TokenId,
+    /// A logit, and later a weight.
+    value: f32,
+}
+
+/// One thread's scratch space.
+pub(crate) struct Sampler {
+    /// Padded with negative infinity to whole vectors.
+    logits: Pages<f32>,
+    kept: Vec<Token>,
+}
+
+impl Sampler {
+    pub fn new(padded_vocabulary: usize) -> Result<Self> {
+        let mut logits = Pages::zeroed(padded_vocabulary)?;
+        logits.fill(f32::NEG_INFINITY);
+        Ok(Self { logits, kept: Vec::with_capacity(padded_vocabulary) })
+    }
+
+    #[inline(always)]
+    pub fn sample<S: Simd>(&mut self, simd: S, raw: &[f32], draw: &Draw, step: &Step) -> Sample {
+        self.logits[..raw.len()].copy_from_slice(raw);
+        let mut best = largest(simd, &self.logits);
+        let log_total = mass(simd, &self.logits, best, 1.0).ln();
+        let scored = move |token: TokenId| TokenLogprob { token, logprob: raw[token as usize] - best - log_total };
+
+        let mut sample = Sample::zeroed();
+        if draw.top_logprobs > 0 {
+            self.keep_highest(simd, draw.top_logprobs as usize, f32::NEG_INFINITY);
+            self.kept.sort_unstable_by(highest_first);
+            sample.top.iter_mut().zip(&self.kept).for_each(|(top, token)| *top = scored(token.id));
+        }
+        if step.edits_of(draw).next().is_some() {
+            let logits = &mut *self.logits;
+            step.edits_of(draw).for_each(|edit| logits[edit.token as usize] = edit.apply(logits[edit.token as usize]));
+            best = largest(simd, logits);
+        }
+        let filtered = (draw.top_k as usize) < raw.len() || draw.top_p < 1.0 || draw.min_p > 0.0;
+        sample.chosen = scored(match draw.forced {
+            Draw::FREE if filtered => self.choose_among_kept(simd, draw, best, raw.len()),
+            Draw::FREE => choose_among_all(simd, &self.logits, draw, best),
+            forced => forced,
+        });
+        sample
+    }
+
+    #[inline(always)]
+    fn choose_among_kept<S: Simd>(&mut self, simd: S, draw: &Draw, best: f32, vocabulary: usize) -> TokenId {
+        // With top_p alone, the tokens below this weight are together too light to hold the one that crosses it.
+        let nucleus_only = draw.top_k as usize >= vocabulary && draw.min_p == 0.0;
+        let lightest = if nucleus_only { (1.0 - draw.top_p) / vocabulary as f32 } else { draw.min_p };
+        let floor = best + (lightest.ln() - 0.01) / draw.inverse_temperature;
+        self.keep_highest(simd, (draw.top_k as usize).min(vocabulary), floor.next_down());
+
+        if draw.top_p < 1.0 {
+            self.kept.sort_unstable_by(highest_first);
+        }
+        self.kept.retain_mut(|token| {
+            token.value = ((token.value - best) * draw.inverse_temperature).exp();
+            token.value >= draw.min_p
+        });
+        if draw.top_p < 1.0 {
+            let total = match nucleus_only {
+                true => mass(simd, &self.logits, best, draw.inverse_temperature).into(),
+                false => total(&self.kept),
+            };
+            let last = crossing(&self.kept, (f64::from(draw.top_p) * total).next_down());
+            self.kept.truncate(last.map_or(usize::MAX, |last| last + 1));
+        }
+        self.kept.sort_unstable_by_key(|token| token.id);
+        // Nothing crosses only if the logits were not finite, which the log-probability will show.
+        crossing(&self.kept, f64::from(draw.uniform) * total(&self.kept)).map_or(0, |index| self.kept[index].id)
+    }
+
+    /// Keeps the `count` highest logits above `floor`, in no order. The floor rises as better tokens turn up.
+    #[inline(always)]
+    fn keep_highest<S: Simd>(&mut self, simd: S, count: usize, mut floor: f32) {
+        let kept = &mut self.kept;
+        let prune = |kept: &mut Vec<Token>| {
+            let lowest = kept.select_nth_unstable_by(count - 1, highest_first).1.value;
+            kept.truncate(count);
+            lowest
+        };
+        kept.clear();
+        for (index, logits) in self.logits.chunks_exact(S::LANES).enumerate() {
+            let mut above = simd.greater(simd.load(logits), simd.splat(floor));
+            while above != 0 {
+                let lane = above.trailing_zeros() as usize;
+                // Adding zero makes -0 equal to +0.
+                kept.push(Token { id: (index * S::LANES + lane) as TokenId, value: logits[lane] + 0.0 });
+                above &= above - 1;
+            }
+            if kept.len() >= 2 * count + 64 {
+                floor = prune(kept);
+            }
+        }
+        if kept.len() > count {
+            prune(kept);
+        }
+    }
+}
+
+/// Finds the stretch that the draw falls in, and only there goes token by token.
+#[inline(always)]
+fn choose_among_all<S: Simd>(simd: S, logits: &[f32], draw: &Draw, best: f32) -> TokenId {
+    const STRETCH: usize = 256;
+    let mut left = f64::from(draw.uniform) * f64::from(mass(simd, logits, best, draw.inverse_temperature));
+    for (index, stretch) in logits.chunks(STRETCH).enumerate() {
+        let mass = f64::from(mass(simd, stretch, best, draw.inverse_temperature));
+        if left >= mass {
+            left -= mass;
+            continue;
+        }
+        for (offset, logit) in stretch.iter().enumerate() {
+            left -= f64::from(((logit - best) * draw.inverse_temperature).exp());
+            if left < 0.0 {
+                return (index * STRETCH + offset) as TokenId;
+            }
+        }
+    }
+    // Rounding left the draw just past the end.
+    logits.iter().position(|&logit| logit == best && best.is_finite()).unwrap_or(0) as TokenId
+}
+
+fn highest_first(a: &Token, b: &Token) -> Ordering {
+    b.value.total_cmp(&a.value).then(a.id.cmp(&b.id))
+}
+
+fn total(tokens: &[Token]) -> f64 {
+    tokens.iter().map(|token| f64::from(token.value)).sum()
+}
+
+/// The first token at which the weights add up to more than `threshold`.
+fn crossing(tokens: &[Token], threshold: f64) -> Option<usize> {
+    let mut sum = 0.0;
+    tokens.iter().position(|token| {
+        sum += f64::from(token.value);
+        sum > threshold
+    })
+}
+
+#[inline(always)]
+fn largest<S: Simd>(simd: S, logits: &[f32]) -> f32 {
+    let mut largest = [simd.splat(f32::NEG_INFINITY); 4];
+    for logits in logits.chunks_exact(4 * S::LANES) {
+        for (index, largest) in largest.iter_mut().enumerate() {
+            *largest = simd.max(*largest, simd.load(&logits[index * S::LANES..]));
+        }
+    }
+    simd.max_lane(simd.max(simd.max(largest[0], largest[1]), simd.max(largest[2], largest[3])))
+}
+
+/// The sum of `exp((logit - best) × scale)`. Short runs are summed apart, so that light tokens are not rounded away.
+#[inline(always)]
+fn mass<S: Simd>(simd: S, logits: &[f32], best: f32, scale: f32) -> f32 {
+    let mut total = 0.0;
+    for run in logits.chunks(32 * S::LANES) {
+        let mut sum = simd.splat(0.0);
+        for logits in run.chunks_exact(S::LANES) {
+            sum = simd.add(sum, simd.exp(simd.mul(simd.sub(simd.load(logits), simd.splat(best)), simd.splat(scale))));
+        }
+        total += f64::from(simd.sum_lanes(sum));
+    }
+    total as f32
+}

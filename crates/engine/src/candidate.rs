@@ -1,0 +1,48 @@
+//! One of a request's replies, as it grows.
+
+use mkml_model::{BlockId, Edit, Sample};
+
+use crate::text::Text;
+use crate::{Finish, Reply, Request, Scores, Vocabulary};
+
+pub(crate) struct Candidate {
+    pub tail: Vec<BlockId>,
+    pub scores: Scores,
+    /// Its penalties so far.
+    pub edits: Vec<Edit>,
+    pub finish: Option<Finish>,
+    text: Text,
+}
+
+impl Candidate {
+    /// Reserves all that it can need, so that generating allocates nothing.
+    pub fn new(request: &Request, tail: Vec<BlockId>) -> Self {
+        Self {
+            tail,
+            scores: Scores::with_capacity(request.max_tokens, request.top_logprobs),
+            edits: Vec::with_capacity(request.max_tokens),
+            finish: (request.max_tokens == 0).then_some(Finish::Length),
+            text: Text::for_tokens(request.max_tokens),
+        }
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.finish.is_none()
+    }
+
+    pub fn push(&mut self, sample: &Sample, request: &Request, vocabulary: &Vocabulary) {
+        self.scores.push(sample);
+        let (token, length) = (sample.chosen.token, self.scores.tokens.len());
+        let words = if length > request.stop.min_tokens { &request.stop.words[..] } else { &[] };
+        let piece = vocabulary[token as usize].as_deref().unwrap_or_default();
+        if request.stop.tokens.contains(&token) || self.text.push(piece, words) {
+            self.finish = Some(Finish::Stop);
+        } else if length == request.max_tokens {
+            self.finish = Some(Finish::Length);
+        }
+    }
+
+    pub fn into_reply(self) -> Reply {
+        Reply { text: self.text.into_string(), scores: self.scores, finish: self.finish.unwrap_or(Finish::Length) }
+    }
+}

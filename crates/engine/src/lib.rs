@@ -1,0 +1,18 @@
+//! The scheduler. It owns one thread, hands a [`Runner`](mkml_model::Runner) plain steps, and gets tokens back.
+
+mod blocks;
+mod candidate;
+mod completion;
+mod engine;
+mod request;
+mod sampling;
+mod scheduler;
+mod sequence;
+#[cfg(test)]
+mod tests;
+mod text;
+
+pub use completion::{Completion, Failure, Finish, Reply, Scores};
+pub use engine::{Engine, Ticket};
+pub use request::{Limits, Rejection, Request, Stop, Vocabulary};
+pub use sampling::Sampling;

@@ -1,0 +1,118 @@
+//! What a client asks for, and what the engine can take on.
+
+use mkml_model::{BLOCK_TOKENS, Capacity, MAX_TOP_LOGPROBS, TokenId};
+
+use crate::Sampling;
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub prompt: Vec<TokenId>,
+    pub candidates: usize,
+    pub max_tokens: usize,
+    pub sampling: Sampling,
+    pub stop: Stop,
+    pub seed: u64,
+    /// How many of the likeliest tokens to report at each position.
+    pub top_logprobs: usize,
+    /// Whether to report the prompt's own log-probabilities.
+    pub score_prompt: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Stop {
+    pub words: Vec<String>,
+    pub tokens: Vec<TokenId>,
+    /// Until a reply is this long, stop tokens are banned and stop words pass.
+    pub min_tokens: usize,
+}
+
+/// For each of the model's ids, the bytes that it adds to a reply. An id with `None` is never sampled.
+pub type Vocabulary = Vec<Option<Box<[u8]>>>;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Candidates being generated at once.
+    pub candidates: usize,
+    /// Rows in a step. At least `candidates`.
+    pub step_tokens: usize,
+    pub queued_requests: usize,
+    /// A prompt and one reply.
+    pub context_tokens: usize,
+    pub kv_blocks: usize,
+}
+
+impl Limits {
+    /// Rows of logits that a step has for scoring prompts, beside one for each candidate.
+    pub(crate) const SCORING_ROWS: usize = 64;
+
+    /// What the device must be built for.
+    pub fn capacity(&self) -> Capacity {
+        Capacity { rows: self.step_tokens, outputs: self.candidates + Self::SCORING_ROWS, context: self.context_tokens }
+    }
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Rejection {
+    #[error("{field} {problem}")]
+    Invalid { field: &'static str, problem: String },
+    #[error("the queue is full")]
+    Busy,
+    #[error("the engine has stopped")]
+    Stopped,
+}
+
+pub(crate) fn require(holds: bool, field: &'static str, problem: impl FnOnce() -> String) -> Result<(), Rejection> {
+    if holds { Ok(()) } else { Err(Rejection::Invalid { field, problem: problem() }) }
+}
+
+impl Request {
+    const MAX_STOP_WORDS: usize = 64;
+    const MAX_STOP_WORD_BYTES: usize = 1024;
+
+    pub(crate) fn prompt_blocks(&self) -> usize {
+        self.prompt.len().div_ceil(BLOCK_TOKENS)
+    }
+
+    /// A reply's last token is never an input, so it needs no slot.
+    pub(crate) fn tail_blocks(&self) -> usize {
+        self.max_tokens.saturating_sub(1).div_ceil(BLOCK_TOKENS)
+    }
+
+    pub(crate) fn blocks(&self) -> usize {
+        self.prompt_blocks() + self.candidates * self.tail_blocks()
+    }
+
+    /// Refuses what is malformed, or could not run even alone.
+    pub(crate) fn validate(&self, limits: &Limits, vocabulary: usize) -> Result<(), Rejection> {
+        let (prompt, context) = (self.prompt.len(), limits.context_tokens);
+        require(prompt > 0, "prompt", || "is empty".into())?;
+        require(prompt <= context, "prompt", || format!("has {prompt} tokens, and the context holds {context}"))?;
+        if let Some(token) = self.prompt.iter().find(|&&token| token as usize >= vocabulary) {
+            require(false, "prompt", || format!("has token {token}, and the model has only {vocabulary}"))?;
+        }
+        require(self.max_tokens <= context - prompt, "max_tokens", || {
+            format!(
+                "is {}, but the prompt leaves {} of the context's {context} tokens",
+                self.max_tokens,
+                context - prompt
+            )
+        })?;
+        require(self.stop.min_tokens <= self.max_tokens, "min_tokens", || "is above max_tokens".into())?;
+        require((1..=limits.candidates).contains(&self.candidates), "best_of", || {
+            format!("(or n) must be from 1 to {}, the server's --max-num-seqs", limits.candidates)
+        })?;
+        require(self.blocks() <= limits.kv_blocks, "max_tokens", || {
+            let [needed, held] = [self.blocks(), limits.kv_blocks].map(|blocks| blocks * BLOCK_TOKENS);
+            format!(
+                "for {} candidates, with the prompt, needs {needed} tokens of KV cache, which holds {held}",
+                self.candidates
+            )
+        })?;
+        require(self.top_logprobs <= MAX_TOP_LOGPROBS, "logprobs", || format!("must be at most {MAX_TOP_LOGPROBS}"))?;
+        let (words, most, longest) = (&self.stop.words, Self::MAX_STOP_WORDS, Self::MAX_STOP_WORD_BYTES);
+        require(words.len() <= most && words.iter().all(|word| (1..=longest).contains(&word.len())), "stop", || {
+            format!("takes up to {most} words of 1 to {longest} bytes")
+        })?;
+        self.sampling.validate(vocabulary)
+    }
+}

@@ -1,0 +1,114 @@
+//! Turns a request's sampling parameters into the draws and edits that a device understands.
+
+use std::collections::BTreeMap;
+
+use mkml_model::{Draw, Edit, TokenId};
+
+use crate::request::{Rejection, require};
+
+#[derive(Clone, Debug)]
+pub struct Sampling {
+    /// Zero is argmax.
+    pub temperature: f32,
+    /// Zero is off.
+    pub top_k: usize,
+    pub top_p: f32,
+    pub min_p: f32,
+    pub repetition_penalty: f32,
+    pub frequency_penalty: f32,
+    pub presence_penalty: f32,
+    pub logit_bias: BTreeMap<TokenId, f32>,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            temperature: 1.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            repetition_penalty: 1.0,
+            frequency_penalty: 0.0,
+            presence_penalty: 0.0,
+            logit_bias: BTreeMap::new(),
+        }
+    }
+}
+
+impl Sampling {
+    pub(crate) fn validate(&self, vocabulary: usize) -> Result<(), Rejection> {
+        let rules = [
+            ("temperature", self.temperature >= 0.0, "at least 0"),
+            ("top_p", (0.0..=1.0).contains(&self.top_p), "from 0 to 1"),
+            ("min_p", (0.0..=1.0).contains(&self.min_p), "from 0 to 1"),
+            ("repetition_penalty", self.repetition_penalty > 0.0, "above 0"),
+            ("frequency_penalty", self.frequency_penalty.abs() <= 2.0, "from -2 to 2"),
+            ("presence_penalty", self.presence_penalty.abs() <= 2.0, "from -2 to 2"),
+            ("logit_bias", self.logit_bias.values().all(|bias| bias.abs() <= 100.0), "from -100 to 100"),
+        ];
+        rules.into_iter().try_for_each(|(field, holds, range)| require(holds, field, || format!("must be {range}")))?;
+        let highest = self.logit_bias.keys().next_back().copied().unwrap_or(0);
+        require((highest as usize) < vocabulary, "logit_bias", || {
+            format!("has token {highest}, and the model has only {vocabulary}")
+        })
+    }
+
+    /// A draw without its row, randomness or edits.
+    pub(crate) fn draw(&self) -> Draw {
+        let top_k = match self.top_k {
+            _ if self.temperature == 0.0 => 1,
+            0 => u32::MAX,
+            top_k => top_k.try_into().unwrap_or(u32::MAX),
+        };
+        let inverse_temperature = self.temperature.abs().recip().clamp(1e-30, 1e30);
+        Draw { inverse_temperature, top_k, top_p: self.top_p, min_p: self.min_p, ..Draw::unfiltered(0, 0.0) }
+    }
+
+    /// The edits that all of a request's candidates share, sorted by token.
+    pub(crate) fn shared_edits(&self, prompt: &[TokenId], banned: impl Iterator<Item = TokenId>) -> Vec<Edit> {
+        let mut edits = BTreeMap::new();
+        let mut change = |token, change: &dyn Fn(&mut Edit)| change(edits.entry(token).or_insert(Edit::none(token)));
+        self.logit_bias.iter().for_each(|(&token, &bias)| change(token, &|edit| edit.bias = bias));
+        banned.for_each(|token| change(token, &|edit| edit.bias = f32::NEG_INFINITY));
+        if self.repetition_penalty != 1.0 {
+            prompt.iter().for_each(|&token| change(token, &|edit| edit.repetition = self.repetition()));
+        }
+        edits.into_values().collect()
+    }
+
+    /// Updates a candidate's own edits for a token that it has just produced.
+    pub(crate) fn penalize(&self, token: TokenId, shared: &[Edit], own: &mut Vec<Edit>) {
+        if self.repetition_penalty == 1.0 && self.frequency_penalty == 0.0 && self.presence_penalty == 0.0 {
+            return;
+        }
+        match own.binary_search_by_key(&token, |edit| edit.token) {
+            Ok(index) => own[index].penalty += self.frequency_penalty,
+            Err(index) => {
+                // The repetition penalty applies once, so a token of the prompt already has it.
+                let repeated =
+                    shared.binary_search_by_key(&token, |edit| edit.token).is_ok_and(|at| shared[at].repetition != 1.0);
+                let repetition = if repeated { 1.0 } else { self.repetition() };
+                own.insert(
+                    index,
+                    Edit { repetition, penalty: self.frequency_penalty + self.presence_penalty, ..Edit::none(token) },
+                );
+            }
+        }
+    }
+
+    fn repetition(&self) -> f32 {
+        self.repetition_penalty.clamp(1e-30, 1e30)
+    }
+}
+
+/// A number in [0, 1) that depends on these three alone. Each is hashed in turn, so no two seeds share a stream.
+pub(crate) fn uniform(seed: u64, candidate: usize, position: usize) -> f32 {
+    // SplitMix64's output function.
+    let mix = |state: u64, input: u64| {
+        let mut bits = (state ^ input).wrapping_add(0x9e37_79b9_7f4a_7c15);
+        bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        bits ^ bits >> 31
+    };
+    ([seed, candidate as u64, position as u64].into_iter().fold(0, mix) >> 40) as f32 / (1 << 24) as f32
+}

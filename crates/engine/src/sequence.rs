@@ -1,0 +1,164 @@
+//! An admitted request: its prompt, its candidates, and its share of each step.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use mkml_model::{BlockId, Draw, Edit, Sample, Step, TokenId};
+
+use crate::blocks::BlockPool;
+use crate::candidate::Candidate;
+use crate::engine::Job;
+use crate::sampling::uniform;
+use crate::{Completion, Failure, Scores, Vocabulary};
+
+pub(crate) struct Sequence {
+    pub job: Job,
+    table: Vec<BlockId>,
+    /// Prompt tokens that have been put in a step.
+    prefilled: usize,
+    /// Tokens that each live candidate has.
+    generated: usize,
+    candidates: Vec<Candidate>,
+    shared_edits: Vec<Edit>,
+    prompt_scores: Scores,
+    /// Its draws in the step under way: first those that score the prompt, then one for each live candidate.
+    scoring_draws: Range<usize>,
+    candidate_draws: Range<usize>,
+    failure: Option<Failure>,
+    admitted: Instant,
+    first_token: Option<Instant>,
+}
+
+impl Sequence {
+    /// Takes every block that the request can need, so it never has to be preempted.
+    pub fn new(job: Job, blocks: &mut BlockPool) -> Self {
+        let request = &job.request;
+        let scored_tokens = if request.score_prompt { request.prompt.len() } else { 0 };
+        Self {
+            table: blocks.take(request.prompt_blocks()),
+            prefilled: 0,
+            generated: 0,
+            candidates: (0..request.candidates)
+                .map(|_| Candidate::new(request, blocks.take(request.tail_blocks())))
+                .collect(),
+            shared_edits: Vec::new(),
+            prompt_scores: Scores::with_capacity(scored_tokens, request.top_logprobs),
+            scoring_draws: 0..0,
+            candidate_draws: 0..0,
+            failure: None,
+            admitted: Instant::now(),
+            first_token: None,
+            job,
+        }
+    }
+
+    pub fn live_candidates(&self) -> usize {
+        self.candidates.iter().filter(|candidate| candidate.is_live()).count()
+    }
+
+    pub fn is_prefilling(&self) -> bool {
+        self.prefilled < self.job.request.prompt.len()
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.failure.is_some() || (!self.is_prefilling() && self.live_candidates() == 0)
+    }
+
+    /// Adds up to `rows` of the prompt. Takes what it needs from `scoring_rows`, the logits to spare for scoring.
+    pub fn schedule_prefill(&mut self, step: &mut Step, rows: usize, scoring_rows: &mut usize, unknown: &[TokenId]) {
+        let request = &self.job.request;
+        let rows = if request.score_prompt { rows.min(*scoring_rows) } else { rows };
+        let chunk = self.prefilled..request.prompt.len().min(self.prefilled + rows);
+        if chunk.is_empty() {
+            return;
+        }
+        self.prefilled = chunk.end;
+        let rows = step.push_prefill(&request.prompt, chunk.clone(), &self.table);
+        if request.score_prompt {
+            *scoring_rows -= rows.len();
+            let first = step.draws.len();
+            for (row, &forced) in rows.clone().zip(&request.prompt[chunk.start + 1..]) {
+                let draw = Draw::unfiltered(step.push_output(row), 0.0);
+                step.draws.push(Draw { forced, top_logprobs: request.top_logprobs as u32, ..draw });
+            }
+            self.scoring_draws = first..step.draws.len();
+        }
+        if !self.is_prefilling() && self.live_candidates() > 0 {
+            let output = step.push_output(rows.end - 1);
+            self.schedule_draws(step, unknown, |_| output);
+        }
+    }
+
+    pub fn schedule_decode(&mut self, step: &mut Step, unknown: &[TokenId]) {
+        let live = self.candidates.iter().filter(|candidate| candidate.is_live());
+        let inputs = live.map(|candidate| (&candidate.scores.tokens[..], &candidate.tail[..]));
+        let mut rows = step.push_decode(self.prefilled, &self.table, inputs);
+        self.schedule_draws(step, unknown, |step| {
+            step.push_output(rows.next().expect("a row for each live candidate"))
+        });
+    }
+
+    fn schedule_draws(&mut self, step: &mut Step, unknown: &[TokenId], mut output: impl FnMut(&mut Step) -> u32) {
+        let request = &self.job.request;
+        if self.generated == 0 || self.generated == request.stop.min_tokens {
+            let too_early = if self.generated < request.stop.min_tokens { &request.stop.tokens[..] } else { &[] };
+            self.shared_edits =
+                request.sampling.shared_edits(&request.prompt, unknown.iter().chain(too_early).copied());
+        }
+        let (first, shared) = (step.draws.len(), step.push_edits(self.shared_edits.iter().copied()));
+        for (index, candidate) in self.candidates.iter().enumerate().filter(|(_, candidate)| candidate.is_live()) {
+            let draw = Draw {
+                output: output(step),
+                uniform: uniform(request.seed, index, self.generated),
+                top_logprobs: request.top_logprobs as u32,
+                edits: [shared, step.push_edits(candidate.edits.iter().copied())],
+                ..request.sampling.draw()
+            };
+            step.draws.push(draw);
+        }
+        self.candidate_draws = first..step.draws.len();
+    }
+
+    /// Takes in its share of a step's samples. A candidate that finishes gives its blocks back at once.
+    pub fn record(&mut self, samples: &[Sample], vocabulary: &Vocabulary, blocks: &mut BlockPool) {
+        let [scored, drawn] =
+            [&mut self.scoring_draws, &mut self.candidate_draws].map(|draws| &samples[std::mem::take(draws)]);
+        if !scored.iter().chain(drawn).all(|sample| sample.chosen.logprob.is_finite()) {
+            return self.fail(Failure::NotFinite);
+        }
+        scored.iter().for_each(|sample| self.prompt_scores.push(sample));
+        if drawn.is_empty() {
+            return;
+        }
+        self.generated += 1;
+        self.first_token.get_or_insert_with(Instant::now);
+        let request = &self.job.request;
+        for (candidate, sample) in self.candidates.iter_mut().filter(|candidate| candidate.is_live()).zip(drawn) {
+            candidate.push(sample, request, vocabulary);
+            request.sampling.penalize(sample.chosen.token, &self.shared_edits, &mut candidate.edits);
+            if !candidate.is_live() {
+                blocks.release(&mut candidate.tail);
+            }
+        }
+    }
+
+    pub fn fail(&mut self, failure: Failure) {
+        self.failure = Some(failure);
+    }
+
+    /// Gives back its blocks, and answers unless the client has left.
+    pub fn retire(mut self, blocks: &mut BlockPool) {
+        self.candidates.iter_mut().for_each(|candidate| blocks.release(&mut candidate.tail));
+        blocks.release(&mut self.table);
+        let now = Instant::now();
+        let first_token = self.first_token.unwrap_or(now);
+        let completion = Completion {
+            prompt_scores: self.prompt_scores,
+            replies: self.candidates.into_iter().map(Candidate::into_reply).collect(),
+            queue_time: self.admitted - self.job.submitted,
+            prefill_time: first_token - self.admitted,
+            decode_time: now - first_token,
+        };
+        self.job.answer(self.failure.map_or(Ok(completion), Err));
+    }
+}

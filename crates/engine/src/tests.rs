@@ -1,0 +1,216 @@
+//! The engine without weights: a stand-in model whose next token is a hash of what its block tables lead to.
+
+use std::collections::HashSet;
+use std::sync::mpsc;
+
+use bytemuck::Zeroable;
+use mkml_model::{BLOCK_TOKENS, Draw, Error, Result, Runner, Sample, Span, Step, TokenLogprob};
+use proptest::prelude::*;
+
+use crate::engine::Job;
+use crate::sampling::uniform;
+use crate::scheduler::Scheduler;
+use crate::*;
+
+const LIMITS: Limits =
+    Limits { candidates: 6, step_tokens: 40, queued_requests: 2, context_tokens: 200, kv_blocks: 16 };
+const VOCABULARY: u32 = 26;
+
+fn letters() -> Vocabulary {
+    (b'a'..=b'z').map(|letter| Some([letter].into())).collect()
+}
+
+fn next_token(history: impl Iterator<Item = u32>, uniform: f32) -> u32 {
+    (history.fold(uniform.to_bits(), |hash, token| hash.wrapping_mul(31).wrapping_add(token)) >> 3) % VOCABULARY
+}
+
+#[derive(Default)]
+struct Hasher {
+    slots: Vec<u32>,
+    samples: Vec<Sample>,
+    /// If set, each step waits for word from here, and fails on `false`.
+    gate: Option<(mpsc::Sender<()>, mpsc::Receiver<bool>)>,
+}
+
+impl Runner for Hasher {
+    fn allocate_kv(&mut self, blocks: usize) -> Result<()> {
+        self.slots = vec![0; blocks * BLOCK_TOKENS];
+        Ok(())
+    }
+
+    fn run(&mut self, step: &Step) -> Result<&[Sample]> {
+        if let Some((entered, verdicts)) = &self.gate
+            && (entered.send(()).is_err() || verdicts.recv() != Ok(true))
+        {
+            return Err(Error::Device("on fire".into()));
+        }
+        let capacity = LIMITS.capacity();
+        assert!(step.rows.len() <= capacity.rows && step.outputs.len().max(step.draws.len()) <= capacity.outputs);
+        assert!(step.outputs.is_sorted_by(|a, b| a < b));
+        step.rows.iter().for_each(|row| self.slots[row.slot as usize] = row.token);
+        let stored = |table: Span, at: usize| {
+            self.slots[step.blocks[table.range()][at / BLOCK_TOKENS].0 as usize * BLOCK_TOKENS + at % BLOCK_TOKENS]
+        };
+        let sample = |draw: &Draw| {
+            let index = step.outputs[draw.output as usize] as usize;
+            let group = step.groups.iter().find(|group| group.rows.range().contains(&index)).unwrap();
+            let [prompt, tail] = group.visible(&step.rows[index], None);
+            let history =
+                prompt.map(|at| stored(group.prompt, at)).chain(tail.map(|at| stored(step.rows[index].tail, at)));
+            let token = if draw.forced == Draw::FREE { next_token(history, draw.uniform) } else { draw.forced };
+            Sample { chosen: TokenLogprob { token, logprob: -1.0 }, ..Sample::zeroed() }
+        };
+        self.samples = step.draws.iter().map(sample).collect();
+        Ok(&self.samples)
+    }
+
+    fn logits(&mut self, _: &Step) -> Result<Vec<Vec<f32>>> {
+        unreachable!("the engine leaves logits on the device")
+    }
+}
+
+fn request(prompt: Vec<u32>, candidates: usize, max_tokens: usize) -> Request {
+    let stop = Stop { tokens: vec![0], ..Stop::default() };
+    Request {
+        prompt,
+        candidates,
+        max_tokens,
+        sampling: Sampling::default(),
+        stop,
+        seed: 5,
+        top_logprobs: 0,
+        score_prompt: false,
+    }
+}
+
+fn expected_reply(request: &Request, candidate: usize) -> Vec<u32> {
+    let mut reply = Vec::new();
+    while reply.len() < request.max_tokens && reply.last() != Some(&0) {
+        let history = request.prompt.iter().chain(&reply).copied();
+        reply.push(next_token(history, uniform(request.seed, candidate, reply.len())));
+    }
+    reply
+}
+
+#[derive(Clone, Debug)]
+enum Event {
+    Arrive(Request),
+    Cancel(prop::sample::Index),
+    Steps(usize),
+}
+
+fn events() -> impl Strategy<Value = Vec<Event>> {
+    let arrival = (prop::collection::vec(0..VOCABULARY, 1..130), 1..=5usize, 0..66usize, any::<bool>()).prop_map(
+        |(prompt, candidates, max_tokens, score_prompt)| {
+            Event::Arrive(Request { score_prompt, ..request(prompt, candidates, max_tokens) })
+        },
+    );
+    let event = prop_oneof![3 => arrival, 1 => any::<prop::sample::Index>().prop_map(Event::Cancel), 3 => (1..20usize).prop_map(Event::Steps)];
+    prop::collection::vec(event, 1..40)
+}
+
+proptest! {
+    #[test]
+    fn random_arrivals_and_cancellations_leak_no_block_and_mix_no_replies(events in events()) {
+        let (mut scheduler, mut model, mut clients) = (Scheduler::new(LIMITS, letters()), Hasher::default(), Vec::new());
+        model.allocate_kv(LIMITS.kv_blocks).unwrap();
+        for event in events {
+            match event {
+                Event::Arrive(request) => {
+                    request.validate(&LIMITS, VOCABULARY as usize).unwrap();
+                    let (sender, answer) = mpsc::channel();
+                    let (job, ticket) = Job::new(request.clone(), move |answer| sender.send(answer).unwrap());
+                    scheduler.enqueue(job);
+                    clients.push((request, ticket, answer));
+                }
+                Event::Cancel(index) if !clients.is_empty() => drop(clients.remove(index.index(clients.len()))),
+                Event::Cancel(_) => {}
+                Event::Steps(count) => (0..count).for_each(|_| scheduler.advance(&mut model).unwrap()),
+            }
+        }
+        while !scheduler.is_idle() {
+            scheduler.advance(&mut model).unwrap();
+        }
+
+        prop_assert_eq!(scheduler.blocks.free(), LIMITS.kv_blocks);
+        prop_assert_eq!(HashSet::<_>::from_iter(scheduler.blocks.take(LIMITS.kv_blocks)).len(), LIMITS.kv_blocks);
+        for (request, _ticket, answer) in clients {
+            let completion = answer.try_recv().unwrap().unwrap();
+            let replies: Vec<_> = completion.replies.into_iter().map(|reply| reply.scores.tokens).collect();
+            prop_assert_eq!(replies, (0..request.candidates).map(|index| expected_reply(&request, index)).collect::<Vec<_>>());
+            prop_assert_eq!(&completion.prompt_scores.tokens[..], if request.score_prompt { &request.prompt[1..] } else { &[] });
+        }
+    }
+}
+
+#[test]
+fn a_prompt_is_computed_once_and_a_finished_candidate_leaves_at_once() {
+    struct Counting(Hasher, usize);
+    impl Runner for Counting {
+        fn allocate_kv(&mut self, blocks: usize) -> Result<()> {
+            self.0.allocate_kv(blocks)
+        }
+        fn run(&mut self, step: &Step) -> Result<&[Sample]> {
+            self.1 += step.rows.len();
+            self.0.run(step)
+        }
+        fn logits(&mut self, step: &Step) -> Result<Vec<Vec<f32>>> {
+            self.0.logits(step)
+        }
+    }
+    let (mut scheduler, mut model) = (Scheduler::new(LIMITS, letters()), Counting(Hasher::default(), 0));
+    model.allocate_kv(LIMITS.kv_blocks).unwrap();
+    let request = request(vec![7; 100], 5, 60);
+    let lengths: Vec<_> = (0..5).map(|index| expected_reply(&request, index).len()).collect();
+    let (job, _ticket) = Job::new(request, drop);
+    scheduler.enqueue(job);
+    while !scheduler.is_idle() {
+        scheduler.advance(&mut model).unwrap();
+    }
+    assert_ne!(lengths.iter().min(), lengths.iter().max());
+    assert_eq!(model.1, 100 + lengths.iter().map(|length| length - 1).sum::<usize>());
+}
+
+#[test]
+fn a_full_queue_refuses_at_once_and_a_device_error_reaches_every_request() {
+    let ((entered, in_step), (verdict, verdicts), (sender, answers)) =
+        (mpsc::channel(), mpsc::channel(), mpsc::channel());
+    let model = Hasher { gate: Some((entered, verdicts)), ..Hasher::default() };
+    let engine = Engine::start(Box::new(model), letters(), LIMITS).unwrap();
+    let submit = || {
+        let sender = sender.clone();
+        engine.submit(request(vec![1; 90], 6, 9), move |answer| sender.send(answer).unwrap())
+    };
+    let _running = submit().unwrap();
+    in_step.recv().unwrap();
+    let _queued = [submit().unwrap(), submit().unwrap()];
+    assert_eq!(submit().err(), Some(Rejection::Busy));
+
+    [true, false].into_iter().for_each(|passes| verdict.send(passes).unwrap());
+    assert!(answers.iter().take(3).all(|answer| answer.err() == Some(Failure::Device("on fire".into()))));
+    while engine.is_running() {
+        std::thread::yield_now();
+    }
+    assert_eq!(submit().err(), Some(Rejection::Stopped));
+}
+
+#[test]
+fn consecutive_seeds_share_no_random_stream() {
+    let stream = |seed, candidate| [0, 1, 2].map(|position| uniform(seed, candidate, position).to_bits());
+    let streams: HashSet<_> = (0..64).flat_map(|seed| (0..64).map(move |candidate| stream(seed, candidate))).collect();
+    assert_eq!(streams.len(), 64 * 64);
+}
+
+#[test]
+fn replies_rank_by_mean_log_probability_with_blanks_last() {
+    let reply = |text: &str, logprobs: &[f32]| {
+        let mut scores = Scores::with_capacity(0, 0);
+        scores.logprobs = logprobs.into();
+        Reply { text: text.into(), scores, finish: Finish::Stop }
+    };
+    let replies = vec![reply(" \n", &[-0.1]), reply("short", &[-2.0]), reply("long", &[-1.0, -1.5, -1.0])];
+    let (prompt_scores, time) = (Scores::with_capacity(0, 0), Default::default());
+    let mut completion = Completion { prompt_scores, replies, queue_time: time, prefill_time: time, decode_time: time };
+    completion.rank();
+    assert_eq!(completion.replies.iter().map(|reply| &reply.text).collect::<Vec<_>>(), ["long", "short", " \n"]);
+}

@@ -1,0 +1,95 @@
+//! `flywheel.json`: what a folder holds and where it came from.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::str::FromStr;
+use std::{fmt, fs};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result, Shape};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Profile {
+    /// Mostly 4.25 bits a weight.
+    Q4,
+    /// 8 bits a weight.
+    S0,
+}
+
+impl fmt::Display for Profile {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(if *self == Self::Q4 { "q4" } else { "s0" })
+    }
+}
+
+impl FromStr for Profile {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> std::result::Result<Self, Self::Err> {
+        [Self::Q4, Self::S0].into_iter().find(|profile| profile.to_string() == name).ok_or("expected q4 or s0")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    /// The repo, or the name of the checkpoint's folder.
+    pub name: String,
+    pub commit: Option<String>,
+    /// A hash of all that decided the output, by which a rerun knows that it has nothing to do.
+    pub recipe: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Manifest {
+    pub format_version: u32,
+    pub profile: Profile,
+    pub source: Origin,
+    pub shape: Shape,
+    pub shards: usize,
+    /// Checksums of the config and tokenizer files, by name.
+    pub(crate) files: BTreeMap<String, String>,
+    pub(crate) matrices: BTreeMap<String, Entry>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Entry {
+    pub shard: usize,
+    pub hadamard: usize,
+    pub xxh3: String,
+}
+
+impl Manifest {
+    pub const FILE: &str = "flywheel.json";
+    pub const VERSION: u32 = 1;
+
+    pub fn read(folder: &Path) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format_version: u32,
+        }
+        let path = folder.join(Self::FILE);
+        let text = fs::read(&path).map_err(Error::io("read", &path))?;
+        let Versioned { format_version } = serde_json::from_slice(&text).map_err(|e| Error::damaged(&path, e))?;
+        if format_version > Self::VERSION {
+            return Err(Error::TooNew { path, feature: format!("format version {format_version}") });
+        }
+        let manifest: Self = serde_json::from_slice(&text).map_err(|e| Error::damaged(&path, e))?;
+        manifest.shape.validate().map_err(|problem| Error::damaged(&path, problem))?;
+        Ok(manifest)
+    }
+
+    /// Whether a file of this name belongs to the folder.
+    pub(crate) fn lists(&self, name: &str) -> bool {
+        name == Self::FILE || self.files.contains_key(name) || (0..self.shards).any(|shard| shard_name(shard) == name)
+    }
+}
+
+pub(crate) fn shard_name(shard: usize) -> String {
+    format!("flywheel_model.{shard}.safetensors")
+}
+
+pub(crate) fn file_checksum(content: &[u8]) -> String {
+    format!("{:032x}", xxhash_rust::xxh3::xxh3_128(content))
+}

@@ -1,0 +1,103 @@
+//! Opens a flywheel folder and lends out its matrices, verified, straight from memory maps.
+
+use std::borrow::Cow;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use bytemuck::Pod;
+use memmap2::Mmap;
+use safetensors::SafeTensors;
+use safetensors::tensor::Metadata;
+
+use crate::layout::HADAMARD;
+use crate::manifest::{file_checksum, shard_name};
+use crate::{Error, Manifest, Matrix, MatrixId, Result};
+
+pub struct Flywheel {
+    folder: PathBuf,
+    manifest: Manifest,
+    shards: Vec<Shard>,
+}
+
+impl Flywheel {
+    /// Checks the manifest, the shards' headers and the small files. Weights are checked as they are read.
+    pub fn open(folder: &Path) -> Result<Self> {
+        let manifest = Manifest::read(folder)?;
+        for (name, checksum) in &manifest.files {
+            let path = folder.join(name);
+            if file_checksum(&fs::read(&path).map_err(Error::io("read", &path))?) != *checksum {
+                return Err(Error::damaged(&path, "its checksum differs from the manifest's"));
+            }
+        }
+        let shards = (0..manifest.shards).map(|shard| Shard::open(folder.join(shard_name(shard))));
+        Ok(Self { folder: folder.into(), shards: shards.collect::<Result<_>>()?, manifest })
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn manifest(&self) -> &Manifest {
+        &self.manifest
+    }
+
+    /// The size of all shards.
+    pub fn size_bytes(&self) -> usize {
+        self.shards.iter().map(|shard| shard.map.len()).sum()
+    }
+
+    pub fn matrix(&self, id: MatrixId) -> Result<Matrix<'_>> {
+        let name = id.to_string();
+        let unlisted = || Error::damaged(&self.folder.join(Manifest::FILE), format!("it gives no shard for {name}"));
+        let entry = self.manifest.matrices.get(&name).ok_or_else(unlisted)?;
+        let shard = self.shards.get(entry.shard).ok_or_else(unlisted)?;
+        if entry.hadamard != HADAMARD {
+            let feature = format!("a {}-wide rotation in {name}", entry.hadamard);
+            return Err(Error::TooNew { path: shard.path.clone(), feature });
+        }
+        let matrix = Matrix {
+            gains: shard.tensor(&name, "gains")?,
+            lookup_gains: shard.tensor(&name, "lookup_gains")?,
+            scales: shard.tensor(&name, "scales")?,
+            nibbles: shard.tensor(&name, "nibbles")?,
+            headers: shard.tensor(&name, "headers")?,
+            bytes: shard.tensor(&name, "bytes")?,
+        };
+        let shape = &self.manifest.shape;
+        let (rows, columns) = (shape.rows(id.role()), shape.columns(id.role()));
+        let unusable_table = id.is_table(shape) && (matrix.lookup_gains.is_empty() || !matrix.nibbles.is_empty());
+        if !matrix.has_dimensions(rows, columns) || unusable_table {
+            return Err(Error::damaged(&shard.path, format!("{name} is not a whole {rows} × {columns} matrix")));
+        }
+        if matrix.checksum() != entry.xxh3 {
+            return Err(Error::damaged(&shard.path, format!("the checksum of {name} differs from the manifest's")));
+        }
+        Ok(matrix)
+    }
+}
+
+struct Shard {
+    path: PathBuf,
+    map: Mmap,
+    data_start: usize,
+    metadata: Metadata,
+}
+
+impl Shard {
+    fn open(path: PathBuf) -> Result<Self> {
+        let file = File::open(&path).map_err(Error::io("open", &path))?;
+        // SAFETY: a finished shard is replaced by renaming, and never written in place.
+        let map = unsafe { Mmap::map(&file) }.map_err(Error::io("map", &path))?;
+        let (header_bytes, metadata) = SafeTensors::read_metadata(&map).map_err(|e| Error::damaged(&path, e))?;
+        Ok(Self { path, map, data_start: size_of::<u64>() + header_bytes, metadata })
+    }
+
+    /// Empty tensors are not stored.
+    fn tensor<T: Pod>(&self, matrix: &str, suffix: &str) -> Result<Cow<'_, [T]>> {
+        let name = format!("{matrix}.{suffix}");
+        let Some(info) = self.metadata.info(&name) else { return Ok(Cow::Borrowed(&[])) };
+        let bytes = &self.map[self.data_start..][info.data_offsets.0..info.data_offsets.1];
+        let misaligned = |_| Error::damaged(&self.path, format!("{name} is misaligned"));
+        bytemuck::try_cast_slice(bytes).map(Cow::Borrowed).map_err(misaligned)
+    }
+}

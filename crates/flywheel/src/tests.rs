@@ -1,0 +1,144 @@
+use std::fs;
+use std::path::Path;
+
+use safetensors::SafeTensors;
+use tempfile::tempdir;
+
+use crate::layout::{self, Header};
+use crate::*;
+
+fn shape() -> Shape {
+    Shape {
+        layers: 2,
+        hidden: 64,
+        intermediate: 128,
+        heads: 2,
+        kv_heads: 1,
+        head_dim: 64,
+        vocabulary: 70,
+        max_positions: 128,
+        sliding_window: None,
+        norm_epsilon: 1e-5,
+        rope: Rope { theta: 1e4, scaling: None },
+        tied_head: false,
+    }
+}
+
+fn matrix(id: MatrixId) -> Matrix<'static> {
+    let (rows, columns) = (shape().rows(id.role()), shape().columns(id.role()));
+    let narrow = if id.role() == Role::Head { 0 } else { 64 };
+    let mut rng = fastrand::Rng::with_seed((rows * columns) as u64);
+    let mut bytes = |count: usize| (0..count).map(|_| rng.u8(..)).collect();
+    Matrix {
+        gains: vec![0.5; columns].into(),
+        lookup_gains: vec![2.0; if id.is_table(&shape()) { columns } else { 0 }].into(),
+        scales: (0..rows).map(|row| row as f32).collect(),
+        nibbles: bytes(narrow * columns / 2),
+        headers: bytes(narrow * columns / 32),
+        bytes: bytes((rows - narrow) * columns),
+    }
+}
+
+fn filled(folder: &Path, replace: bool, recipe: &str) -> Result<Writer> {
+    let origin = Origin { name: "owner/model".into(), commit: Some("abc123".into()), recipe: recipe.into() };
+    let mut writer = Writer::create(folder, replace, shape(), Profile::Q4, origin)?.with_max_shard_bytes(50_000);
+    writer.add_file("config.json", b"{}")?;
+    MatrixId::all(&shape()).try_for_each(|id| writer.add_matrix(id, &matrix(id)))?;
+    Ok(writer)
+}
+
+fn first_error(folder: &Path) -> String {
+    let read = |flywheel: Flywheel| MatrixId::all(&shape()).try_for_each(|id| flywheel.matrix(id).map(drop));
+    Flywheel::open(folder).and_then(read).unwrap_err().to_string()
+}
+
+#[test]
+fn matrices_come_back_from_shards_that_are_valid_safetensors() {
+    let folder = tempdir().unwrap();
+    filled(folder.path(), false, "a").unwrap().finish().unwrap();
+    let flywheel = Flywheel::open(folder.path()).unwrap();
+    for id in MatrixId::all(&shape()) {
+        assert_eq!(flywheel.matrix(id).unwrap(), matrix(id));
+    }
+    assert!(flywheel.manifest().shards > 1);
+    for shard in 0..flywheel.manifest().shards {
+        let bytes = fs::read(folder.path().join(format!("flywheel_model.{shard}.safetensors"))).unwrap();
+        assert!(bytes.len() <= 50_000);
+        assert!(!SafeTensors::deserialize(&bytes).unwrap().is_empty());
+        assert_eq!(
+            SafeTensors::read_metadata(&bytes).unwrap().1.metadata().as_ref().unwrap()["source_commit"],
+            "abc123"
+        );
+    }
+}
+
+#[test]
+fn damage_is_reported_by_file_and_matrix() {
+    type Damage = fn(&mut Vec<u8>);
+    let newer: Damage = |bytes| *bytes = br#"{"format_version": 9}"#.into();
+    let cases: [(&str, Damage, &str); 4] = [
+        ("flywheel_model.0.safetensors", |bytes| bytes[13_000] ^= 1, "checksum of embedding"),
+        ("flywheel_model.1.safetensors", |bytes| bytes.truncate(bytes.len() - 1), "is damaged"),
+        ("config.json", |bytes| bytes.push(b' '), "checksum"),
+        ("flywheel.json", newer, "format version 9"),
+    ];
+    for (name, damage, expected) in cases {
+        let folder = tempdir().unwrap();
+        filled(folder.path(), false, "a").unwrap().finish().unwrap();
+        let mut bytes = fs::read(folder.path().join(name)).unwrap();
+        damage(&mut bytes);
+        fs::write(folder.path().join(name), bytes).unwrap();
+        let error = first_error(folder.path());
+        assert!(error.contains(name) && error.contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn an_unfinished_run_leaves_the_earlier_output_and_nothing_else() {
+    let parent = tempdir().unwrap();
+    let folder = parent.path().join("out");
+    filled(&folder, false, "first").unwrap().finish().unwrap();
+    drop(filled(&folder, true, "second").unwrap());
+    assert_eq!(Manifest::read(&folder).unwrap().source.recipe, "first");
+    filled(&folder, true, "third").unwrap().finish().unwrap();
+    assert_eq!(Manifest::read(&folder).unwrap().source.recipe, "third");
+    assert_eq!(fs::read_dir(parent.path()).unwrap().count(), 1);
+}
+
+#[test]
+fn only_an_earlier_output_is_replaced_and_only_on_request() {
+    let folder = tempdir().unwrap();
+    filled(folder.path(), false, "a").unwrap().finish().unwrap();
+    assert!(filled(folder.path(), false, "b").err().unwrap().to_string().contains("--force"));
+    fs::write(folder.path().join("notes.txt"), "mine").unwrap();
+    assert!(filled(folder.path(), true, "b").err().unwrap().to_string().contains("notes.txt"));
+}
+
+#[test]
+fn headers_follow_the_formula_and_exclude_overflow() {
+    let header = Header::new(7, 30).unwrap();
+    assert_eq!([header.weight(0), header.weight(15)], [-52, 53]);
+    for (step, zero) in (0..20).flat_map(|step| (20..42).map(move |zero| (step, zero))) {
+        let fits = step * zero / 4 <= 128 && 15 * step - step * zero / 4 <= 127;
+        let in_range = (1..=16).contains(&step) && (23..=38).contains(&zero);
+        assert_eq!(Header::new(step, zero).is_some(), fits && in_range, "{step} {zero}");
+    }
+}
+
+#[test]
+fn the_rotation_is_the_sylvester_matrix() {
+    for column in 0..64 {
+        let mut values = [0.0; 64];
+        values[column] = 1.0;
+        layout::hadamard(&mut values);
+        let expected = std::array::from_fn(|row| if (row & column).count_ones() % 2 == 0 { 1.0 } else { -1.0 });
+        assert_eq!(values, expected);
+    }
+}
+
+#[test]
+fn the_24b_shape_has_its_published_parameter_count() {
+    let (layers, hidden, intermediate, vocabulary) = (40, 5120, 32_768, 131_072);
+    let small = Shape { layers, hidden, intermediate, vocabulary, heads: 32, kv_heads: 8, head_dim: 128, ..shape() };
+    assert_eq!(small.parameters(), 23_572_403_200);
+}

@@ -1,0 +1,170 @@
+//! `config.json`, as any version of transformers writes it. What changes the maths is implemented or refused by name.
+
+use std::path::Path;
+
+use mkml_flywheel::{Rope, RopeScaling, Shape};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::error::read_json;
+use crate::{Error, Result};
+
+const ARCHITECTURES: [(&str, &str); 2] = [("MistralForCausalLM", "mistral"), ("LlamaForCausalLM", "llama")];
+
+#[derive(Deserialize)]
+struct Identity {
+    architectures: Option<Vec<String>>,
+    model_type: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Config {
+    hidden_size: usize,
+    intermediate_size: usize,
+    num_hidden_layers: usize,
+    num_attention_heads: usize,
+    num_key_value_heads: Option<usize>,
+    head_dim: Option<usize>,
+    vocab_size: usize,
+    max_position_embeddings: Option<usize>,
+    /// Null and absent differ: transformers gives an absent one Mistral's default.
+    #[serde(default = "mistral_window")]
+    sliding_window: Option<usize>,
+    rms_norm_eps: Option<f32>,
+    tie_word_embeddings: Option<bool>,
+    rope_theta: Option<f32>,
+    rope_scaling: Option<RopeConfig>,
+    rope_parameters: Option<RopeConfig>,
+    partial_rotary_factor: Option<f32>,
+    hidden_act: Option<String>,
+    attention_bias: Option<bool>,
+    mlp_bias: Option<bool>,
+    layer_types: Option<Vec<String>>,
+    quantization_config: Option<Value>,
+}
+
+fn mistral_window() -> Option<usize> {
+    Some(4096)
+}
+
+#[derive(Default, Deserialize)]
+struct RopeConfig {
+    rope_type: Option<String>,
+    r#type: Option<String>,
+    rope_theta: Option<f32>,
+    partial_rotary_factor: Option<f32>,
+    factor: Option<f32>,
+    low_freq_factor: Option<f32>,
+    high_freq_factor: Option<f32>,
+    original_max_position_embeddings: Option<f32>,
+}
+
+pub(crate) fn read(path: &Path) -> Result<Shape> {
+    let family = family(read_json(path)?).map_err(|problem| Error::invalid(path, problem))?;
+    shape(read_json(path)?, family).map_err(|problem| Error::invalid(path, problem))
+}
+
+fn family(identity: Identity) -> std::result::Result<&'static str, String> {
+    let name = identity.architectures.into_iter().flatten().next().or(identity.model_type);
+    let name = name.ok_or("it names neither architectures nor model_type")?;
+    let known = ARCHITECTURES.into_iter().find(|(architecture, family)| [architecture, family].contains(&&&*name));
+    known.map(|(_, family)| family).ok_or_else(|| {
+        format!("architecture {name} is not supported. mkml runs MistralForCausalLM and LlamaForCausalLM")
+    })
+}
+
+fn shape(config: Config, family: &str) -> std::result::Result<Shape, String> {
+    let rope = config.rope_scaling.or(config.rope_parameters).unwrap_or_default();
+    let refusals = [
+        ("hidden_act other than silu", config.hidden_act.is_some_and(|name| name != "silu" && name != "swish")),
+        ("attention_bias", config.attention_bias == Some(true)),
+        ("mlp_bias", config.mlp_bias == Some(true)),
+        (
+            "partial_rotary_factor",
+            rope.partial_rotary_factor.or(config.partial_rotary_factor).is_some_and(|f| f != 1.0),
+        ),
+        ("layer_types", config.layer_types.is_some()),
+        ("quantization_config (start from the unquantized checkpoint)", config.quantization_config.is_some()),
+    ];
+    if let Some((setting, _)) = refusals.into_iter().find(|(_, present)| *present) {
+        return Err(format!("{setting} is not supported"));
+    }
+    let is_mistral = family == "mistral";
+    let shape = Shape {
+        layers: config.num_hidden_layers,
+        hidden: config.hidden_size,
+        intermediate: config.intermediate_size,
+        heads: config.num_attention_heads,
+        kv_heads: config.num_key_value_heads.unwrap_or(config.num_attention_heads),
+        head_dim: config.head_dim.unwrap_or(config.hidden_size / config.num_attention_heads.max(1)),
+        vocabulary: config.vocab_size,
+        max_positions: config.max_position_embeddings.unwrap_or(if is_mistral { 131_072 } else { 2048 }),
+        sliding_window: config.sliding_window.filter(|_| is_mistral),
+        norm_epsilon: config.rms_norm_eps.unwrap_or(1e-6),
+        rope: Rope { theta: rope.rope_theta.or(config.rope_theta).unwrap_or(1e4), scaling: scaling(&rope)? },
+        tied_head: config.tie_word_embeddings == Some(true),
+    };
+    shape.validate().map(|()| shape)
+}
+
+fn scaling(rope: &RopeConfig) -> std::result::Result<Option<RopeScaling>, String> {
+    let kind = rope.rope_type.as_ref().or(rope.r#type.as_ref()).map_or("default", String::as_str);
+    let need = |value: Option<f32>, key: &str| value.ok_or_else(|| format!("rope type {kind} needs {key}"));
+    Ok(match kind {
+        "default" => None,
+        "linear" => Some(RopeScaling::Linear { factor: need(rope.factor, "factor")? }),
+        "llama3" => Some(RopeScaling::Llama3 {
+            factor: need(rope.factor, "factor")?,
+            low_turns: need(rope.low_freq_factor, "low_freq_factor")?,
+            high_turns: need(rope.high_freq_factor, "high_freq_factor")?,
+            original_positions: need(rope.original_max_position_embeddings, "original_max_position_embeddings")?,
+        }),
+        _ => return Err(format!("rope type {kind} is not supported")),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn small_24b(changes: Value) -> Result<Shape> {
+        let mut config = json!({
+            "architectures": ["MistralForCausalLM"], "hidden_size": 5120, "intermediate_size": 32768, "head_dim": 128,
+            "num_hidden_layers": 40, "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 131072,
+            "sliding_window": null, "rope_scaling": null,
+        });
+        config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, format!("\u{feff}{config}")).unwrap();
+        read(file.path())
+    }
+
+    #[test]
+    fn the_rope_base_is_found_wherever_transformers_put_it() {
+        let old = small_24b(json!({ "rope_theta": 1e8 })).unwrap();
+        let new =
+            small_24b(json!({ "rope_theta": null, "rope_parameters": { "rope_type": "default", "rope_theta": 1e8 } }));
+        assert_eq!(old, new.unwrap());
+        assert_eq!((old.rope.theta, old.head_dim, old.sliding_window), (1e8, 128, None));
+    }
+
+    #[test]
+    fn what_would_change_the_maths_is_refused_by_name() {
+        for (changes, expected) in [
+            (json!({ "architectures": ["Qwen2ForCausalLM"] }), "Qwen2ForCausalLM"),
+            (json!({ "rope_scaling": { "type": "yarn", "factor": 4 } }), "yarn"),
+            (json!({ "rope_scaling": { "rope_type": "llama3", "factor": 8 } }), "low_freq_factor"),
+            (json!({ "attention_bias": true }), "attention_bias"),
+            (json!({ "hidden_act": "gelu" }), "hidden_act"),
+            (json!({ "quantization_config": { "quant_method": "awq" } }), "quantization_config"),
+            (json!({ "head_dim": null }), "head_dim is 160"),
+            (json!({ "num_key_value_heads": 0 }), "num_key_value_heads"),
+            (json!({ "hidden_size": "wide" }), "hidden_size"),
+        ] {
+            let error = small_24b(changes).unwrap_err().to_string();
+            assert!(error.contains(expected), "{error}");
+        }
+    }
+}

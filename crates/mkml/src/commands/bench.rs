@@ -1,0 +1,83 @@
+use std::fs;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use mkml_profiler::{Client, Report, Workload};
+use mkml_server::Server;
+use tokio::net::TcpListener;
+
+use crate::limits::LimitArgs;
+use crate::model::{MODEL_HELP, ModelArgs};
+use crate::output::Format;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(help = MODEL_HELP, required_unless_present = "url", conflicts_with = "url")]
+    model: Option<String>,
+    /// Measure the OpenAI-compatible server at this address in place of MODEL
+    #[arg(long)]
+    url: Option<String>,
+    /// That server's key
+    #[arg(long, env = "MKML_API_KEY", hide_env_values = true)]
+    api_key: Option<String>,
+    /// The numbers of clients to measure
+    #[arg(long, value_delimiter = ',', default_value = "1,2,4")]
+    batch_sizes: Vec<NonZeroUsize>,
+    /// Requests at each batch size, and at least one a client [default: 3 a client]
+    #[arg(long)]
+    requests: Option<NonZeroUsize>,
+    /// Tokens in each prompt
+    #[arg(long, default_value = "1024")]
+    input_tokens: NonZeroUsize,
+    /// Tokens in each candidate
+    #[arg(long, default_value = "64")]
+    output_tokens: NonZeroUsize,
+    /// Candidates for each prompt
+    #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
+    best_of: u16,
+    /// Also draw the results
+    #[arg(long, value_name = "FILE.svg")]
+    plot: Option<PathBuf>,
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    options: ModelArgs,
+    #[command(flatten)]
+    limits: LimitArgs,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let start = |model: &String| args.options.open(model)?.start(None, &args.limits.clone().seating(args.best_of));
+    let service = args.model.as_ref().map(start).transpose()?;
+    let report = super::runtime()?.block_on(async {
+        let Some(service) = service else { return measure(args.url.as_deref().unwrap_or_default(), &args).await };
+        // Our own model is measured over HTTP too, so that the figures compare.
+        let (server, listener) = (Arc::<Server>::default(), TcpListener::bind("127.0.0.1:0").await?);
+        let url = format!("http://{}", listener.local_addr()?);
+        server.provide(service);
+        tokio::spawn(server.run(listener, std::future::pending()));
+        measure(&url, &args).await
+    })?;
+    args.format.print(&report, &report)?;
+    if let Some(path) = &args.plot {
+        fs::write(path, mkml_profiler::plot(&report)?).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok(())
+}
+
+async fn measure(url: &str, args: &Args) -> Result<Report> {
+    let (input_tokens, output_tokens) = (args.input_tokens.get(), args.output_tokens.get());
+    let workload = Workload { input_tokens, output_tokens, best_of: args.best_of.into() };
+    let client = Client::connect(url, args.api_key.clone()).await?;
+    tracing::info!("warming up");
+    client.measure(Workload { output_tokens: output_tokens.min(4), ..workload }, 1, 1).await?;
+    let mut levels = Vec::new();
+    for clients in args.batch_sizes.iter().map(|size| size.get()) {
+        let level = client.measure(workload, clients, args.requests.map_or(3 * clients, NonZeroUsize::get)).await?;
+        tracing::info!("batch size {clients}: {:.3} s", level.latency_mean);
+        levels.push(level);
+    }
+    Ok(Report::new(client.model().into(), workload, levels))
+}

@@ -1,0 +1,56 @@
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use mkml_loader::{Checkpoint, Source};
+
+use crate::model::{MODEL_HELP, ModelArgs};
+use crate::output::{Format, progress};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(help = MODEL_HELP)]
+    model: String,
+    /// The unquantized model: a Hugging Face repo, or a checkpoint folder
+    #[arg(long, value_name = "SOURCE")]
+    reference: String,
+    /// The text to score
+    #[arg(long, value_name = "FILE")]
+    text: PathBuf,
+    /// How many windows of 512 tokens to take from its start
+    #[arg(long, default_value = "8")]
+    windows: NonZeroUsize,
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    options: ModelArgs,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let text = super::read_text(&args.text)?;
+    let model = args.options.open(&args.model)?;
+    let manifest = model.flywheel.manifest();
+    // A repo may have moved on since the model was made from it.
+    let commit = manifest.source.commit.as_deref().filter(|_| manifest.source.name == args.reference);
+    let reference = Checkpoint::open(&Source::open(&args.reference, commit)?)?;
+    let sizes = [&manifest.shape, &reference.shape].map(|shape| shape.vocabulary);
+    ensure!(
+        sizes[0] == sizes[1],
+        "the model has {} tokens and the reference {}, so they cannot be compared",
+        sizes[0],
+        sizes[1]
+    );
+
+    let mut runner = model.load(mkml_eval::CAPACITY)?;
+    let bar = progress("running the reference", reference.shape.layers);
+    let report = mkml_eval::evaluate(&mut *runner, &reference, &text, args.windows.get(), move || bar.inc(1))?;
+    let table = format!(
+        "KL divergence  {:.5}\nperplexity     {:.3} (reference {:.3})\nsame top token {:.1}% of {} positions",
+        report.kld,
+        report.perplexity,
+        report.reference_perplexity,
+        100.0 * report.same_top,
+        report.scored_tokens
+    );
+    args.format.print(&report, table)
+}

@@ -1,0 +1,157 @@
+use std::fmt;
+
+use anyhow::Result;
+use mkml_engine::{Reply, Sampling};
+use mkml_server::{Options, Prompt};
+use serde::Serialize;
+
+use crate::limits::LimitArgs;
+use crate::model::{MODEL_HELP, ModelArgs};
+use crate::output::Format;
+
+#[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Args {
+    #[arg(help = MODEL_HELP)]
+    model: String,
+    /// The text to continue. Special tokens spelled in it are special
+    #[arg(long, allow_hyphen_values = true)]
+    prompt: String,
+    /// Candidates to generate and rank
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    best_of: u16,
+    /// Tokens in a candidate, at most
+    #[arg(long, default_value_t = 64)]
+    max_tokens: usize,
+    /// Ends a candidate. May be given several times
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+    /// Go on past the model's end-of-turn tokens
+    #[arg(long)]
+    ignore_eos: bool,
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    options: ModelArgs,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sampling")]
+struct SamplingArgs {
+    /// 0 always takes the likeliest token
+    #[arg(long, default_value_t = 1.0)]
+    temperature: f32,
+    /// Keep this many of the likeliest tokens. 0 or -1 keeps all
+    #[arg(long, default_value_t = 40, value_parser = clap::value_parser!(i64).range(-1..))]
+    top_k: i64,
+    /// Keep the likeliest tokens up to this share of the probability
+    #[arg(long, default_value_t = 1.0)]
+    top_p: f32,
+    /// Drop tokens below this share of the likeliest one's probability
+    #[arg(long, default_value_t = 0.0)]
+    min_p: f32,
+    /// Weakens the logits of tokens in the prompt or the reply by this factor
+    #[arg(long, default_value_t = 1.0)]
+    repetition_penalty: f32,
+    /// Taken off a token's logit for each time that the reply has it
+    #[arg(long, default_value_t = 0.0)]
+    frequency_penalty: f32,
+    /// Taken off a token's logit once the reply has it
+    #[arg(long, default_value_t = 0.0)]
+    presence_penalty: f32,
+    /// The same seed gives the same candidates on the same device [default: random]
+    #[arg(long)]
+    seed: Option<u64>,
+}
+
+#[derive(Serialize)]
+struct Outcome {
+    /// Best first.
+    candidates: Vec<Candidate>,
+    prompt_tokens: usize,
+    prefill_seconds: f64,
+    decode_seconds: f64,
+}
+
+#[derive(Serialize)]
+struct Candidate {
+    score: f32,
+    text: String,
+    finish_reason: &'static str,
+    token_ids: Vec<u32>,
+    logprobs: Vec<f32>,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let SamplingArgs {
+        temperature,
+        top_k,
+        top_p,
+        min_p,
+        repetition_penalty,
+        frequency_penalty,
+        presence_penalty,
+        seed,
+    } = args.sampling;
+    let (top_k, logit_bias) = (top_k.try_into().unwrap_or(0), Default::default());
+    let options = Options {
+        candidates: args.best_of.into(),
+        max_tokens: args.max_tokens,
+        sampling: Sampling {
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            repetition_penalty,
+            frequency_penalty,
+            presence_penalty,
+            logit_bias,
+        },
+        stop: args.stop,
+        ignore_eos: args.ignore_eos,
+        seed,
+        ..Options::default()
+    };
+    let service = args.options.open(&args.model)?.start(None, &LimitArgs::default().seating(args.best_of))?;
+    let runtime = super::runtime()?;
+    let prompt = runtime.block_on(service.encode(Prompt::Text(args.prompt), true))?;
+    let prompt_tokens = prompt.len();
+    let mut completion = runtime.block_on(service.complete(prompt, options))?;
+    completion.rank();
+
+    let candidate = |reply: Reply| Candidate {
+        score: reply.mean_logprob(),
+        text: reply.text,
+        finish_reason: reply.finish.name(),
+        token_ids: reply.scores.tokens,
+        logprobs: reply.scores.logprobs,
+    };
+    let outcome = Outcome {
+        candidates: completion.replies.into_iter().map(candidate).collect(),
+        prompt_tokens,
+        prefill_seconds: completion.prefill_time.as_secs_f64(),
+        decode_seconds: completion.decode_time.as_secs_f64(),
+    };
+    args.format.print(&outcome, &outcome)
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        for (rank, Candidate { score, text, finish_reason, token_ids, .. }) in (1..).zip(&self.candidates) {
+            writeln!(f, "#{rank}  score {score:.3}, {} tokens, {finish_reason}", token_ids.len())?;
+            for line in text.trim().lines() {
+                // A model's text must not drive the terminal.
+                writeln!(f, "    {}", line.replace(|c: char| c.is_control() && c != '\t', " "))?;
+            }
+            writeln!(f)?;
+        }
+        let generated: usize = self.candidates.iter().map(|candidate| candidate.token_ids.len()).sum();
+        let Self { prompt_tokens, prefill_seconds, decode_seconds, .. } = self;
+        write!(
+            f,
+            "{prompt_tokens} prompt tokens in {prefill_seconds:.2} s, {generated} generated in {decode_seconds:.2} s"
+        )
+    }
+}

@@ -1,0 +1,79 @@
+use std::fmt;
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use mkml_flywheel::{Flywheel, MatrixId, Profile, Shape};
+use rayon::prelude::*;
+use serde::Serialize;
+
+use crate::model::{MODEL_HELP, ModelArgs};
+use crate::output::Format;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(help = MODEL_HELP)]
+    model: String,
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    options: ModelArgs,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let summary = Summary::verified(&args.options.open(&args.model)?.flywheel)?;
+    args.format.print(&summary, &summary)
+}
+
+#[derive(Serialize)]
+pub struct Summary {
+    folder: String,
+    format_version: u32,
+    profile: Profile,
+    source: String,
+    source_commit: Option<String>,
+    parameters: usize,
+    shards: usize,
+    size_bytes: usize,
+    bits_per_weight: f64,
+    shape: Shape,
+}
+
+impl Summary {
+    /// Reads every matrix, and fails on the first whose checksum is wrong.
+    pub fn verified(flywheel: &Flywheel) -> Result<Self> {
+        let manifest = flywheel.manifest();
+        let matrices: Vec<_> = MatrixId::all(&manifest.shape).collect();
+        matrices.into_par_iter().try_for_each(|id| flywheel.matrix(id).map(drop))?;
+        let (parameters, size_bytes) = (manifest.shape.parameters(), flywheel.size_bytes());
+        Ok(Self {
+            folder: flywheel.folder().display().to_string(),
+            format_version: manifest.format_version,
+            profile: manifest.profile,
+            source: manifest.source.name.clone(),
+            source_commit: manifest.source.commit.clone(),
+            parameters,
+            shards: manifest.shards,
+            size_bytes,
+            bits_per_weight: 8.0 * size_bytes as f64 / parameters as f64,
+            shape: manifest.shape.clone(),
+        })
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Shape { layers, hidden, vocabulary, .. } = self.shape;
+        let size = ByteSize(self.size_bytes as u64).display().si();
+        writeln!(f, "folder     {}", self.folder)?;
+        writeln!(f, "source     {}", self.source)?;
+        writeln!(f, "commit     {}", self.source_commit.as_deref().unwrap_or("none (a local folder)"))?;
+        writeln!(
+            f,
+            "model      {} parameters, {layers} layers of width {hidden}, {vocabulary} tokens",
+            self.parameters
+        )?;
+        writeln!(f, "profile    {}, {:.2} bits a weight", self.profile, self.bits_per_weight)?;
+        writeln!(f, "shards     {}, {size} in all, format version {}", self.shards, self.format_version)?;
+        write!(f, "checksums  verified")
+    }
+}

@@ -1,0 +1,97 @@
+//! The commands, as a user runs them.
+
+use std::fs;
+
+use serde_json::json;
+
+use crate::checkpoint::Fixture;
+use crate::process::{Served, mkml};
+
+#[test]
+fn a_flywheel_folder_serves_without_its_source_and_a_rerun_does_nothing() {
+    let fixture = Fixture::new();
+    let out = fixture.path("out");
+    let quantize = || mkml("quantize").arg(fixture.source()).arg("--out").arg(&out).args(["--max-shard-size", "100KB"]);
+    let summary = quantize().args(["--threads", "1"]).json();
+    assert!(summary["shards"].as_u64() > Some(2) && summary["profile"] == "q4", "{summary}");
+    assert!(quantize().succeeds().1.contains("already quantized"));
+    assert!(quantize().args(["--profile", "s0"]).fails().contains("--force"));
+
+    let manifest = fs::read(out.join("flywheel.json")).unwrap();
+    quantize().args(["--force", "--threads", "3"]).succeeds();
+    assert_eq!(fs::read(out.join("flywheel.json")).unwrap(), manifest, "the same input should give the same checksums");
+
+    fs::remove_dir_all(fixture.source()).unwrap();
+    assert_eq!(mkml("inspect").arg(&out).json(), summary);
+    let generate = || {
+        mkml("generate").arg(&out).args(["--prompt", "Hello", "--best-of", "4", "--seed", "1", "--max-tokens", "12"])
+    };
+    let candidates = generate().json()["candidates"].clone();
+    assert!(
+        candidates.as_array().unwrap().iter().map(|candidate| candidate["score"].as_f64()).is_sorted_by(|a, b| a > b)
+    );
+    assert_eq!(generate().json()["candidates"], candidates);
+    assert!(generate().succeeds().0.contains("#4  score"));
+
+    let shard = out.join("flywheel_model.1.safetensors");
+    let mut bytes = fs::read(&shard).unwrap();
+    *bytes.last_mut().unwrap() ^= 1;
+    fs::write(&shard, bytes).unwrap();
+    for error in [mkml("inspect").arg(&out).fails(), generate().fails()] {
+        assert!(error.contains("flywheel_model.1.safetensors is damaged"), "{error}");
+    }
+}
+
+#[test]
+fn a_faulty_checkpoint_is_named_and_leaves_no_output() {
+    let with_config = |key: &str, value: usize| {
+        let fixture = Fixture::new();
+        let mut config: serde_json::Value =
+            serde_json::from_slice(&fs::read(fixture.source().join("config.json")).unwrap()).unwrap();
+        config[key] = value.into();
+        fs::write(fixture.source().join("config.json"), config.to_string()).unwrap();
+        fixture
+    };
+    let (cut, untokenized) = (Fixture::new(), Fixture::new());
+    fs::File::options().write(true).open(cut.source().join("model.safetensors")).unwrap().set_len(50_000).unwrap();
+    fs::remove_file(untokenized.source().join("tokenizer.json")).unwrap();
+    let poisoned =
+        Fixture::edited(json!({}), |name, values| values[5] = if name.contains("1.mlp.up") { f32::NAN } else { 0.1 });
+    for (fixture, expected) in [
+        (poisoned, "model.layers.1.mlp.up_proj.weight has a value in row 0 that is not finite"),
+        (with_config("num_hidden_layers", 3), "model.layers.2.input_layernorm.weight is missing"),
+        (with_config("num_hidden_layers", 1), "model.layers.1.input_layernorm.weight has no place"),
+        (with_config("intermediate_size", 256), "gate_proj.weight is [192, 128]"),
+        (cut, "model.safetensors: it is cut short"),
+        (untokenized, "has no tokenizer.json"),
+    ] {
+        let error = mkml("quantize").arg(fixture.source()).arg("--out").arg(fixture.path("out")).fails();
+        assert!(error.contains(expected), "{error}");
+        assert_eq!(fs::read_dir(fixture.path("")).unwrap().count(), 1);
+    }
+    assert!(mkml("inspect").arg("./no/such/folder").fails().contains("no such folder"));
+}
+
+#[test]
+fn bench_measures_a_model_or_a_url_and_plots_names_as_text() {
+    let fixture = Fixture::new();
+    let (model, plot) = (fixture.quantized("q4"), fixture.path("plot.svg"));
+    let bench = || {
+        mkml("bench").args(["--batch-sizes", "3,1", "--input-tokens", "40", "--output-tokens", "5", "--best-of", "2"])
+    };
+    let report = bench().arg(&model).json();
+    assert_eq!([&report["latencies"][0]["batch_size"], &report["latencies"][1]["batch_size"]], [1, 3]);
+    assert!(report["latencies"][1]["latency_p90"].as_f64() >= report["latencies"][1]["latency_p50"].as_f64());
+
+    let server = Served::start(&model, &["--served-model-name", "<b>&", "--max-model-len", "64"]);
+    let (table, _) = bench().args(["--url", &server.url, "--plot"]).arg(&plot).succeeds();
+    assert!(table.contains("throughput_3p7s"), "{table}");
+    assert!(fs::read_to_string(plot).unwrap().contains("&lt;b&gt;&amp;"));
+    assert!(mkml("bench").args(["--url", &server.url]).fails().contains("prompt has 1024 tokens"));
+}
+
+#[test]
+fn selftest_passes_on_the_cpu() {
+    let report = mkml("selftest").json();
+    assert!(report["checks"].as_array().unwrap().len() > 30, "{report}");
+}

@@ -1,0 +1,11 @@
+//! Tests of the whole program. They share one binary, to keep builds quick.
+
+mod accuracy;
+mod checkpoint;
+mod cli;
+mod determinism;
+mod http;
+mod hub;
+mod process;
+mod real_model;
+mod sampling;

@@ -1,0 +1,107 @@
+//! Runs the binary.
+
+use std::ffi::OsStr;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::thread;
+
+use reqwest::{Client, Response, StatusCode};
+use serde_json::Value;
+
+pub struct Invocation(Command);
+
+pub fn mkml(subcommand: &str) -> Invocation {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_mkml"));
+    command.arg(subcommand).env("MKML_CACHE", env!("CARGO_TARGET_TMPDIR")).env("MKML_DEVICE", "cpu");
+    Invocation(command)
+}
+
+impl Invocation {
+    pub fn arg(self, argument: impl AsRef<OsStr>) -> Self {
+        self.args([argument])
+    }
+
+    pub fn args(mut self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.0.args(arguments);
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.0.env(name, value);
+        self
+    }
+
+    /// Returns stdout and stderr.
+    pub fn succeeds(self) -> (String, String) {
+        self.run(true)
+    }
+
+    /// Returns stderr.
+    pub fn fails(self) -> String {
+        self.run(false).1
+    }
+
+    pub fn json(self) -> Value {
+        serde_json::from_str(&self.arg("--json").succeeds().0).unwrap()
+    }
+
+    fn run(mut self, success: bool) -> (String, String) {
+        let output = self.0.output().unwrap();
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        assert!(output.status.success() == success && !stderr.contains("panicked"), "{:?}\n{stdout}\n{stderr}", self.0);
+        (stdout, stderr)
+    }
+
+    /// Starts a `serve` command on a free port, and waits until it is ready.
+    pub fn listening(mut self) -> Served {
+        let mut child = self.0.args(["--port", "0"]).stderr(Stdio::piped()).spawn().unwrap();
+        let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+        let log: Vec<_> = lines.by_ref().take_while(|line| !line.ends_with(" ready")).collect();
+        let log = log.join("\n");
+        assert!(!log.contains("error:"), "{log}");
+        let url = log.lines().find_map(|line| Some(line.split_once("listening on ")?.1.to_owned())).unwrap();
+        thread::spawn(move || lines.for_each(|line| eprintln!("{line}")));
+        Served { child, url, log, client: Client::builder().no_proxy().build().unwrap() }
+    }
+}
+
+pub struct Served {
+    pub child: Child,
+    pub url: String,
+    /// What it logged before it was ready.
+    pub log: String,
+    client: Client,
+}
+
+impl Served {
+    pub fn start(model: &Path, flags: &[&str]) -> Self {
+        mkml("serve").arg(model).args(flags).listening()
+    }
+
+    pub async fn get(&self, route: &str) -> Response {
+        self.client.get(format!("{}{route}", self.url)).send().await.unwrap()
+    }
+
+    pub async fn post(&self, route: &str, body: impl ToString) -> Response {
+        self.client.post(format!("{}{route}", self.url)).body(body.to_string()).send().await.unwrap()
+    }
+
+    pub async fn ask(&self, route: &str, body: Value) -> Value {
+        let response = self.post(route, body).await;
+        let (status, answer) = (response.status(), response.json().await.unwrap());
+        assert_eq!(status, StatusCode::OK, "{answer}");
+        answer
+    }
+
+    pub async fn complete(&self, body: Value) -> Value {
+        self.ask("/v1/completions", body).await
+    }
+}
+
+impl Drop for Served {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}

@@ -1,0 +1,16 @@
+//! A trained model, from the hub.
+
+use crate::process::mkml;
+
+pub const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+#[test]
+#[ignore = "downloads SmolLM2-135M; scripts/test runs it"]
+fn a_trained_model_answers_sensibly_in_both_profiles() {
+    let prompt = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n";
+    for profile in ["q4", "s0"] {
+        let flags = ["--profile", profile, "--prompt", prompt, "--best-of", "8", "--seed", "1", "--stop", "."];
+        let best = mkml("generate").arg(MODEL).args(flags).json()["candidates"][0].clone();
+        assert!(best["text"].as_str().unwrap().contains("Paris") && best["finish_reason"] == "stop", "{best}");
+    }
+}

@@ -1,0 +1,118 @@
+//! The fused operations that a back end provides.
+
+use mkml_flywheel::{Matrix, Role, Shape};
+
+use crate::{BLOCK_TOKENS, Result, Sample, Step};
+
+/// The largest step that a device sizes its buffers for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capacity {
+    pub rows: usize,
+    /// Rows of logits, and draws.
+    pub outputs: usize,
+    /// Positions in one sequence.
+    pub context: usize,
+}
+
+/// The activations that a device holds between operations, a row for each token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Buffer {
+    Residual,
+    Qkv,
+    /// What attention gave.
+    Attended,
+    /// SiLU(gate) × up.
+    Gated,
+    Logits,
+}
+
+impl Buffer {
+    pub const ALL: [Self; 5] = [Self::Residual, Self::Qkv, Self::Attended, Self::Gated, Self::Logits];
+
+    pub fn input_of(role: Role) -> Self {
+        match role {
+            Role::Qkv | Role::GateUp | Role::Head => Self::Residual,
+            Role::AttentionOut => Self::Attended,
+            Role::Down => Self::Gated,
+        }
+    }
+
+    /// The residual stream is added to; the others are overwritten.
+    pub fn output_of(role: Role) -> Self {
+        match role {
+            Role::Qkv => Self::Qkv,
+            Role::GateUp => Self::Gated,
+            Role::AttentionOut | Role::Down => Self::Residual,
+            Role::Head => Self::Logits,
+        }
+    }
+
+    pub fn width(self, shape: &Shape) -> usize {
+        match self {
+            Self::Residual => shape.hidden,
+            Self::Qkv => shape.rows(Role::Qkv),
+            Self::Attended => shape.query_width(),
+            Self::Gated => shape.intermediate,
+            Self::Logits => shape.rows(Role::Head),
+        }
+    }
+
+    /// How many values it must hold.
+    pub fn len(self, shape: &Shape, capacity: Capacity) -> usize {
+        self.width(shape) * if self == Self::Logits { capacity.outputs } else { capacity.rows }
+    }
+}
+
+/// Keys and values of one block, in f16, over all layers.
+pub fn kv_block_bytes(shape: &Shape) -> usize {
+    shape.layers * BLOCK_TOKENS * 2 * shape.kv_width() * size_of::<half::f16>()
+}
+
+/// A back end, built for one [`Shape`] and [`Capacity`].
+///
+/// A row's results must depend on its own request alone: not on the other rows, nor on how its prompt was chunked.
+pub trait Device: Send {
+    type Matrix: Send;
+
+    /// Names the hardware and the kernels in use.
+    fn describe(&self) -> String;
+
+    fn load(&mut self, matrix: &Matrix) -> Result<Self::Matrix>;
+
+    /// Replaces the KV pool.
+    fn allocate_kv(&mut self, blocks: usize) -> Result<()>;
+
+    /// Takes the step's rows, and runs `operations` on them.
+    ///
+    /// A device may record the operations once and replay them, so with `repeatable` they must be
+    /// the same on each call.
+    fn execute(
+        &mut self,
+        step: &Step,
+        repeatable: bool,
+        operations: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()>;
+
+    /// Fills the residual stream from the rows' tokens.
+    fn embed(&mut self, step: &Step, table: &Self::Matrix) -> Result<()>;
+
+    /// Normalizes if the role says so, smooths, rotates and quantizes the role's input, then multiplies.
+    fn linear(&mut self, role: Role, matrix: &Self::Matrix) -> Result<()>;
+
+    /// Applies rope, stores the rows' keys and values, and attends.
+    fn attend(&mut self, step: &Step, layer: usize) -> Result<()>;
+
+    /// Drops all but the step's output rows from the residual stream and from what attention gave.
+    fn keep_outputs(&mut self, step: &Step) -> Result<()>;
+
+    /// Makes the step's draws from the logits.
+    fn sample(&mut self, step: &Step) -> Result<()>;
+
+    /// Waits for the work so far, and returns a sample for each draw.
+    fn samples(&mut self) -> Result<&[Sample]>;
+
+    /// Copies a buffer's leading rows out, for calibration, evaluation and checks.
+    fn read(&mut self, buffer: Buffer, rows: usize) -> Result<Vec<f32>>;
+
+    fn write(&mut self, buffer: Buffer, values: &[f32]) -> Result<()>;
+}

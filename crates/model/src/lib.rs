@@ -1,0 +1,25 @@
+//! The decoder, written once over the [`Device`] trait, and the scalar device that defines what is right.
+
+mod decoder;
+mod device;
+mod draw;
+pub mod random;
+mod scalar;
+pub mod selftest;
+mod step;
+
+pub use decoder::{Decoder, Runner};
+pub use device::{Buffer, Capacity, Device, kv_block_bytes};
+pub use draw::{Draw, Edit, MAX_TOP_LOGPROBS, Sample, TokenLogprob};
+pub use scalar::Scalar;
+pub use step::{BLOCK_TOKENS, BlockId, Group, Row, Span, Step, TokenId};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Format(#[from] mkml_flywheel::Error),
+    #[error("{0}")]
+    Device(String),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;

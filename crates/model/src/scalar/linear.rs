@@ -1,0 +1,66 @@
+//! Matrix products and embedding lookup.
+
+use mkml_flywheel::Matrix;
+use mkml_flywheel::layout::{TILE_ROWS, hadamard};
+use rayon::prelude::*;
+
+use crate::{Buffer, TokenId};
+
+/// A matrix as plain rows of int8.
+pub struct Dense {
+    gains: Vec<f32>,
+    lookup_gains: Vec<f32>,
+    scales: Vec<f32>,
+    rows: Vec<Vec<i8>>,
+}
+
+impl Dense {
+    pub(super) fn new(matrix: &Matrix) -> Self {
+        Self {
+            gains: matrix.gains.to_vec(),
+            lookup_gains: matrix.lookup_gains.to_vec(),
+            scales: matrix.scales.to_vec(),
+            rows: (0..matrix.rows()).into_par_iter().map(|row| matrix.row(row).collect()).collect(),
+        }
+    }
+
+    pub(super) fn look_up(&self, token: TokenId, out: &mut [f32]) {
+        let (row, scale) = (&self.rows[token as usize], self.scales[token as usize]);
+        out.iter_mut().zip(row).for_each(|(out, &weight)| *out = f32::from(weight));
+        hadamard(out);
+        out.iter_mut().zip(&self.lookup_gains).for_each(|(out, gain)| *out *= gain * scale);
+    }
+
+    /// With an `epsilon`, the input is RMS-normalized. That changes only the token's scale.
+    pub(super) fn multiply(&self, input: &[f32], epsilon: Option<f32>) -> Vec<f32> {
+        let mut rotated: Vec<f32> = input.iter().zip(&self.gains).map(|(value, gain)| value * gain).collect();
+        hadamard(&mut rotated);
+        let largest = rotated.iter().fold(0.0f32, |largest, value| largest.max(value.abs()));
+        let mut scale = if largest < 1e-30 { 1.0 } else { largest / 127.0 };
+        let inverse = 1.0 / scale;
+        let quantized: Vec<i8> = rotated.iter().map(|value| (value * inverse).round_ties_even() as i8).collect();
+        if let Some(epsilon) = epsilon {
+            scale /= (input.iter().map(|value| value * value).sum::<f32>() / input.len() as f32 + epsilon).sqrt();
+        }
+        let product = |(row, row_scale): (&Vec<i8>, &f32)| {
+            let sum: i32 = row.iter().zip(&quantized).map(|(&w, &x)| i32::from(w) * i32::from(x)).sum();
+            sum as f32 * (row_scale * scale)
+        };
+        self.rows.par_iter().zip(&self.scales).with_min_len(256).map(product).collect()
+    }
+}
+
+/// Puts one token's products where they belong.
+pub(super) fn deliver(products: &[f32], buffer: Buffer, out: &mut [f32]) {
+    match buffer {
+        Buffer::Residual => out.iter_mut().zip(products).for_each(|(out, product)| *out += product),
+        Buffer::Gated => {
+            for (index, out) in out.iter_mut().enumerate() {
+                let at = 2 * index - index % TILE_ROWS;
+                let (gate, up) = (products[at], products[at + TILE_ROWS]);
+                *out = gate / (1.0 + (-gate).exp()) * up;
+            }
+        }
+        _ => out.copy_from_slice(products),
+    }
+}

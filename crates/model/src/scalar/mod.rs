@@ -1,0 +1,108 @@
+//! The reference device: plain loops that say what each operation means.
+//! It also serves processors that have no SIMD kernels.
+
+mod attention;
+mod linear;
+mod sampling;
+
+use std::mem;
+
+use mkml_flywheel::{Matrix, Role, Shape};
+use rayon::prelude::*;
+
+use self::attention::KvPool;
+use self::linear::Dense;
+use crate::{Buffer, Capacity, Device, Result, Sample, Step};
+
+pub struct Scalar {
+    shape: Shape,
+    rows: usize,
+    buffers: [Vec<f32>; Buffer::ALL.len()],
+    kv: KvPool,
+    samples: Vec<Sample>,
+}
+
+impl Scalar {
+    pub fn new(shape: &Shape, capacity: Capacity) -> Self {
+        let buffers = Buffer::ALL.map(|buffer| vec![0.0; buffer.len(shape, capacity)]);
+        Self { shape: shape.clone(), rows: 0, buffers, kv: KvPool::new(shape, 0), samples: Vec::new() }
+    }
+}
+
+impl Device for Scalar {
+    type Matrix = Dense;
+
+    fn describe(&self) -> String {
+        format!("CPU, scalar, {} threads", rayon::current_num_threads())
+    }
+
+    fn load(&mut self, matrix: &Matrix) -> Result<Dense> {
+        Ok(Dense::new(matrix))
+    }
+
+    fn allocate_kv(&mut self, blocks: usize) -> Result<()> {
+        self.kv = KvPool::new(&self.shape, blocks);
+        Ok(())
+    }
+
+    fn execute(&mut self, step: &Step, _: bool, operations: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        self.rows = step.rows.len();
+        operations(self)
+    }
+
+    fn embed(&mut self, step: &Step, table: &Dense) -> Result<()> {
+        let residual = self.buffers[Buffer::Residual as usize].chunks_mut(self.shape.hidden);
+        step.rows.iter().zip(residual).for_each(|(row, out)| table.look_up(row.token, out));
+        Ok(())
+    }
+
+    fn linear(&mut self, role: Role, matrix: &Dense) -> Result<()> {
+        let (from, to) = (Buffer::input_of(role), Buffer::output_of(role));
+        let mut outputs = mem::take(&mut self.buffers[to as usize]);
+        let inputs = self.buffers[from as usize].par_chunks(from.width(&self.shape)).take(self.rows);
+        let epsilon = role.is_normed().then_some(self.shape.norm_epsilon);
+        inputs
+            .zip(outputs.par_chunks_mut(to.width(&self.shape)))
+            .for_each(|(input, out)| linear::deliver(&matrix.multiply(input, epsilon), to, out));
+        self.buffers[to as usize] = outputs;
+        Ok(())
+    }
+
+    fn attend(&mut self, step: &Step, layer: usize) -> Result<()> {
+        let [_, qkv, attended, ..] = &mut self.buffers;
+        self.kv.attend(&self.shape, step, layer, qkv, attended);
+        Ok(())
+    }
+
+    fn keep_outputs(&mut self, step: &Step) -> Result<()> {
+        for buffer in [Buffer::Residual, Buffer::Attended] {
+            let width = buffer.width(&self.shape);
+            for (to, &from) in step.outputs.iter().enumerate() {
+                self.buffers[buffer as usize]
+                    .copy_within(from as usize * width..(from as usize + 1) * width, to * width);
+            }
+        }
+        self.rows = step.outputs.len();
+        Ok(())
+    }
+
+    fn sample(&mut self, step: &Step) -> Result<()> {
+        let (logits, width) = (&self.buffers[Buffer::Logits as usize], Buffer::Logits.width(&self.shape));
+        let row = |output: u32| &logits[output as usize * width..][..self.shape.vocabulary];
+        self.samples = step.draws.par_iter().map(|draw| sampling::sample(row(draw.output), draw, step)).collect();
+        Ok(())
+    }
+
+    fn samples(&mut self) -> Result<&[Sample]> {
+        Ok(&self.samples)
+    }
+
+    fn read(&mut self, buffer: Buffer, rows: usize) -> Result<Vec<f32>> {
+        Ok(self.buffers[buffer as usize][..rows * buffer.width(&self.shape)].into())
+    }
+
+    fn write(&mut self, buffer: Buffer, values: &[f32]) -> Result<()> {
+        self.buffers[buffer as usize][..values.len()].copy_from_slice(values);
+        Ok(())
+    }
+}

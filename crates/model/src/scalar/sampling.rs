@@ -1,0 +1,54 @@
+//! Sampling by a full sort.
+
+use bytemuck::Zeroable;
+
+use crate::{Draw, Sample, Step, TokenId, TokenLogprob};
+
+pub(super) fn sample(logits: &[f32], draw: &Draw, step: &Step) -> Sample {
+    let largest = f64::from(logits.iter().copied().fold(f32::NEG_INFINITY, f32::max));
+    let log_total = largest + logits.iter().map(|&logit| (f64::from(logit) - largest).exp()).sum::<f64>().ln();
+    let scored = |id: usize| TokenLogprob { token: id as TokenId, logprob: (f64::from(logits[id]) - log_total) as f32 };
+
+    let token = if draw.forced == Draw::FREE { choose(logits, draw, step) } else { draw.forced as usize };
+    let mut sample = Sample { chosen: scored(token), ..Sample::zeroed() };
+    if draw.top_logprobs > 0 {
+        let likeliest = ranking(logits).into_iter().take(draw.top_logprobs as usize);
+        sample.top.iter_mut().zip(likeliest).for_each(|(top, token)| *top = scored(token));
+    }
+    sample
+}
+
+fn choose(logits: &[f32], draw: &Draw, step: &Step) -> usize {
+    let mut logits = logits.to_vec();
+    for edit in step.edits_of(draw) {
+        logits[edit.token as usize] = edit.apply(logits[edit.token as usize]);
+    }
+    let mut kept = ranking(&logits);
+    let best = kept[0];
+    let weight = |token: usize| f64::from((logits[token] - logits[best]) * draw.inverse_temperature).exp();
+    let mass = |tokens: &[usize]| tokens.iter().map(|&token| weight(token)).sum::<f64>();
+    let crossing = |tokens: &[usize], threshold: f64| {
+        let mut sum = 0.0;
+        tokens.iter().position(|&token| {
+            sum += weight(token);
+            sum > threshold
+        })
+    };
+
+    kept.retain(|&token| weight(token) >= f64::from(draw.min_p));
+    kept.truncate(draw.top_k as usize);
+    // Reaching the threshold exactly counts as crossing it.
+    if let Some(last) = crossing(&kept, (f64::from(draw.top_p) * mass(&kept)).next_down()) {
+        kept.truncate(last + 1);
+    }
+    kept.sort_unstable();
+    crossing(&kept, f64::from(draw.uniform) * mass(&kept)).map_or(best, |index| kept[index])
+}
+
+/// Token ids from the highest logit down. The sort is stable, so ties go to the lower id.
+fn ranking(logits: &[f32]) -> Vec<usize> {
+    let mut tokens: Vec<usize> = (0..logits.len()).collect();
+    // Adding zero makes -0 equal to +0.
+    tokens.sort_by(|&a, &b| (logits[b] + 0.0).total_cmp(&(logits[a] + 0.0)));
+    tokens
+}

@@ -1,0 +1,85 @@
+//! Checks of attention: chunked prefill, shared-prefix decode, and both in one step.
+
+use std::ops::Range;
+
+use fastrand::Rng;
+
+use super::{Check, Pair, relative_error};
+use crate::{BLOCK_TOKENS, BlockId, Buffer, Device, Result, Step, random};
+
+/// Queries and probabilities may be rounded to f16, as keys and values are.
+const TOLERANCE: f32 = 4e-3;
+const BLOCKS: usize = 48;
+const REPLY: [u32; 40] = [0; 40];
+
+struct Request {
+    prompt: Vec<u32>,
+    table: Vec<BlockId>,
+    tails: Vec<Vec<BlockId>>,
+}
+
+impl Request {
+    fn new(free: &mut Vec<BlockId>, prompt_tokens: usize, candidates: usize) -> Self {
+        let mut take = |tokens: usize| free.split_off(free.len() - tokens.div_ceil(BLOCK_TOKENS));
+        let table = take(prompt_tokens);
+        Self { prompt: vec![0; prompt_tokens], table, tails: (0..candidates).map(|_| take(REPLY.len())).collect() }
+    }
+
+    fn prefill(&self, step: &mut Step, chunk: Range<usize>) {
+        step.push_prefill(&self.prompt, chunk, &self.table);
+    }
+
+    fn decode(&self, step: &mut Step, replied: usize) {
+        step.push_decode(self.prompt.len(), &self.table, self.tails.iter().map(|tail| (&REPLY[..replied], &tail[..])));
+    }
+}
+
+/// The steps of three overlapping requests, on scattered blocks.
+fn schedule(rng: &mut Rng) -> Vec<Step> {
+    let mut free: Vec<_> = (0..BLOCKS as u32).map(BlockId).collect();
+    rng.shuffle(&mut free);
+    let [long, short, single] =
+        [(301, 9), (64, 2), (1, 1)].map(|(tokens, count)| Request::new(&mut free, tokens, count));
+    let mut steps = vec![Step::default(); 3 + 34];
+    long.prefill(&mut steps[0], 0..150);
+    single.prefill(&mut steps[0], 0..1);
+    long.prefill(&mut steps[1], 150..151);
+    short.prefill(&mut steps[1], 0..37);
+    long.prefill(&mut steps[2], 151..301);
+    for (index, step) in steps[3..].iter_mut().enumerate() {
+        if index < 3 {
+            long.decode(step, index + 1);
+        }
+        single.decode(step, index + 1);
+        if index == 0 { short.prefill(step, 37..64) } else { short.decode(step, index) }
+    }
+    steps
+}
+
+pub(super) fn checks<D: Device>(pair: &mut Pair<D>) -> Result<Vec<Check>> {
+    fn attend<D: Device>(device: &mut D, step: &Step, layer: usize, qkv: &[f32]) -> Result<Vec<f32>> {
+        device.write(Buffer::Qkv, qkv)?;
+        device.execute(step, false, |device| device.attend(step, layer))?;
+        device.read(Buffer::Attended, step.rows.len())
+    }
+
+    pair.device.allocate_kv(BLOCKS)?;
+    pair.reference.allocate_kv(BLOCKS)?;
+    let (layer, width) = (pair.shape.layers - 1, pair.shape.query_width());
+    let mut checks = ["prefill attention", "decode attention"].map(|name| Check {
+        name: name.into(),
+        error: 0.0,
+        tolerance: TOLERANCE,
+    });
+    for step in schedule(&mut pair.rng) {
+        let qkv = random::floats(&mut pair.rng, step.rows.len() * Buffer::Qkv.width(pair.shape), 2.5);
+        let actual = attend(pair.device, &step, layer, &qkv)?;
+        let expected = attend(&mut pair.reference, &step, layer, &qkv)?;
+        for group in &step.groups {
+            let values = group.rows.range().start * width..group.rows.range().end * width;
+            let check = &mut checks[usize::from(step.is_decode(group))];
+            check.error = check.error.max(relative_error(&actual[values.clone()], &expected[values], width));
+        }
+    }
+    Ok(checks.into())
+}

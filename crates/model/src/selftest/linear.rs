@@ -1,0 +1,78 @@
+//! Checks of matrix products, embedding lookup and row selection.
+
+use mkml_flywheel::Role;
+use mkml_flywheel::layout::ROW_MULTIPLE;
+
+use super::{CAPACITY, Check, Pair, plain_step, relative_error};
+use crate::{Buffer, Device, Result, Step, random};
+
+/// On both sides of every kernel's token tiling.
+const ROW_COUNTS: [usize; 7] = [1, 3, 8, 13, 31, 45, 131];
+
+pub(super) fn products<D: Device>(pair: &mut Pair<D>) -> Result<Vec<Check>> {
+    let mut checks = Vec::new();
+    for role in Role::LAYER.into_iter().chain([Role::Head]) {
+        let (rows, columns) = (pair.shape.rows(role), pair.shape.columns(role));
+        let (input, output) = (Buffer::input_of(role), Buffer::output_of(role));
+        // Half the rows are 4-bit, so that one product covers both precisions and their boundary.
+        let matrix = random::matrix(&mut pair.rng, pair.shape, role, (rows / 2).next_multiple_of(ROW_MULTIPLE));
+        let (ours, theirs) = (pair.device.load(&matrix)?, pair.reference.load(&matrix)?);
+        let row_counts = if rows * columns > 1 << 22 { &ROW_COUNTS[1..2] } else { &ROW_COUNTS };
+        let mut error = 0.0f32;
+        for &count in row_counts {
+            let step = plain_step(&vec![0; count]);
+            let mut values = random::floats(&mut pair.rng, count * columns, 2.0);
+            if count > 2 {
+                values[..columns].fill(0.0);
+                values[columns + 5] = 1e6;
+            }
+            let before = random::floats(&mut pair.rng, count * output.width(pair.shape), 1.0);
+            let actual = product(pair.device, &step, role, &ours, [(input, &values), (output, &before)])?;
+            let expected = product(&mut pair.reference, &step, role, &theirs, [(input, &values), (output, &before)])?;
+            error = error.max(relative_error(&actual, &expected, output.width(pair.shape)));
+        }
+        // A norm's sum of squares and SiLU's exponential are rounded differently by each device. Nothing else is.
+        let tolerance = if role.is_normed() { 2e-5 } else { 0.0 };
+        checks.push(Check { name: format!("{role} product, {rows} × {columns}"), error, tolerance });
+    }
+    Ok(checks)
+}
+
+fn product<D: Device>(
+    device: &mut D,
+    step: &Step,
+    role: Role,
+    matrix: &D::Matrix,
+    contents: [(Buffer, &[f32]); 2],
+) -> Result<Vec<f32>> {
+    contents.into_iter().try_for_each(|(buffer, values)| device.write(buffer, values))?;
+    device.execute(step, false, |device| device.linear(role, matrix))?;
+    device.read(Buffer::output_of(role), step.rows.len())
+}
+
+pub(super) fn lookups<D: Device>(pair: &mut Pair<D>) -> Result<Vec<Check>> {
+    let table = random::matrix(&mut pair.rng, pair.shape, Role::Head, 0);
+    let last = pair.shape.vocabulary as u32 - 1;
+    let tokens: Vec<u32> = [0, last].into_iter().chain((2..CAPACITY.rows).map(|_| pair.rng.u32(..=last))).collect();
+    let mut step = plain_step(&tokens);
+    step.outputs = vec![0, 1, 3, 4, 40, 41, tokens.len() as u32 - 1];
+    let attended = random::floats(&mut pair.rng, tokens.len() * pair.shape.query_width(), 1.0);
+
+    fn kept<D: Device>(device: &mut D, step: &Step, table: D::Matrix, attended: &[f32]) -> Result<[Vec<f32>; 2]> {
+        device.write(Buffer::Attended, attended)?;
+        device.execute(step, false, |device| device.embed(step, &table).and_then(|()| device.keep_outputs(step)))?;
+        Ok([device.read(Buffer::Residual, step.outputs.len())?, device.read(Buffer::Attended, step.outputs.len())?])
+    }
+    let (ours, theirs) = (pair.device.load(&table)?, pair.reference.load(&table)?);
+    let actual = kept(pair.device, &step, ours, &attended)?;
+    let expected = kept(&mut pair.reference, &step, theirs, &attended)?;
+    let check = |name: &str, index: usize, width| Check {
+        name: name.into(),
+        error: relative_error(&actual[index], &expected[index], width),
+        tolerance: 0.0,
+    };
+    Ok(vec![
+        check("embedding lookup", 0, pair.shape.hidden),
+        check("output row selection", 1, pair.shape.query_width()),
+    ])
+}

@@ -1,0 +1,87 @@
+//! Holds a device's operations against the scalar reference. Tests and `mkml selftest` share these checks.
+
+mod attention;
+mod linear;
+mod sampling;
+
+use fastrand::Rng;
+use mkml_flywheel::{Rope, Shape};
+
+use crate::{BLOCK_TOKENS, BlockId, Capacity, Device, Result, Scalar, Step};
+
+#[derive(Clone, Debug)]
+pub struct Check {
+    pub name: String,
+    /// The largest difference from the reference, in the check's own measure.
+    pub error: f32,
+    /// Zero demands equal bits.
+    pub tolerance: f32,
+}
+
+impl Check {
+    pub fn passed(&self) -> bool {
+        self.error <= self.tolerance
+    }
+}
+
+/// What [`run`] needs of a device.
+pub const CAPACITY: Capacity = Capacity { rows: 160, outputs: 160, context: 1024 };
+
+/// Small shapes that between them reach every kernel variant and the 24B model's row lengths.
+pub fn shapes() -> Vec<Shape> {
+    let base = Shape {
+        layers: 2,
+        hidden: 320,
+        intermediate: 704,
+        heads: 3,
+        kv_heads: 1,
+        head_dim: 64,
+        vocabulary: 1002,
+        max_positions: CAPACITY.context,
+        sliding_window: None,
+        norm_epsilon: 1e-5,
+        rope: Rope { theta: 1e4, scaling: None },
+        tied_head: false,
+    };
+    vec![
+        Shape { heads: 10, kv_heads: 2, sliding_window: Some(48), ..base.clone() },
+        Shape { hidden: 128, intermediate: 32_768, heads: 2, kv_heads: 2, vocabulary: 131_072, ..base.clone() },
+        Shape { hidden: 128, intermediate: 5120, heads: 32, kv_heads: 8, head_dim: 128, ..base.clone() },
+        base,
+    ]
+}
+
+/// Runs every check on a device built for `shape` and [`CAPACITY`]. Replaces its KV pool.
+pub fn run<D: Device>(device: &mut D, shape: &Shape) -> Result<Vec<Check>> {
+    let mut pair = Pair { device, reference: Scalar::new(shape, CAPACITY), shape, rng: Rng::with_seed(7) };
+    let mut checks = linear::lookups(&mut pair)?;
+    checks.extend(linear::products(&mut pair)?);
+    checks.extend(attention::checks(&mut pair)?);
+    checks.extend(sampling::checks(&mut pair)?);
+    Ok(checks)
+}
+
+struct Pair<'a, D> {
+    device: &'a mut D,
+    reference: Scalar,
+    shape: &'a Shape,
+    rng: Rng,
+}
+
+/// A prompt's tokens, all of whose logits are wanted.
+fn plain_step(tokens: &[u32]) -> Step {
+    let mut step = Step::default();
+    let table: Vec<_> = (0..tokens.len().div_ceil(BLOCK_TOKENS) as u32).map(BlockId).collect();
+    step.outputs = step.push_prefill(tokens, 0..tokens.len(), &table).map(|row| row as u32).collect();
+    step
+}
+
+/// The largest difference as a share of the largest expected value, in the worst row. NaN counts as infinite.
+fn relative_error(actual: &[f32], expected: &[f32], width: usize) -> f32 {
+    let largest = |most: f32, value: f32| if value.is_nan() { f32::INFINITY } else { most.max(value.abs()) };
+    let row_error = |(actual, expected): (&[f32], &[f32])| {
+        let gap = actual.iter().zip(expected).map(|(a, b)| a - b).fold(0.0, largest);
+        gap / expected.iter().copied().fold(f32::MIN_POSITIVE, largest)
+    };
+    actual.chunks(width).zip(expected.chunks(width)).map(row_error).fold(0.0, largest)
+}

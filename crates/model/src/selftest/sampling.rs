@@ -1,0 +1,88 @@
+//! Checks of sampling, with every filter and edit.
+
+use fastrand::Rng;
+
+use super::{Check, Pair, plain_step};
+use crate::{Buffer, Device, Draw, Edit, MAX_TOP_LOGPROBS, Result, Sample, Step, random};
+
+const ROWS: usize = 3;
+/// A device may round cumulative probabilities this far from the reference's.
+const SLACK: f32 = 2e-5;
+
+fn draws(rng: &mut Rng, step: &mut Step, vocabulary: u32) {
+    let shared = step.push_edits([
+        Edit { bias: f32::NEG_INFINITY, ..Edit::none(3) },
+        Edit { bias: 9.0, repetition: 1.3, ..Edit::none(vocabulary - 1) },
+        Edit { repetition: 1.3, ..Edit::none(8) },
+    ]);
+    let own = step.push_edits([3, 8, 20].map(|token| Edit { penalty: 0.7, ..Edit::none(token) }));
+    let plain = Draw::unfiltered(0, 0.0);
+    let settings = [
+        plain,
+        Draw { top_k: 1, top_logprobs: MAX_TOP_LOGPROBS as u32, ..plain },
+        Draw { top_k: 40, ..plain },
+        Draw { top_k: 700, inverse_temperature: 0.2, ..plain },
+        Draw { top_p: 0.6, ..plain },
+        Draw { top_p: 1e-9, top_logprobs: 2, ..plain },
+        Draw { min_p: 0.05, ..plain },
+        Draw { top_k: 80, top_p: 0.93, min_p: 0.025, inverse_temperature: 1.4, edits: [shared, own], ..plain },
+        Draw { inverse_temperature: 1e30, edits: [shared, own], ..plain },
+        Draw { forced: 17, top_logprobs: 1, ..plain },
+    ];
+    for output in 0..ROWS as u32 {
+        step.draws.extend(settings.map(|draw| Draw { output, uniform: 0.01 + 0.98 * rng.f32(), ..draw }));
+    }
+}
+
+/// A peaked row, a flat one, and one full of ties. Padding is large, and must never be drawn.
+fn logits(rng: &mut Rng, vocabulary: usize, width: usize) -> Vec<f32> {
+    let mut logits = random::floats(rng, ROWS * width, 1.0);
+    for (index, row) in logits.chunks_mut(width).enumerate() {
+        match index {
+            0 => row.iter_mut().for_each(|logit| *logit = -2.0 * logit.abs().max(1e-9).ln() - 20.0),
+            1 => row.iter_mut().for_each(|logit| *logit *= 3.0),
+            _ => row.iter_mut().for_each(|logit| *logit = (*logit * 4.0).round()),
+        }
+        let largest = row.iter().copied().fold(f32::MIN, f32::max);
+        [3, 8, 20].into_iter().for_each(|token| row[token] = largest);
+        row[vocabulary..].fill(100.0);
+    }
+    logits
+}
+
+pub(super) fn checks<D: Device>(pair: &mut Pair<D>) -> Result<Vec<Check>> {
+    fn sample<D: Device>(device: &mut D, step: &Step, logits: &[f32]) -> Result<Vec<Sample>> {
+        device.write(Buffer::Logits, logits)?;
+        device.execute(step, false, |device| device.sample(step))?;
+        Ok(device.samples()?.into())
+    }
+
+    let width = Buffer::Logits.width(pair.shape);
+    let logits = logits(&mut pair.rng, pair.shape.vocabulary, width);
+    let mut step = plain_step(&[0; ROWS]);
+    draws(&mut pair.rng, &mut step, pair.shape.vocabulary as u32);
+    let actual = sample(pair.device, &step, &logits)?;
+    let mut nudged = |by: f32| {
+        let draws = step.draws.iter().map(|draw| Draw { uniform: draw.uniform + by, ..*draw }).collect();
+        sample(&mut pair.reference, &Step { draws, ..step.clone() }, &logits)
+    };
+    let (lowest, highest) = (nudged(-SLACK)?, nudged(SLACK)?);
+
+    let (mut wrong_tokens, mut logprob_error) = (step.draws.len().abs_diff(actual.len()), 0.0f32);
+    for (index, (draw, actual)) in step.draws.iter().zip(&actual).enumerate() {
+        let (low, high) = (&lowest[index], &highest[index]);
+        let row = &logits[draw.output as usize * width..][..width];
+        let log_total = row[low.chosen.token as usize] - low.chosen.logprob;
+        let top = &actual.top[..draw.top_logprobs as usize];
+        wrong_tokens += usize::from(!(low.chosen.token..=high.chosen.token).contains(&actual.chosen.token));
+        wrong_tokens += top.iter().zip(&low.top).filter(|(ours, theirs)| ours.token != theirs.token).count();
+        for scored in top.iter().chain([&actual.chosen]) {
+            let gap = row.get(scored.token as usize).map_or(f32::NAN, |logit| scored.logprob - (logit - log_total));
+            logprob_error = if gap.is_nan() { f32::INFINITY } else { logprob_error.max(gap.abs()) };
+        }
+    }
+    Ok(vec![
+        Check { name: "sampled tokens that differ".into(), error: wrong_tokens as f32, tolerance: 0.0 },
+        Check { name: "log-probabilities".into(), error: logprob_error, tolerance: 1e-4 },
+    ])
+}

@@ -1,0 +1,144 @@
+//! The plain data of one forward pass. It is flat and `repr(C)`, so a GPU can take it as it is.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{Draw, Edit};
+
+pub type TokenId = u32;
+
+/// Tokens in a KV block.
+pub const BLOCK_TOKENS: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct BlockId(pub u32);
+
+/// A range of one of the step's lists.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Span {
+    pub start: u32,
+    pub end: u32,
+}
+
+impl Span {
+    pub fn range(self) -> Range<usize> {
+        self.start as usize..self.end as usize
+    }
+
+    fn append<T>(list: &mut Vec<T>, items: impl IntoIterator<Item = T>) -> Self {
+        let start = list.len() as u32;
+        list.extend(items);
+        Self { start, end: list.len() as u32 }
+    }
+}
+
+/// One token going through the model.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Row {
+    pub token: TokenId,
+    pub position: u32,
+    /// Where its key and value go: block × [`BLOCK_TOKENS`] + offset.
+    pub slot: u32,
+    /// A candidate's own blocks. They start at the prompt's end, so a prompt's last block is never copied.
+    pub tail: Span,
+}
+
+/// Consecutive rows that share a prompt: a chunk of that prompt, or one token for each of its candidates.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Group {
+    pub rows: Span,
+    pub prompt: Span,
+    pub prompt_tokens: u32,
+}
+
+impl Group {
+    /// The keys that a row sees: indices into the prompt, and into its tail.
+    pub fn visible(&self, row: &Row, window: Option<usize>) -> [Range<usize>; 2] {
+        let (end, split) = (row.position as usize + 1, self.prompt_tokens as usize);
+        let start = window.map_or(0, |window| end.saturating_sub(window));
+        [start.min(split)..end.min(split), start.saturating_sub(split)..end.saturating_sub(split)]
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Step {
+    pub rows: Vec<Row>,
+    pub groups: Vec<Group>,
+    /// Every block table, end to end.
+    pub blocks: Vec<BlockId>,
+    /// The rows whose logits are needed, in rising order.
+    pub outputs: Vec<u32>,
+    pub draws: Vec<Draw>,
+    pub edits: Vec<Edit>,
+}
+
+impl Step {
+    /// Keeps the allocations.
+    pub fn clear(&mut self) {
+        self.rows.clear();
+        self.groups.clear();
+        self.blocks.clear();
+        self.outputs.clear();
+        self.draws.clear();
+        self.edits.clear();
+    }
+
+    /// Adds `prompt[chunk]`, whose keys and values go to `table`. Returns the rows.
+    pub fn push_prefill(&mut self, prompt: &[TokenId], chunk: Range<usize>, table: &[BlockId]) -> Range<usize> {
+        let row =
+            |at: usize| Row { token: prompt[at], position: at as u32, slot: slot(table, at), tail: Span::default() };
+        let rows = Span::append(&mut self.rows, chunk.map(row));
+        self.push_group(rows, prompt.len(), table)
+    }
+
+    /// Adds a row for each candidate: its reply so far, whose last token is the input, and its tail's blocks.
+    pub fn push_decode<'a>(
+        &mut self,
+        prompt_tokens: usize,
+        table: &[BlockId],
+        candidates: impl IntoIterator<Item = (&'a [TokenId], &'a [BlockId])>,
+    ) -> Range<usize> {
+        let row = |(reply, tail): (&[TokenId], &[BlockId])| Row {
+            token: reply[reply.len() - 1],
+            position: (prompt_tokens + reply.len() - 1) as u32,
+            slot: slot(tail, reply.len() - 1),
+            tail: Span::append(&mut self.blocks, tail[..reply.len().div_ceil(BLOCK_TOKENS)].iter().copied()),
+        };
+        let rows = Span::append(&mut self.rows, candidates.into_iter().map(row));
+        self.push_group(rows, prompt_tokens, table)
+    }
+
+    /// Asks for a row's logits. Returns the index by which a [`Draw`] names them.
+    pub fn push_output(&mut self, row: usize) -> u32 {
+        self.outputs.push(row as u32);
+        self.outputs.len() as u32 - 1
+    }
+
+    pub fn push_edits(&mut self, edits: impl IntoIterator<Item = Edit>) -> Span {
+        Span::append(&mut self.edits, edits)
+    }
+
+    /// A draw's edits, in the order in which they apply.
+    pub fn edits_of(&self, draw: &Draw) -> impl Iterator<Item = &Edit> {
+        draw.edits.into_iter().flat_map(|span| &self.edits[span.range()])
+    }
+
+    pub fn is_decode(&self, group: &Group) -> bool {
+        self.rows[group.rows.start as usize].position >= group.prompt_tokens
+    }
+
+    fn push_group(&mut self, rows: Span, prompt_tokens: usize, table: &[BlockId]) -> Range<usize> {
+        let prompt = Span::append(&mut self.blocks, table.iter().copied());
+        self.groups.push(Group { rows, prompt, prompt_tokens: prompt_tokens as u32 });
+        rows.range()
+    }
+}
+
+fn slot(table: &[BlockId], index: usize) -> u32 {
+    table[index / BLOCK_TOKENS].0 * BLOCK_TOKENS as u32 + (index % BLOCK_TOKENS) as u32
+}

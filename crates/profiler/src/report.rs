@@ -1,0 +1,115 @@
+//! The figures, under the names that Chaiverse published them by.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::Workload;
+
+/// The mean latency, in seconds, at which throughput is quoted.
+const TARGET_LATENCY: f64 = 3.7;
+
+/// One number of clients. Times are in seconds, and throughput in requests a second.
+#[derive(Clone, Debug, Serialize)]
+pub struct Level {
+    pub batch_size: usize,
+    pub throughput: f64,
+    pub latency_mean: f64,
+    pub latency_p50: f64,
+    pub latency_p90: f64,
+}
+
+impl Level {
+    pub(crate) fn new(batch_size: usize, mut latencies: Vec<f64>, elapsed: f64) -> Self {
+        latencies.sort_by(f64::total_cmp);
+        let percentile = |share: f64| {
+            let rank = share * (latencies.len() - 1) as f64;
+            let [below, above] = [rank.floor(), rank.ceil()].map(|rank| latencies[rank as usize]);
+            below + (above - below) * rank.fract()
+        };
+        Self {
+            batch_size,
+            throughput: latencies.len() as f64 / elapsed,
+            latency_mean: latencies.iter().sum::<f64>() / latencies.len() as f64,
+            latency_p50: percentile(0.5),
+            latency_p90: percentile(0.9),
+        }
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub model: String,
+    #[serde(flatten)]
+    pub workload: Workload,
+    pub latencies: Vec<Level>,
+    /// `None` unless the measured latencies lie on both sides of 3.7 s.
+    pub throughput_3p7s: Option<f64>,
+}
+
+impl Report {
+    pub fn new(model: String, workload: Workload, mut latencies: Vec<Level>) -> Self {
+        latencies.sort_by_key(|level| level.batch_size);
+        Self { model, workload, throughput_3p7s: throughput_at_target(&latencies), latencies }
+    }
+}
+
+fn throughput_at_target(levels: &[Level]) -> Option<f64> {
+    let [low, high] =
+        levels.array_windows().find(|[low, high]| (low.latency_mean..=high.latency_mean).contains(&TARGET_LATENCY))?;
+    let share = (TARGET_LATENCY - low.latency_mean) / (high.latency_mean - low.latency_mean).max(f64::MIN_POSITIVE);
+    let batch_size = low.batch_size as f64 + share * (high.batch_size - low.batch_size) as f64;
+    Some((batch_size / TARGET_LATENCY * 100.0).round() / 100.0)
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Workload { input_tokens, output_tokens, best_of } = self.workload;
+        writeln!(f, "{}: {input_tokens} tokens in, best of {best_of}, {output_tokens} out\n", self.model)?;
+        writeln!(f, "clients  requests/s   mean s    p50 s    p90 s")?;
+        for Level { batch_size, throughput, latency_mean, latency_p50, latency_p90 } in &self.latencies {
+            writeln!(f, "{batch_size:7} {throughput:11.3} {latency_mean:8.3} {latency_p50:8.3} {latency_p90:8.3}")?;
+        }
+        match self.throughput_3p7s {
+            Some(throughput) => write!(f, "\nthroughput_3p7s: {throughput:.2}"),
+            None => write!(f, "\nthroughput_3p7s: outside the measured range"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn levels(means: &[(usize, f64)]) -> Vec<Level> {
+        means.iter().map(|&(clients, mean)| Level::new(clients, vec![mean], 1.0)).collect()
+    }
+
+    /// Mean latencies of MKML on a 24B Mistral, as Chaiverse published them, to six places.
+    #[test]
+    fn throughput_3p7s_reproduces_the_five_published_values() {
+        let runs: [(&[(usize, f64)], f64); 5] = [
+            (&[(1, 2.350377), (2, 3.210056), (3, 3.889107), (4, 4.563389), (5, 5.401225)], 0.74),
+            (&[(1, 1.836353), (3, 2.724361), (5, 3.535773), (6, 3.924442), (8, 4.766178), (10, 5.731051)], 1.47),
+            (&[(1, 1.884584), (3, 2.76414), (5, 3.558679), (6, 3.966532), (8, 4.801112), (10, 5.684491)], 1.44),
+            (&[(1, 1.869776), (3, 2.716111), (5, 3.510091), (6, 3.89649), (8, 4.705093), (10, 5.549056)], 1.48),
+            (&[(1, 1.879724), (3, 2.834731), (5, 3.687942), (6, 4.10055), (8, 4.995966), (10, 5.949337)], 1.36),
+        ];
+        for (means, published) in runs {
+            assert_eq!(throughput_at_target(&levels(means)), Some(published));
+        }
+    }
+
+    #[test]
+    fn throughput_3p7s_is_never_extrapolated() {
+        assert_eq!(throughput_at_target(&levels(&[(1, 1.0), (2, 3.6)])), None);
+        assert_eq!(throughput_at_target(&levels(&[(1, 3.8), (2, 5.0)])), None);
+    }
+
+    #[test]
+    fn percentiles_interpolate_between_ranks() {
+        let level = Level::new(2, vec![4.0, 1.0, 3.0, 2.0], 8.0);
+        assert_eq!([level.throughput, level.latency_mean, level.latency_p50], [0.5, 2.5, 2.5]);
+        assert!((level.latency_p90 - 3.7).abs() < 1e-12);
+    }
+}
