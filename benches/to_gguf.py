@@ -53,7 +53,7 @@ def convert(repo: str, target: Path) -> None:
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     with safe_open(folder / "model.safetensors", "np") as tensors:
-        for name in tensors.keys():
+        for name in tensors.offset_keys():
             weight = tensors.get_tensor(name).astype(np.float32)
             if "q_proj" in name or "k_proj" in name:
                 weight = interleave_rotary(weight, heads if "q_proj" in name else kv_heads)

@@ -154,7 +154,7 @@ mod tests {
             for (kernel, threads) in [(Kernel::Vnni, 2), (Kernel::Nibble, 3)] {
                 for shape in selftest::shapes() {
                     let mut cpu = Cpu::with_kernel(&shape, selftest::CAPACITY, isa, threads, kernel).unwrap();
-                    for check in selftest::run(&mut cpu, &shape).unwrap() {
+                    for check in selftest::run(&mut cpu, &shape, selftest::Depth::Thorough).unwrap() {
                         assert!(check.passed(), "{} {kernel:?}: {check:?} on {shape:?}", isa.name());
                     }
                 }

@@ -23,6 +23,7 @@ pub enum Role {
 }
 
 impl Role {
+    pub const ALL: [Self; 5] = [Self::Qkv, Self::AttentionOut, Self::GateUp, Self::Down, Self::Head];
     pub const LAYER: [Self; 4] = [Self::Qkv, Self::AttentionOut, Self::GateUp, Self::Down];
 
     /// Whether the input is the RMS-normalized residual stream.

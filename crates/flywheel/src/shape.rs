@@ -41,6 +41,24 @@ pub enum RopeScaling {
 }
 
 impl Shape {
+    /// Mistral-Small-24B, the model that the kernels are tuned for.
+    pub fn mistral_small() -> Self {
+        Self {
+            layers: 40,
+            hidden: 5120,
+            intermediate: 32_768,
+            heads: 32,
+            kv_heads: 8,
+            head_dim: 128,
+            vocabulary: 131_072,
+            max_positions: 32_768,
+            sliding_window: None,
+            norm_epsilon: 1e-5,
+            rope: Rope { theta: 1e8, scaling: None },
+            tied_head: false,
+        }
+    }
+
     pub fn query_width(&self) -> usize {
         self.heads * self.head_dim
     }

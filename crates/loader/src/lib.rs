@@ -36,7 +36,7 @@ const COMPANIONS: [&str; 6] = [
 impl Checkpoint {
     /// Fetches the small files first, so that an unsupported model is refused before its weights are downloaded.
     pub fn open(source: &Source) -> Result<Self> {
-        let mut shape = config::read(&source.require("config.json")?)?;
+        let mut shape = source.shape()?;
         let mut companions = Vec::new();
         for name in COMPANIONS {
             if let Some(path) = source.fetch(name)? {

@@ -41,7 +41,7 @@ pub(crate) fn table(tokenizer: &Tokenizer) -> Result<Vec<Option<Box<[u8]>>>, Str
 }
 
 /// GPT-2 spells printable bytes as themselves, and the others as U+0100 onwards.
-fn byte_alphabet() -> HashMap<char, u8> {
+pub(crate) fn byte_alphabet() -> HashMap<char, u8> {
     let (printable, others): (Vec<u8>, Vec<u8>) =
         (0..=u8::MAX).partition(|byte| matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..));
     printable.into_iter().map(|byte| (char::from(byte), byte)).chain(('\u{100}'..).zip(others)).collect()

@@ -71,6 +71,11 @@ impl Source {
         Ok(files.join("\n"))
     }
 
+    /// Reads only `config.json`.
+    pub fn shape(&self) -> Result<mkml_flywheel::Shape> {
+        crate::config::read(&self.require("config.json")?)
+    }
+
     /// Downloads the file if need be. All of a source's files end up in one folder.
     pub(crate) fn fetch(&self, file: &str) -> Result<Option<PathBuf>> {
         match &self.place {

@@ -5,6 +5,8 @@ use std::path::Path;
 
 use serde_json::Value;
 use tokenizers::ModelWrapper;
+use tokenizers::models::bpe::{BPE, Vocab};
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
 use crate::error::{read, read_json, without_bom};
 use crate::{Error, Result, pieces};
@@ -60,6 +62,18 @@ impl Tokenizer {
         let specials = added.filter(|(_, token)| token.special).map(|(id, token)| (token.content, id)).collect();
         let pieces = pieces::table(&inner).map_err(|problem| Error::invalid(&path, problem))?;
         Ok(Self { inner, pieces, specials, bos, end_tokens })
+    }
+
+    /// For a model that has none: a token for each byte, and the other ids spell their own numbers.
+    pub fn placeholder(vocabulary: usize) -> Result<Self> {
+        let bytes = pieces::byte_alphabet().into_iter().map(|(letter, byte)| (letter.to_string(), u32::from(byte)));
+        let spellings: Vocab = bytes.chain((256..vocabulary as u32).map(|id| (format!("Ġ{id}"), id))).collect();
+        let model = BPE::builder().vocab_and_merges(spellings, Vec::new()).build();
+        let mut inner = tokenizers::Tokenizer::new(model.map_err(|e| Error::Tokenize(e.to_string()))?);
+        let byte_level = ByteLevel::new(false, false, false);
+        inner.with_pre_tokenizer(Some(byte_level)).with_decoder(Some(byte_level));
+        let pieces = pieces::table(&inner).map_err(Error::Tokenize)?;
+        Ok(Self { inner, pieces, specials: HashMap::new(), bos: None, end_tokens: Vec::new() })
     }
 
     /// With `add_bos`, the ids start with exactly one BOS, if the model has one.

@@ -1,21 +1,36 @@
 //! Chooses the device.
 
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 use std::thread;
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail};
+use clap::builder::BoolishValueParser;
+use mkml_cuda::Gpu;
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy)]
 enum DeviceName {
     Auto,
     Cpu,
+    Cuda(usize),
+}
+
+fn device_name(text: &str) -> Result<DeviceName> {
+    Ok(match text {
+        "auto" => DeviceName::Auto,
+        "cpu" => DeviceName::Cpu,
+        "cuda" => DeviceName::Cuda(0),
+        _ => DeviceName::Cuda(
+            text.strip_prefix("cuda:").and_then(|n| n.parse().ok()).context("expected auto, cpu, cuda or cuda:N")?,
+        ),
+    })
 }
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Device")]
 pub struct BackendArgs {
-    /// Where the model runs
-    #[arg(long, env = "MKML_DEVICE", default_value = "auto")]
+    /// Where the model runs: auto, cpu, cuda or cuda:N
+    #[arg(long, env = "MKML_DEVICE", default_value = "auto", value_parser = device_name)]
     device: DeviceName,
     /// CPU threads [default: the cores that this process may use]
     #[arg(long, env = "MKML_THREADS")]
@@ -23,10 +38,14 @@ pub struct BackendArgs {
     /// The CPU kernels to use [default: the fastest that this processor has]
     #[arg(long, env = "MKML_CPU_KERNELS", value_parser = ["avx512-vnni", "avx512", "avx2", "scalar"])]
     cpu_kernels: Option<String>,
+    /// Pick the GPU's tilings by rule, and do not time them at the first start
+    #[arg(long, env = "MKML_NO_AUTOTUNE", value_parser = BoolishValueParser::new())]
+    no_autotune: bool,
 }
 
 #[derive(Clone)]
 pub enum Backend {
+    Cuda(Arc<Gpu>),
     #[cfg(target_arch = "x86_64")]
     Simd {
         isa: mkml_cpu::Isa,
@@ -41,6 +60,31 @@ impl BackendArgs {
         // This follows the cgroup's CPU quota.
         let threads = self.threads.map_or_else(thread::available_parallelism, Ok)?.get();
         rayon::ThreadPoolBuilder::new().num_threads(threads).build_global()?;
+        let open = |ordinal| {
+            Gpu::open(ordinal, crate::cache::folder().ok().map(|cache| cache.join("kernels")), !self.no_autotune)
+        };
+        let gpu = match self.device {
+            DeviceName::Cpu => return self.cpu(threads),
+            DeviceName::Cuda(ordinal) => open(ordinal).context("cannot use the GPU")?,
+            DeviceName::Auto => match open(0) {
+                Ok(gpu) => gpu,
+                Err(reason) if reason.is_present => {
+                    tracing::warn!("using the CPU, although this machine has a GPU: {reason}");
+                    return self.cpu(threads);
+                }
+                Err(reason) => {
+                    tracing::info!("using the CPU, since no NVIDIA GPU was found");
+                    tracing::debug!("{reason}");
+                    return self.cpu(threads);
+                }
+            },
+        };
+        tracing::info!("using the GPU, since it suits the kernels: {gpu}");
+        Ok(Backend::Cuda(gpu.into()))
+    }
+
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+    fn cpu(&self, threads: usize) -> Result<Backend> {
         let wanted = self.cpu_kernels.as_deref();
         #[cfg(target_arch = "x86_64")]
         if let Some(isa) = mkml_cpu::Isa::available().find(|isa| wanted.is_none_or(|name| name == isa.name())) {
@@ -48,8 +92,14 @@ impl BackendArgs {
         }
         match wanted {
             None | Some("scalar") => Ok(Backend::Scalar),
-            Some(name) => anyhow::bail!("this processor cannot run the {name} kernels. Leave --cpu-kernels out"),
+            Some(name) => bail!("this processor cannot run the {name} kernels. Leave --cpu-kernels out"),
         }
+    }
+}
+
+impl Backend {
+    pub fn gpu(&self) -> Option<&Arc<Gpu>> {
+        if let Self::Cuda(gpu) = self { Some(gpu) } else { None }
     }
 }
 
@@ -57,6 +107,10 @@ impl BackendArgs {
 macro_rules! with_device {
     ($backend:expr, $shape:expr, $capacity:expr, |$device:pat_param| $body:expr) => {
         match $backend {
+            $crate::backend::Backend::Cuda(gpu) => {
+                let $device = mkml_cuda::Cuda::new(gpu, $shape, $capacity)?;
+                $body
+            }
             #[cfg(target_arch = "x86_64")]
             $crate::backend::Backend::Simd { isa, threads } => {
                 let $device = mkml_cpu::Cpu::new($shape, $capacity, *isa, *threads)?;

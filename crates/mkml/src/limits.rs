@@ -2,11 +2,14 @@
 
 use std::num::NonZeroUsize;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use mkml_engine::Limits;
 use mkml_flywheel::Shape;
 use mkml_model::{BLOCK_TOKENS, kv_block_bytes};
+
+use crate::backend::Backend;
+use crate::memory;
 
 #[derive(Clone, Default, clap::Args)]
 #[command(next_help_heading = "Limits")]
@@ -14,18 +17,25 @@ pub struct LimitArgs {
     /// Tokens in a prompt and one reply [default: the model's, if the KV cache holds them]
     #[arg(long, env = "MKML_MAX_MODEL_LEN")]
     max_model_len: Option<NonZeroUsize>,
-    /// Candidates being generated at once [default: 128]
+    /// Candidates being generated at once [default: 256 on a GPU, 128 on the CPU]
     #[arg(long, env = "MKML_MAX_NUM_SEQS", value_parser = clap::value_parser!(u16).range(1..))]
     max_num_seqs: Option<u16>,
-    /// Tokens in one step, prompts and candidates together [default: 512]
+    /// Tokens in one step, prompts and candidates together [default: 2048 on a GPU, 512 on the CPU]
     #[arg(long, env = "MKML_MAX_NUM_BATCHED_TOKENS", value_parser = clap::value_parser!(u16).range(1..))]
     max_num_batched_tokens: Option<u16>,
     /// Requests that may wait for their turn. Any more get 429 [default: 256]
     #[arg(long, env = "MKML_MAX_QUEUED_REQUESTS")]
     max_queued_requests: Option<NonZeroUsize>,
-    /// Memory for keys and values, such as 256MB [default: half of what the weights leave]
+    /// Memory for keys and values, such as 256MB [default: on the CPU, half of what the weights leave]
     #[arg(long, env = "MKML_KV_CACHE_SIZE")]
     kv_cache_size: Option<ByteSize>,
+    /// The KV cache grows until this share of the GPU's memory is in use [default: 0.9]
+    #[arg(long, env = "MKML_GPU_MEMORY_UTILIZATION", value_parser = share)]
+    gpu_memory_utilization: Option<f64>,
+}
+
+fn share(text: &str) -> Result<f64> {
+    text.parse().ok().filter(|&share| share > 0.0 && share <= 1.0).context("expected a number above 0, and at most 1")
 }
 
 impl LimitArgs {
@@ -36,9 +46,11 @@ impl LimitArgs {
     }
 
     /// Every limit but the KV cache's, which depends on what the model leaves free.
-    pub fn before_loading(&self, shape: &Shape) -> Result<Limits> {
-        let step_tokens = self.max_num_batched_tokens.unwrap_or(self.max_num_seqs.unwrap_or(0).max(512));
-        let candidates = self.max_num_seqs.unwrap_or(step_tokens.min(128));
+    pub fn before_loading(&self, shape: &Shape, backend: &Backend) -> Result<Limits> {
+        // A GPU takes a whole chat prompt in one step, beside every candidate.
+        let (usual_candidates, usual_tokens) = if backend.gpu().is_some() { (256, 2048) } else { (128, 512) };
+        let step_tokens = self.max_num_batched_tokens.unwrap_or(self.max_num_seqs.unwrap_or(0).max(usual_tokens));
+        let candidates = self.max_num_seqs.unwrap_or(step_tokens.min(usual_candidates));
         ensure!(candidates <= step_tokens, "--max-num-batched-tokens must be at least --max-num-seqs");
         let context_tokens = self.max_model_len.map_or(shape.max_positions, NonZeroUsize::get);
         ensure!(context_tokens <= shape.max_positions, "--max-model-len is above the model's {}", shape.max_positions);
@@ -52,13 +64,21 @@ impl LimitArgs {
         })
     }
 
-    /// Gives the KV cache `spare_bytes` unless a flag says otherwise, and caps the context at what it holds.
-    pub fn with_kv_cache(&self, limits: Limits, shape: &Shape, spare_bytes: u64) -> Result<Limits> {
+    /// Sizes the KV cache once the weights are loaded, and caps the context at what it holds.
+    pub fn with_kv_cache(&self, limits: Limits, shape: &Shape, backend: &Backend, weight_bytes: u64) -> Result<Limits> {
+        let spare_bytes = match backend.gpu() {
+            Some(gpu) => {
+                let (free, total) = gpu.free_and_total_bytes()?;
+                let kept_free = total as f64 * (1.0 - self.gpu_memory_utilization.unwrap_or(0.9));
+                (free as u64).saturating_sub(kept_free as u64)
+            }
+            None => memory::host_bytes().map_or(4 << 30, |bytes| bytes.saturating_sub(weight_bytes) / 2),
+        };
         let (bytes, block_bytes) =
             (self.kv_cache_size.map_or(spare_bytes, |size| size.0), kv_block_bytes(shape) as u64);
         ensure!(
             bytes >= 2 * block_bytes,
-            "the KV cache gets {}, and needs at least {}. Raise --kv-cache-size, or free some memory",
+            "the KV cache gets {}, and needs at least {}. Raise --kv-cache-size or --gpu-memory-utilization, or free some memory",
             ByteSize(bytes).display().si(),
             ByteSize(2 * block_bytes).display().si()
         );

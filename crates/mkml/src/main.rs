@@ -1,12 +1,14 @@
 //! The `mkml` command: arguments in, calls out.
 
 mod backend;
+mod cache;
 mod commands;
 mod limits;
 mod memory;
 mod model;
 mod output;
 mod quantization;
+mod weights;
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;

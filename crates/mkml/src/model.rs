@@ -5,16 +5,19 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
+use bytesize::ByteSize;
+use clap::builder::BoolishValueParser;
+use mkml_cuda::Gpu;
 use mkml_engine::Engine;
-use mkml_flywheel::{Flywheel, Manifest, Profile};
-use mkml_loader::{Source, Tokenizer};
-use mkml_model::{BLOCK_TOKENS, Capacity, Decoder, Device, Runner};
+use mkml_flywheel::{Flywheel, Manifest, Profile, Shape};
+use mkml_loader::Source;
+use mkml_model::{BLOCK_TOKENS, Capacity, Device, Runner};
 use mkml_server::Service;
 
 use crate::backend::{Backend, BackendArgs, with_device};
 use crate::limits::LimitArgs;
-use crate::memory;
 use crate::quantization::{DEFAULT_MAX_SHARD_BYTES, Quantization};
+use crate::weights::Weights;
 
 pub const MODEL_HELP: &str =
     "A flywheel folder, or a Hugging Face repo or checkpoint folder to quantize once and cache";
@@ -27,18 +30,26 @@ pub struct ModelArgs {
     /// A branch, tag or commit of the repo
     #[arg(long, env = "MKML_REVISION")]
     revision: Option<String>,
+    /// Read only MODEL's config.json, and make its weights up: for timing a shape such as models/mistral-small-24b
+    #[arg(long, env = "MKML_RANDOM_WEIGHTS", value_parser = BoolishValueParser::new())]
+    random_weights: bool,
     #[command(flatten)]
     backend: BackendArgs,
 }
 
 pub struct Model {
-    pub flywheel: Flywheel,
+    weights: Weights,
     backend: Backend,
 }
 
 impl ModelArgs {
     pub fn open(&self, name: &str) -> Result<Model> {
         let (backend, folder) = (self.backend.choose()?, Path::new(name));
+        if self.random_weights {
+            let (name, shape) = shape_of(name, self.revision.as_deref())?;
+            let weights = Weights::Random { name, shape, profile: self.profile.unwrap_or(Profile::Q4) };
+            return Ok(Model { weights, backend });
+        }
         let flywheel = if folder.join(Manifest::FILE).exists() {
             let flywheel = Flywheel::open(folder)?;
             let stored = flywheel.manifest().profile;
@@ -63,34 +74,74 @@ impl ModelArgs {
             };
             quantization.run(&backend)?
         };
-        Ok(Model { flywheel, backend })
+        Ok(Model { weights: Weights::Stored(flywheel), backend })
     }
 }
 
+/// A source's name and shape. A bare name is also looked for in `models/`.
+pub fn shape_of(name: &str, revision: Option<&str>) -> Result<(String, Shape)> {
+    let listed = format!("models/{name}");
+    let is_listed = !Path::new(name).exists() && Path::new(&listed).is_dir();
+    let source = Source::open(if is_listed { &listed } else { name }, revision)?;
+    Ok((source.name().into(), source.shape()?))
+}
+
 impl Model {
+    pub fn flywheel(&self) -> Result<&Flywheel> {
+        let Weights::Stored(flywheel) = &self.weights else {
+            bail!("this needs real weights. Leave --random-weights out")
+        };
+        Ok(flywheel)
+    }
+
     pub fn load(&self, capacity: Capacity) -> Result<Box<dyn Runner>> {
-        let (shape, start) = (&self.flywheel.manifest().shape, Instant::now());
+        let (shape, mut phases) = (self.weights.shape(), Phases(Instant::now()));
+        self.backend.gpu().map_or(Ok(()), |gpu| self.check_fit(gpu))?;
         with_device!(&self.backend, shape, capacity, |device| {
-            let decoder = Decoder::load(device, shape, |id| Ok(self.flywheel.matrix(id)?))?;
-            tracing::info!("loaded in {:.1?} on {}", start.elapsed(), decoder.device().describe());
+            phases.end(&format!("prepared the device ({})", device.describe()));
+            if let Some(gpu) = self.backend.gpu() {
+                mkml_cuda::checks::before_serving(gpu, shape)?;
+                phases.end("checked the kernels against the scalar reference");
+            }
+            let mut decoder = self.weights.load(device)?;
+            phases.end(&format!("loaded {} of weights", ByteSize(self.weights.size_bytes()).display().si()));
+            if self.backend.gpu().is_some() {
+                decoder.tune()?;
+                phases.end("chose the tilings");
+            }
             Ok(Box::new(decoder))
         })
     }
 
     pub fn start(self, name: Option<String>, flags: &LimitArgs) -> Result<Arc<Service>> {
-        let Manifest { shape, source, .. } = self.flywheel.manifest();
-        let limits = flags.before_loading(shape)?;
-        let tokenizer = Tokenizer::open(self.flywheel.folder())?;
-        let runner = self.load(limits.capacity())?;
-        let spare_bytes =
-            memory::host_bytes().map_or(4 << 30, |bytes| bytes.saturating_sub(self.flywheel.size_bytes() as u64) / 2);
-        let limits = flags.with_kv_cache(limits, shape, spare_bytes)?;
-        tracing::info!(
-            "the KV cache holds {} tokens, and a context {}",
-            limits.kv_blocks * BLOCK_TOKENS,
-            limits.context_tokens
-        );
+        let (shape, tokenizer) = (self.weights.shape(), self.weights.tokenizer()?);
+        let limits = flags.before_loading(shape, &self.backend)?;
+        let (runner, mut phases) = (self.load(limits.capacity())?, Phases(Instant::now()));
+        let limits = flags.with_kv_cache(limits, shape, &self.backend, self.weights.size_bytes())?;
         let engine = Engine::start(runner, Service::vocabulary(&tokenizer, shape.vocabulary), limits)?;
-        Ok(Service::new(name.unwrap_or_else(|| source.name.clone()), tokenizer, engine))
+        let (tokens, context) = (limits.kv_blocks * BLOCK_TOKENS, limits.context_tokens);
+        phases.end(&format!("made a KV cache of {tokens} tokens, for contexts of up to {context},"));
+        Ok(Service::new(name.unwrap_or_else(|| self.weights.name().into()), tokenizer, engine))
+    }
+
+    fn check_fit(&self, gpu: &Gpu) -> Result<()> {
+        let (needed, free) = (self.weights.size_bytes(), gpu.free_and_total_bytes()?.0 as u64);
+        let [needed_size, free_size] = [needed, free].map(|bytes| ByteSize(bytes).display().si());
+        ensure!(
+            needed < free,
+            "the model does not fit on the GPU: its weights need {needed} bytes ({needed_size}), and {free} bytes \
+             ({free_size}) are free. Use the q4 profile or a larger card, or stop other programs on this one"
+        );
+        Ok(())
+    }
+}
+
+/// Logs how long each part of starting took.
+struct Phases(Instant);
+
+impl Phases {
+    fn end(&mut self, what: &str) {
+        tracing::info!("{what} in {:.1?}", self.0.elapsed());
+        self.0 = Instant::now();
     }
 }

@@ -1,10 +1,9 @@
 //! Runs the quantizer, unless its output is there already.
 
-use std::env;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use mkml_flywheel::{Flywheel, MatrixId, Origin, Profile, Writer};
 use mkml_loader::{Checkpoint, Source};
 
@@ -29,7 +28,9 @@ impl Quantization<'_> {
         let recipe = mkml_quantizer::recipe(&self.source.fingerprint()?, profile, self.calibration);
         let folder = match self.out {
             Some(folder) => folder.into(),
-            None => cache_folder()?.join("models").join(format!("{}-{profile}-{recipe}", name.replace('/', "--"))),
+            None => {
+                crate::cache::folder()?.join("models").join(format!("{}-{profile}-{recipe}", name.replace('/', "--")))
+            }
         };
         let finished = Flywheel::open(&folder).ok().filter(|flywheel| flywheel.manifest().source.recipe == recipe);
         if let Some(flywheel) = finished.filter(|_| !self.force) {
@@ -54,10 +55,4 @@ impl Quantization<'_> {
         tracing::info!("wrote {} in {:.1?}", folder.display(), start.elapsed());
         Ok(Flywheel::open(&folder)?)
     }
-}
-
-pub fn cache_folder() -> Result<PathBuf> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let standard = || Some(variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")))?.join("mkml"));
-    variable("MKML_CACHE").or_else(standard).context("there is no home folder to cache in. Set MKML_CACHE")
 }

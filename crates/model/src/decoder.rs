@@ -23,19 +23,13 @@ pub struct Decoder<D: Device> {
 
 struct Weights<M> {
     embedding: Option<M>,
-    layers: Vec<Layer<M>>,
+    /// Indexed by [`Role`].
+    layers: Vec<[M; 4]>,
     head: M,
 }
 
-struct Layer<M> {
-    qkv: M,
-    attention_out: M,
-    gate_up: M,
-    down: M,
-}
-
 impl<D: Device> Decoder<D> {
-    /// Moves the matrices that `source` gives onto the device, one at a time.
+    /// Moves the matrices that `source` gives onto the device, in the order of [`MatrixId::all`].
     pub fn load<'a>(
         mut device: D,
         shape: &Shape,
@@ -45,31 +39,35 @@ impl<D: Device> Decoder<D> {
         let embedding = (!shape.tied_head).then(|| load(MatrixId::Embedding)).transpose()?;
         let layers = (0..shape.layers).map(|layer| {
             let [qkv, attention_out, gate_up, down] = Role::LAYER.map(|role| load(MatrixId::Layer(layer, role)));
-            Ok(Layer { qkv: qkv?, attention_out: attention_out?, gate_up: gate_up?, down: down? })
+            Ok([qkv?, attention_out?, gate_up?, down?])
         });
         let layers = layers.collect::<Result<_>>()?;
         let weights = Weights { embedding, layers, head: load(MatrixId::Head)? };
         Ok(Self { shape: shape.clone(), weights, device })
     }
 
-    pub fn device(&self) -> &D {
-        &self.device
+    pub fn tune(&mut self) -> Result<()> {
+        let Weights { layers, head, .. } = &self.weights;
+        for role in Role::LAYER {
+            self.device.tune(role, &layers.iter().map(|layer| &layer[role as usize]).collect::<Vec<_>>())?;
+        }
+        self.device.tune(Role::Head, &[head])
     }
 
     fn forward(&mut self, step: &Step) -> Result<()> {
         let Weights { embedding, layers, head } = &self.weights;
         self.device.execute(step, true, |device| {
             device.embed(step, embedding.as_ref().unwrap_or(head))?;
-            for (index, layer) in layers.iter().enumerate() {
-                device.linear(Role::Qkv, &layer.qkv)?;
+            for (index, [qkv, attention_out, gate_up, down]) in layers.iter().enumerate() {
+                device.linear(Role::Qkv, qkv)?;
                 device.attend(step, index)?;
                 if index + 1 == layers.len() {
                     // Every key and value is stored by now, so the other rows have nothing left to give.
                     device.keep_outputs(step)?;
                 }
-                device.linear(Role::AttentionOut, &layer.attention_out)?;
-                device.linear(Role::GateUp, &layer.gate_up)?;
-                device.linear(Role::Down, &layer.down)?;
+                device.linear(Role::AttentionOut, attention_out)?;
+                device.linear(Role::GateUp, gate_up)?;
+                device.linear(Role::Down, down)?;
             }
             device.linear(Role::Head, head)?;
             device.sample(step)

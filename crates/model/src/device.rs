@@ -79,6 +79,11 @@ pub trait Device: Send {
 
     fn load(&mut self, matrix: &Matrix) -> Result<Self::Matrix>;
 
+    /// Lets the device find its fastest way to multiply by a role's matrices. Overwrites the buffers.
+    fn tune(&mut self, _role: Role, _matrices: &[&Self::Matrix]) -> Result<()> {
+        Ok(())
+    }
+
     /// Replaces the KV pool.
     fn allocate_kv(&mut self, blocks: usize) -> Result<()>;
 

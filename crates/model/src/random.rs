@@ -24,7 +24,7 @@ pub fn matrix(rng: &mut Rng, shape: &Shape, role: Role, four_bit_rows: usize) ->
 }
 
 /// Evenly spread between `-limit` and `limit`.
-pub(crate) fn floats(rng: &mut Rng, count: usize, limit: f32) -> Vec<f32> {
+pub fn floats(rng: &mut Rng, count: usize, limit: f32) -> Vec<f32> {
     (0..count).map(|_| (2.0 * rng.f32() - 1.0) * limit).collect()
 }
 

@@ -92,3 +92,12 @@ pub fn four_bit_rows(shape: &Shape, profile: Profile, role: Role) -> usize {
         (Profile::Q4, _) => shape.rows(role),
     }
 }
+
+/// About how large a profile's shards will be.
+pub fn expected_bytes(shape: &Shape, profile: Profile) -> u64 {
+    let bytes = |role| {
+        let (rows, columns, narrow) = (shape.rows(role), shape.columns(role), four_bit_rows(shape, profile, role));
+        (rows - narrow) * columns + narrow * columns * 17 / 32 + (rows + columns) * size_of::<f32>()
+    };
+    MatrixId::all(shape).map(|id| bytes(id.role()) as u64).sum()
+}

@@ -29,7 +29,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let text = super::read_text(&args.text)?;
     let model = args.options.open(&args.model)?;
-    let manifest = model.flywheel.manifest();
+    let manifest = model.flywheel()?.manifest();
     // A repo may have moved on since the model was made from it.
     let commit = manifest.source.commit.as_deref().filter(|_| manifest.source.name == args.reference);
     let reference = Checkpoint::open(&Source::open(&args.reference, commit)?)?;

@@ -20,7 +20,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let summary = Summary::verified(&args.options.open(&args.model)?.flywheel)?;
+    let summary = Summary::verified(args.options.open(&args.model)?.flywheel()?)?;
     args.format.print(&summary, &summary)
 }
 

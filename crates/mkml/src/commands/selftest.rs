@@ -1,42 +1,139 @@
-use anyhow::{Result, ensure};
-use mkml_model::{Device, selftest};
-use serde_json::json;
+use std::fmt;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use mkml_cuda::Gpu;
+use mkml_cuda::bench::{self, Ceilings, Floor, Timing};
+use mkml_flywheel::{Profile, Shape};
+use mkml_model::Device;
+use mkml_model::selftest::{self, Check, Depth};
+use mkml_quantizer::four_bit_rows;
+use serde::Serialize;
 
 use crate::backend::{BackendArgs, with_device};
 use crate::output::Format;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Also time each GPU kernel, as a share of the card's measured bandwidth or int8 rate
+    #[arg(long)]
+    bench: bool,
+    /// The folder or repo whose config.json gives the shape to time [default: Mistral-Small-24B]
+    #[arg(long, requires = "bench")]
+    shape: Option<String>,
+    /// Check on fewer inputs, for runs under a sanitizer
+    #[arg(long)]
+    quick: bool,
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
     backend: BackendArgs,
 }
 
+#[derive(Default, Serialize)]
+struct Report {
+    device: String,
+    checks: Vec<Outcome>,
+    #[serde(flatten)]
+    speed: Option<Speed>,
+}
+
+#[derive(Serialize)]
+struct Outcome {
+    shape: String,
+    name: String,
+    error: f32,
+    tolerance: f32,
+    passed: bool,
+}
+
+#[derive(Serialize)]
+struct Speed {
+    ceilings: Ceilings,
+    q4_floor: Floor,
+    s0_floor: Floor,
+    timings: Vec<Timing>,
+}
+
 pub fn run(args: Args) -> Result<()> {
     let backend = args.backend.choose()?;
-    let (mut description, mut records, mut lines, mut failed) = (String::new(), Vec::new(), Vec::new(), 0);
+    let gpu_to_time =
+        args.bench.then(|| backend.gpu().context("--bench times GPU kernels, and needs --device cuda")).transpose()?;
+    let (mut report, depth) = (Report::default(), if args.quick { Depth::Quick } else { Depth::Thorough });
     for shape in selftest::shapes() {
-        let checks = with_device!(&backend, &shape, selftest::CAPACITY, |mut device| {
-            description = device.describe();
-            selftest::run(&mut device, &shape)?
+        let mut checks = with_device!(&backend, &shape, selftest::CAPACITY, |mut device| {
+            report.device = device.describe();
+            selftest::run(&mut device, &shape, depth)?
         });
-        let heads = format!("{} heads of {} on {} KV heads", shape.heads, shape.head_dim, shape.kv_heads);
-        lines.push(format!("\n{heads}"));
-        for check in checks {
-            let (passed, selftest::Check { name, error, tolerance }) = (check.passed(), check);
-            failed += usize::from(!passed);
-            lines.push(format!(
-                "  {:6} {name:40} error {error:.1e}, at most {tolerance:.0e}",
-                if passed { "ok" } else { "FAILED" }
-            ));
-            records.push(
-                json!({ "shape": heads, "name": name, "error": error, "tolerance": tolerance, "passed": passed }),
-            );
+        if let Some(gpu) = backend.gpu() {
+            checks.extend(mkml_cuda::checks::tilings(gpu, &shape, depth)?);
         }
+        let heads = format!("{} heads of {} on {} KV heads", shape.heads, shape.head_dim, shape.kv_heads);
+        report.checks.extend(checks.into_iter().map(|check| {
+            let (passed, Check { name, error, tolerance }) = (check.passed(), check);
+            Outcome { shape: heads.clone(), name, error, tolerance, passed }
+        }));
     }
-    let table = format!("{description}\n{}\n\n{} checks, {failed} failed", lines.join("\n"), records.len());
-    args.format.print(&json!({ "device": description, "checks": records }), table)?;
+    let failed = report.failed();
+    if let Some(gpu) = gpu_to_time.filter(|_| failed == 0) {
+        let shape = args.shape.map(|name| crate::model::shape_of(&name, None)).transpose()?;
+        report.speed = Some(Speed::measure(gpu, &shape.map_or_else(Shape::mistral_small, |(_, shape)| shape))?);
+    }
+    args.format.print(&report, &report)?;
     ensure!(failed == 0, "{failed} checks failed. Do not serve from this device, and report the output above");
     Ok(())
+}
+
+impl Speed {
+    fn measure(gpu: &Arc<Gpu>, shape: &Shape) -> Result<Self> {
+        let (ceilings, narrow) = (Ceilings::measure(gpu)?, |profile| move |role| four_bit_rows(shape, profile, role));
+        let [q4_floor, s0_floor] = [Profile::Q4, Profile::S0].map(|profile| ceilings.floor(shape, narrow(profile)));
+        Ok(Self { ceilings, q4_floor, s0_floor, timings: bench::kernels(gpu, shape, ceilings, narrow(Profile::Q4))? })
+    }
+}
+
+impl Report {
+    fn failed(&self) -> usize {
+        self.checks.iter().filter(|check| !check.passed).count()
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        writeln!(f, "{}", self.device)?;
+        for checks in self.checks.chunk_by(|a, b| a.shape == b.shape) {
+            writeln!(f, "\n{}", checks[0].shape)?;
+            for Outcome { name, error, tolerance, passed, .. } in checks {
+                let verdict = if *passed { "ok" } else { "FAILED" };
+                writeln!(f, "  {verdict:6} {name:58} error {error:.1e}, at most {tolerance:.0e}")?;
+            }
+        }
+        write!(f, "\n{} checks, {} failed", self.checks.len(), self.failed())?;
+        self.speed.as_ref().map_or(Ok(()), |speed| write!(f, "\n\n{speed}"))
+    }
+}
+
+impl fmt::Display for Speed {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Ceilings { bytes_per_second, int8_operations_per_second } = self.ceilings;
+        writeln!(
+            f,
+            "Measured ceilings: {:.0} GB/s, {:.0} int8 TOP/s",
+            bytes_per_second / 1e9,
+            int8_operations_per_second / 1e12
+        )?;
+        for (profile, Floor { latency_seconds, requests_per_second }) in
+            [("q4", &self.q4_floor), ("s0", &self.s0_floor)]
+        {
+            writeln!(
+                f,
+                "Floor for {profile} (arithmetic; 1,024 in, best of 8, 64 out): {latency_seconds:.3} s, \
+                 and at most {requests_per_second:.2} requests/s"
+            )?;
+        }
+        write!(f, "\n{:28} {:>5} {:>10}  share of ceiling", "kernel", "rows", "µs")?;
+        self.timings.iter().try_for_each(|Timing { kernel, rows, microseconds, bound, share_of_ceiling }| {
+            write!(f, "\n{kernel:28} {rows:5} {microseconds:10.1}  {:3.0}% of {bound}", 100.0 * share_of_ceiling)
+        })
+    }
 }

@@ -35,17 +35,18 @@ impl Request {
 }
 
 /// The steps of three overlapping requests, on scattered blocks.
-fn schedule(rng: &mut Rng) -> Vec<Step> {
+fn schedule(rng: &mut Rng, is_quick: bool) -> Vec<Step> {
     let mut free: Vec<_> = (0..BLOCKS as u32).map(BlockId).collect();
     rng.shuffle(&mut free);
+    let (half, decode_steps) = if is_quick { (40, 2) } else { (150, 34) };
     let [long, short, single] =
-        [(301, 9), (64, 2), (1, 1)].map(|(tokens, count)| Request::new(&mut free, tokens, count));
-    let mut steps = vec![Step::default(); 3 + 34];
-    long.prefill(&mut steps[0], 0..150);
+        [(2 * half + 1, 9), (64, 2), (1, 1)].map(|(tokens, count)| Request::new(&mut free, tokens, count));
+    let mut steps = vec![Step::default(); 3 + decode_steps];
+    long.prefill(&mut steps[0], 0..half);
     single.prefill(&mut steps[0], 0..1);
-    long.prefill(&mut steps[1], 150..151);
+    long.prefill(&mut steps[1], half..half + 1);
     short.prefill(&mut steps[1], 0..37);
-    long.prefill(&mut steps[2], 151..301);
+    long.prefill(&mut steps[2], half + 1..2 * half + 1);
     for (index, step) in steps[3..].iter_mut().enumerate() {
         if index < 3 {
             long.decode(step, index + 1);
@@ -71,7 +72,7 @@ pub(super) fn checks<D: Device>(pair: &mut Pair<D>) -> Result<Vec<Check>> {
         error: 0.0,
         tolerance: TOLERANCE,
     });
-    for step in schedule(&mut pair.rng) {
+    for step in schedule(&mut pair.rng, pair.is_quick) {
         let qkv = random::floats(&mut pair.rng, step.rows.len() * Buffer::Qkv.width(pair.shape), 2.5);
         let actual = attend(pair.device, &step, layer, &qkv)?;
         let expected = attend(&mut pair.reference, &step, layer, &qkv)?;

@@ -11,13 +11,17 @@ const ROW_COUNTS: [usize; 7] = [1, 3, 8, 13, 31, 45, 131];
 
 pub(super) fn products<D: Device>(pair: &mut Pair<D>) -> Result<Vec<Check>> {
     let mut checks = Vec::new();
-    for role in Role::LAYER.into_iter().chain([Role::Head]) {
+    for role in Role::ALL {
         let (rows, columns) = (pair.shape.rows(role), pair.shape.columns(role));
         let (input, output) = (Buffer::input_of(role), Buffer::output_of(role));
         // Half the rows are 4-bit, so that one product covers both precisions and their boundary.
         let matrix = random::matrix(&mut pair.rng, pair.shape, role, (rows / 2).next_multiple_of(ROW_MULTIPLE));
         let (ours, theirs) = (pair.device.load(&matrix)?, pair.reference.load(&matrix)?);
-        let row_counts = if rows * columns > 1 << 22 { &ROW_COUNTS[1..2] } else { &ROW_COUNTS };
+        let row_counts = match (rows * columns > 1 << 22, pair.is_quick) {
+            (true, _) => &[3][..],
+            (false, true) => &[45],
+            (false, false) => &ROW_COUNTS,
+        };
         let mut error = 0.0f32;
         for &count in row_counts {
             let step = plain_step(&vec![0; count]);

@@ -51,9 +51,16 @@ pub fn shapes() -> Vec<Shape> {
     ]
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Depth {
+    /// Reaches each kernel, and is cheap enough for every start.
+    Quick,
+    Thorough,
+}
+
 /// Runs every check on a device built for `shape` and [`CAPACITY`]. Replaces its KV pool.
-pub fn run<D: Device>(device: &mut D, shape: &Shape) -> Result<Vec<Check>> {
-    let mut pair = Pair { device, reference: Scalar::new(shape, CAPACITY), shape, rng: Rng::with_seed(7) };
+pub fn run<D: Device>(device: &mut D, shape: &Shape, depth: Depth) -> Result<Vec<Check>> {
+    let mut pair = Pair::new(device, shape, depth);
     let mut checks = linear::lookups(&mut pair)?;
     checks.extend(linear::products(&mut pair)?);
     checks.extend(attention::checks(&mut pair)?);
@@ -61,11 +68,24 @@ pub fn run<D: Device>(device: &mut D, shape: &Shape) -> Result<Vec<Check>> {
     Ok(checks)
 }
 
+/// The part of [`run`] that checks matrix products.
+pub fn products<D: Device>(device: &mut D, shape: &Shape, depth: Depth) -> Result<Vec<Check>> {
+    linear::products(&mut Pair::new(device, shape, depth))
+}
+
 struct Pair<'a, D> {
     device: &'a mut D,
     reference: Scalar,
     shape: &'a Shape,
+    is_quick: bool,
     rng: Rng,
+}
+
+impl<'a, D> Pair<'a, D> {
+    fn new(device: &'a mut D, shape: &'a Shape, depth: Depth) -> Self {
+        let (reference, is_quick) = (Scalar::new(shape, CAPACITY), depth == Depth::Quick);
+        Self { device, reference, shape, is_quick, rng: Rng::with_seed(7) }
+    }
 }
 
 /// A prompt's tokens, all of whose logits are wanted.

@@ -61,6 +61,9 @@ pub(super) fn checks<D: Device>(pair: &mut Pair<D>) -> Result<Vec<Check>> {
     let logits = logits(&mut pair.rng, pair.shape.vocabulary, width);
     let mut step = plain_step(&[0; ROWS]);
     draws(&mut pair.rng, &mut step, pair.shape.vocabulary as u32);
+    if pair.is_quick {
+        step.draws.retain(|draw| draw.output == 0);
+    }
     let actual = sample(pair.device, &step, &logits)?;
     let mut nudged = |by: f32| {
         let draws = step.draws.iter().map(|draw| Draw { uniform: draw.uniform + by, ..*draw }).collect();

@@ -1,0 +1,95 @@
+//! The KV pool, and the launches of rope, attention and the merge.
+
+mod plan;
+
+use std::sync::Arc;
+
+use mkml_flywheel::{Role, Shape};
+use mkml_model::{Buffer, Capacity, Error, Result, Step, kv_block_bytes};
+
+use self::plan::MAX_PARTIALS;
+pub(crate) use self::plan::Plan;
+use crate::Gpu;
+use crate::device::Frame;
+use crate::driver::{Address, Context, Kernel, Memory, Stream};
+use crate::transfer::Uploader;
+use crate::variant::Variant;
+
+const MAX_GRID_Y: usize = 65_535;
+
+pub(crate) struct Attention {
+    shape: Shape,
+    rope: Arc<Kernel>,
+    attend: Arc<Kernel>,
+    merge: Arc<Kernel>,
+    frequencies: Memory,
+    queries: Memory,
+    partial_sums: Memory,
+    partial_weights: Memory,
+    partial_capacity: usize,
+    pool: Option<Memory>,
+    pub plan: Plan,
+}
+
+impl Attention {
+    pub fn new(gpu: &Gpu, shape: &Shape, capacity: Capacity, stream: &Stream, uploader: &mut Uploader) -> Result<Self> {
+        let (context, partial_capacity) = (gpu.card.context, capacity.outputs * MAX_PARTIALS);
+        Ok(Self {
+            shape: shape.clone(),
+            rope: gpu.kernel(&Variant::rope(shape))?,
+            attend: gpu.kernel(&Variant::attend(shape))?,
+            merge: gpu.kernel(&Variant::merge(shape))?,
+            frequencies: uploader.copy_of(stream, &shape.rope_frequencies())?,
+            queries: Memory::of::<u16>(context, capacity.rows * shape.query_width())?,
+            partial_sums: Memory::of::<f32>(context, partial_capacity * shape.query_width())?,
+            partial_weights: Memory::of::<[f32; 2]>(context, partial_capacity * shape.heads)?,
+            partial_capacity,
+            pool: None,
+            plan: Plan::default(),
+        })
+    }
+
+    pub fn allocate_kv(&mut self, context: Context, blocks: usize) -> Result<()> {
+        self.pool = None;
+        self.pool = Some(Memory::new(context, blocks * kv_block_bytes(&self.shape))?);
+        Ok(())
+    }
+
+    pub fn prepare(&mut self, step: &Step) {
+        self.plan.make(&self.shape, step);
+        assert!(self.plan.partial_count <= self.partial_capacity, "more decode rows than outputs");
+    }
+
+    pub fn store(&self, frame: &Frame, layer: usize) -> Result<()> {
+        let (qkv, frequencies) = (frame.buffer(Buffer::Qkv), self.frequencies.address);
+        let grid = [frame.rows, (self.shape.rows(Role::Qkv) / 8).div_ceil(self.rope.threads())];
+        // SAFETY: the arguments are those of rope.cu, and the step's slots are in the pool.
+        unsafe {
+            self.rope.launch(
+                &frame.stream,
+                grid,
+                [&frame.step, &qkv, &frequencies, &self.queries.address, &self.pool(layer)?],
+            )
+        }
+    }
+
+    pub fn attend(&self, frame: &Frame, layer: usize) -> Result<()> {
+        let (step, attended, pool) = (frame.step, frame.buffer(Buffer::Attended), self.pool(layer)?);
+        let (queries, sums, weights) = (self.queries.address, self.partial_sums.address, self.partial_weights.address);
+        // A graph's grid must suit any step of its size. This is what requests of eight candidates need; blocks loop.
+        let stretches = if frame.is_captured { 3 * frame.rows } else { self.plan.stretches.len() };
+        let merged_rows = if self.plan.partial_count > 0 { frame.rows } else { 0 };
+        let merge_grid = [merged_rows, (self.shape.query_width() / 4).div_ceil(self.merge.threads())];
+        // SAFETY: the arguments are those of attend.cu and merge.cu, and the plan's partials fit.
+        unsafe {
+            let grid = [self.shape.kv_heads, stretches.min(MAX_GRID_Y)];
+            self.attend.launch(&frame.stream, grid, [&step, &queries, &pool, &attended, &sums, &weights])?;
+            self.merge.launch(&frame.stream, merge_grid, [&step, &sums, &weights, &attended])
+        }
+    }
+
+    fn pool(&self, layer: usize) -> Result<Address> {
+        let pool = self.pool.as_ref().ok_or_else(|| Error::Device("the KV pool has not been allocated".into()))?;
+        Ok(pool.address + (layer * (pool.bytes / self.shape.layers)) as Address)
+    }
+}

@@ -1,0 +1,21 @@
+//! The CUDA back end: [`Device`](mkml_model::Device) on the kernels of `mkml-kernels`.
+//!
+//! The driver and NVRTC are found at run time, so building needs neither.
+
+mod attention;
+pub mod bench;
+mod cache;
+pub mod checks;
+mod device;
+mod driver;
+mod gpu;
+mod nvrtc;
+mod packing;
+mod product;
+mod sampling;
+mod transfer;
+mod variant;
+mod weights;
+
+pub use device::Cuda;
+pub use gpu::{Gpu, Unusable};

@@ -1,0 +1,39 @@
+//! A matrix on the card, in the layout that it has on disk.
+
+use bytemuck::cast_slice;
+use mkml_flywheel::Matrix;
+use mkml_model::Result;
+
+use crate::driver::{Address, Memory, Stream};
+use crate::transfer::Uploader;
+
+const ALIGNMENT: usize = 256;
+
+pub struct Weights {
+    pub(crate) rows: usize,
+    pub(crate) four_bit_rows: usize,
+    pub(crate) columns: usize,
+    pub(crate) gains: Address,
+    pub(crate) lookup_gains: Address,
+    pub(crate) scales: Address,
+    pub(crate) nibbles: Address,
+    pub(crate) headers: Address,
+    pub(crate) bytes: Address,
+    /// One allocation for all, since the driver rounds each up to 2 MB.
+    _memory: Memory,
+}
+
+impl Weights {
+    pub(crate) fn upload(matrix: &Matrix, stream: &Stream, uploader: &mut Uploader) -> Result<Self> {
+        let Matrix { gains, lookup_gains, scales, nibbles, headers, bytes } = matrix;
+        let parts: [&[u8]; 6] =
+            [cast_slice(gains), cast_slice(lookup_gains), cast_slice(scales), nibbles, headers, bytes];
+        let sizes = parts.map(|part| part.len().next_multiple_of(ALIGNMENT));
+        let memory = Memory::new(stream.context, sizes.iter().sum())?;
+        let places = std::array::from_fn(|index| memory.address + sizes[..index].iter().sum::<usize>() as Address);
+        places.into_iter().zip(parts).try_for_each(|(to, part)| uploader.upload(stream, to, part))?;
+        let [gains, lookup_gains, scales, nibbles, headers, bytes] = places;
+        let (rows, four_bit_rows, columns) = (matrix.rows(), matrix.four_bit_rows(), matrix.columns());
+        Ok(Self { rows, four_bit_rows, columns, gains, lookup_gains, scales, nibbles, headers, bytes, _memory: memory })
+    }
+}

@@ -1,0 +1,170 @@
+//! The C entry points. Each trusts its pointers as far as the driver API's documentation lets it.
+#![allow(non_snake_case)]
+
+use std::cell::Cell;
+use std::ffi::{CStr, c_char};
+use std::slice;
+use std::sync::Mutex;
+
+use crate::{Code, Driver, Error, Geometry, Handle, Profile, Result, Settings};
+
+static DRIVER: Mutex<Option<Driver>> = Mutex::new(None);
+thread_local!(static HAS_CONTEXT: Cell<bool> = const { Cell::new(false) });
+
+const PRIMARY_CONTEXT: Handle = usize::MAX;
+
+/// Defines entry points that `$needs` gives a driver to.
+macro_rules! entry_points {
+    ($needs:ident, |$driver:ident| $($name:ident($($argument:ident: $kind:ty),*) => $body:expr;)*) => {$(
+        #[unsafe(no_mangle)]
+        #[allow(unused_unsafe, unused_variables, clippy::unit_arg)]
+        unsafe extern "C" fn $name($($argument: $kind),*) -> u32 {
+            // SAFETY: the caller keeps to the driver API.
+            let call = |$driver: &mut Driver| Ok(unsafe { $body });
+            status(stringify!($name), $needs(&mut DRIVER.lock().expect("a panic here aborts")).and_then(call))
+        }
+    )*};
+}
+
+fn status(call: &str, outcome: Result<()>) -> u32 {
+    let Err(Error { code, message }) = outcome else { return 0 };
+    if !message.is_empty() {
+        eprintln!("gpusim: {call}: {message}");
+    }
+    code as u32
+}
+
+fn started(driver: &mut Option<Driver>) -> Result<&mut Driver> {
+    match driver {
+        Some(driver) => Ok(driver),
+        None => Ok(driver.insert(Driver::new(Settings::from_environment()?)?)),
+    }
+}
+
+fn initialized(driver: &mut Option<Driver>) -> Result<&mut Driver> {
+    driver.as_mut().ok_or_else(|| Code::NotInitialized.because("cuInit has not been called"))
+}
+
+fn in_context(driver: &mut Option<Driver>) -> Result<&mut Driver> {
+    let driver = initialized(driver)?;
+    require(HAS_CONTEXT.get(), Code::InvalidContext, "this thread has no current context")?;
+    driver.check_healthy().map(|()| driver)
+}
+
+fn require(holds: bool, code: Code, otherwise: &str) -> Result<()> {
+    if holds { Ok(()) } else { Err(code.because(otherwise)) }
+}
+
+fn only_device(ordinal: i32) -> Result<i32> {
+    require(ordinal == 0, Code::InvalidDevice, "there is one device").map(|()| ordinal)
+}
+
+fn attribute(profile: Profile, number: u32) -> Result<u32> {
+    match number {
+        16 => Ok(profile.multiprocessors),
+        75 => Ok(profile.architecture / 10),
+        76 => Ok(profile.architecture % 10),
+        97 => Ok(profile.block_shared_bytes),
+        _ => Err(Code::NotSupported.because(format!("attribute {number} is not simulated"))),
+    }
+}
+
+entry_points! { started, |driver|
+    cuInit(flags: u32) => require(flags == 0, Code::InvalidValue, "the flags must be 0")?;
+    cuDriverGetVersion(out: *mut i32) => *out = 13_000;
+}
+
+entry_points! { initialized, |driver|
+    cuDeviceGetCount(out: *mut i32) => *out = 1;
+    cuDeviceGet(out: *mut i32, ordinal: i32) => *out = only_device(ordinal)?;
+    cuDeviceGetAttribute(out: *mut u32, number: u32, device: i32) => *out = attribute(driver.profile(), number)?;
+    cuDeviceGetName(out: *mut u8, capacity: i32, device: i32) => {
+        let name = format!("NVIDIA {} (simulated)\0", driver.profile().name);
+        require(name.len() as i32 <= capacity, Code::InvalidValue, "the name does not fit")?;
+        out.copy_from(name.as_ptr(), name.len());
+    };
+    cuDevicePrimaryCtxRetain(out: *mut Handle, device: i32) => *out = only_device(device).map(|_| PRIMARY_CONTEXT)?;
+    cuCtxSetCurrent(context: Handle) => HAS_CONTEXT.set(context == PRIMARY_CONTEXT);
+}
+
+entry_points! { in_context, |driver|
+    cuCtxSynchronize() => driver.synchronize()?;
+
+    cuMemGetInfo_v2(free: *mut usize, total: *mut usize) => (*free, *total) = (driver.free_bytes(), driver.profile().memory_bytes);
+    cuMemAlloc_v2(out: *mut u64, bytes: usize) => *out = driver.allocate(bytes)?;
+    cuMemFree_v2(address: u64) => driver.free(address)?;
+    cuMemHostAlloc(out: *mut *mut u8, bytes: usize, flags: u32) => *out = driver.allocate_pinned(bytes)?;
+    cuMemFreeHost(start: usize) => driver.free_pinned(start)?;
+    cuMemsetD8Async(to: u64, value: u8, bytes: usize, stream: Handle) => driver.fill(to, bytes, value, stream)?;
+    cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, bytes: usize, stream: Handle) =>
+        driver.upload(to, slice::from_raw_parts(from, bytes), stream)?;
+    cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, bytes: usize, stream: Handle) =>
+        driver.download(slice::from_raw_parts_mut(to, bytes), from, stream)?;
+    cuMemcpyHtoD_v2(to: u64, from: *const u8, bytes: usize) =>
+        driver.upload(to, slice::from_raw_parts(from, bytes), 0).and_then(|()| driver.synchronize_stream(0))?;
+    cuMemcpyDtoH_v2(to: *mut u8, from: u64, bytes: usize) =>
+        driver.download(slice::from_raw_parts_mut(to, bytes), from, 0).and_then(|()| driver.synchronize_stream(0))?;
+
+    cuModuleLoadData(out: *mut Handle, image: *const c_char) => *out = driver.load_module(CStr::from_ptr(image).to_bytes())?;
+    cuModuleUnload(module: Handle) => driver.unload_module(module)?;
+    cuModuleGetFunction(out: *mut Handle, module: Handle, name: *const c_char) =>
+        *out = driver.function(module, &CStr::from_ptr(name).to_string_lossy())?;
+    cuFuncSetAttribute(function: Handle, number: u32, value: u32) => {
+        require(number == 8, Code::NotSupported, "only the limit on dynamic shared memory is simulated")?;
+        driver.allow_shared_memory(function, value)?
+    };
+    cuOccupancyMaxActiveBlocksPerMultiprocessor(out: *mut u32, function: Handle, threads: u32, shared_bytes: usize) =>
+        *out = driver.occupancy(function, threads, shared_bytes as u32)?;
+    cuLaunchKernel(
+        function: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,
+        dynamic_shared_bytes: u32, stream: Handle, arguments: *const *const u8, extra: usize
+    ) => {
+        require(extra == 0, Code::NotSupported, "`extra` is not simulated")?;
+        let geometry = Geometry { grid: [grid_x, grid_y, grid_z], block: [block_x, block_y, block_z], dynamic_shared_bytes };
+        driver.launch(function, geometry, stream, |index, out| out.as_mut_ptr().copy_from(*arguments.add(index), out.len()))?
+    };
+
+    cuStreamCreate(out: *mut Handle, flags: u32) => {
+        require(flags == 1, Code::NotSupported, "only non-blocking streams are simulated")?;
+        *out = driver.create_stream()
+    };
+    cuStreamDestroy_v2(stream: Handle) => driver.destroy_stream(stream)?;
+    cuStreamSynchronize(stream: Handle) => driver.synchronize_stream(stream)?;
+
+    cuEventCreate(out: *mut Handle, flags: u32) => *out = driver.create_event();
+    cuEventDestroy_v2(event: Handle) => driver.destroy_event(event)?;
+    cuEventRecord(event: Handle, stream: Handle) => driver.record_event(event, stream)?;
+    cuEventSynchronize(event: Handle) => driver.synchronize_event(event)?;
+    cuEventElapsedTime(milliseconds: *mut f32, start: Handle, end: Handle) =>
+        *milliseconds = driver.instructions_between([start, end])? as f32 * 1e-6;
+
+    cuStreamBeginCapture_v2(stream: Handle, mode: u32) => {
+        require(mode == 1, Code::NotSupported, "only thread-local capture is simulated")?;
+        driver.begin_capture(stream)?
+    };
+    cuStreamEndCapture(stream: Handle, out: *mut Handle) => *out = driver.end_capture(stream)?;
+    cuGraphInstantiateWithFlags(out: *mut Handle, graph: Handle, flags: u64) => *out = driver.instantiate(graph)?;
+    cuGraphLaunch(graph: Handle, stream: Handle) => driver.replay(graph, stream)?;
+    cuGraphDestroy(graph: Handle) => driver.destroy_graph(graph)?;
+    cuGraphExecDestroy(graph: Handle) => driver.destroy_graph(graph)?;
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuGetErrorName(code: u32, out: *mut *const c_char) -> u32 {
+    let name = Code::name_of(code);
+    // SAFETY: the caller keeps to the driver API.
+    unsafe { *out = name.map_or(std::ptr::null(), CStr::as_ptr) };
+    if name.is_some() { 0 } else { Code::InvalidValue as u32 }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuGetErrorString(code: u32, out: *mut *const c_char) -> u32 {
+    // SAFETY: as above.
+    unsafe { cuGetErrorName(code, out) }
+}
+
+/// NVRTC asks for the driver's private cache, and crashes if it cannot even ask.
+#[unsafe(no_mangle)]
+extern "C" fn cuGetExportTable(_table: usize, _id: usize) -> u32 {
+    Code::NotSupported as u32
+}

@@ -1,0 +1,121 @@
+//! Runs a launch: one block at a time, and within it each warp from barrier to barrier.
+
+mod access;
+mod exchange;
+mod matrix;
+mod shared;
+mod warp;
+
+use fastrand::Rng;
+
+use self::shared::Shared;
+use self::warp::Warp;
+use crate::counters::Counters;
+use crate::memory::Memory;
+use crate::ptx::{Kernel, WARP};
+use crate::{Code, Error, Result};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Geometry {
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub dynamic_shared_bytes: u32,
+}
+
+impl Geometry {
+    pub(crate) fn blocks(&self) -> usize {
+        self.grid.iter().map(|&size| size as usize).product()
+    }
+
+    pub(crate) fn threads(&self) -> usize {
+        self.block.iter().map(|&size| size as usize).product()
+    }
+}
+
+/// What lasts from one launch to the next.
+pub(crate) struct Machine {
+    pub memory: Memory,
+    /// Warp instructions so far. Events report them as nanoseconds, for want of a clock.
+    pub instructions: u64,
+    shuffler: Option<Rng>,
+    shared: Shared,
+    warps: Vec<Warp>,
+}
+
+/// What a warp can reach.
+struct Context<'a> {
+    kernel: &'a Kernel,
+    parameters: &'a [u8],
+    memory: &'a mut Memory,
+    shared: &'a mut Shared,
+    instructions: &'a mut u64,
+    counters: Option<&'a mut Counters>,
+}
+
+struct Fault {
+    /// An index into the kernel's code.
+    instruction: usize,
+    thread: usize,
+    error: Error,
+}
+
+impl Machine {
+    pub fn new(memory_bytes: usize, seed: Option<u64>) -> Self {
+        let (memory, shuffler) = (Memory::new(memory_bytes), seed.map(Rng::with_seed));
+        Self { memory, instructions: 0, shuffler, shared: Shared::default(), warps: Vec::new() }
+    }
+
+    pub fn launch(
+        &mut self,
+        kernel: &Kernel,
+        geometry: Geometry,
+        parameters: &[u8],
+        counters: Option<&mut Counters>,
+    ) -> Result<()> {
+        let Self { memory, instructions, shuffler, shared, warps } = self;
+        let warp_count = geometry.threads().div_ceil(WARP);
+        warps.extend((warps.len()..warp_count).map(Warp::new));
+        let warps = &mut warps[..warp_count];
+        warps.iter_mut().for_each(|warp| warp.begin_launch(kernel, geometry));
+
+        let mut context = Context { kernel, parameters, memory, shared, instructions, counters };
+        for index in order(geometry.blocks(), shuffler) {
+            let block = coordinates(index, geometry.grid);
+            context.shared.begin_block((kernel.static_shared_bytes + geometry.dynamic_shared_bytes) as usize);
+            warps.iter_mut().for_each(|warp| warp.begin_block(block));
+            run_block(&mut context, warps, shuffler).map_err(|Fault { instruction, thread, error }| {
+                let line = kernel.code[instruction].line;
+                error.at(format_args!("kernel {}, PTX line {line}, block {block:?}, thread {thread}", kernel.name))
+            })?;
+        }
+        Ok(())
+    }
+}
+
+fn run_block(context: &mut Context, warps: &mut [Warp], shuffler: &mut Option<Rng>) -> std::result::Result<(), Fault> {
+    let mut barriers = vec![None; warps.len()];
+    loop {
+        for index in order(warps.len(), shuffler) {
+            barriers[index] = warps[index].run_to_barrier(context)?;
+        }
+        let Some(&instruction) = barriers.iter().flatten().next() else { return Ok(()) };
+        if let Some(absent) = barriers.iter().position(|&barrier| barrier != Some(instruction)) {
+            let error = Code::LaunchFailed.because("never reaches this barrier, at which other threads wait");
+            return Err(Fault { instruction, thread: absent * WARP, error });
+        }
+        context.shared.synchronize_block();
+    }
+}
+
+fn order(count: usize, shuffler: &mut Option<Rng>) -> Vec<usize> {
+    let mut order: Vec<usize> = (0..count).collect();
+    if let Some(rng) = shuffler {
+        rng.shuffle(&mut order);
+    }
+    order
+}
+
+fn coordinates(index: usize, sizes: [u32; 3]) -> [u64; 3] {
+    let (index, [x, y, _]) = (index as u64, sizes.map(u64::from));
+    [index % x, index / x % y, index / x / y]
+}

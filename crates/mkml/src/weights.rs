@@ -1,0 +1,73 @@
+//! Where a model's matrices come from: a flywheel folder, or a random generator.
+
+use std::sync::mpsc;
+use std::thread;
+
+use anyhow::Result;
+use fastrand::Rng;
+use mkml_flywheel::{Flywheel, Matrix, MatrixId, Profile, Shape};
+use mkml_loader::Tokenizer;
+use mkml_model::{Decoder, Device, random};
+use mkml_quantizer::four_bit_rows;
+use rayon::prelude::*;
+
+/// How many matrices are read and verified at once, while those before them go to the device.
+const READ_AHEAD: usize = 8;
+
+pub enum Weights {
+    Stored(Flywheel),
+    Random { name: String, shape: Shape, profile: Profile },
+}
+
+impl Weights {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Stored(flywheel) => &flywheel.manifest().source.name,
+            Self::Random { name, .. } => name,
+        }
+    }
+
+    pub fn shape(&self) -> &Shape {
+        match self {
+            Self::Stored(flywheel) => &flywheel.manifest().shape,
+            Self::Random { shape, .. } => shape,
+        }
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        match self {
+            Self::Stored(flywheel) => flywheel.size_bytes() as u64,
+            Self::Random { shape, profile, .. } => mkml_quantizer::expected_bytes(shape, *profile),
+        }
+    }
+
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        Ok(match self {
+            Self::Stored(flywheel) => Tokenizer::open(flywheel.folder())?,
+            Self::Random { shape, .. } => Tokenizer::placeholder(shape.vocabulary)?,
+        })
+    }
+
+    pub fn load<D: Device>(&self, device: D) -> Result<Decoder<D>> {
+        let ids: Vec<_> = (0..).zip(MatrixId::all(self.shape())).collect();
+        thread::scope(|scope| {
+            let (sender, matrices) = mpsc::sync_channel(1);
+            scope.spawn(move || {
+                let read = |ids: &[_]| ids.par_iter().map(|&(seed, id)| self.matrix(id, seed)).collect::<Vec<_>>();
+                // A send fails only once loading has.
+                let _ = ids.chunks(READ_AHEAD).try_for_each(|ids| sender.send(read(ids)));
+            });
+            let mut matrices = matrices.into_iter().flatten();
+            Ok(Decoder::load(device, self.shape(), |_| matrices.next().expect("a matrix for each id"))?)
+        })
+    }
+
+    fn matrix(&self, id: MatrixId, seed: u64) -> mkml_model::Result<Matrix<'_>> {
+        Ok(match self {
+            Self::Stored(flywheel) => flywheel.matrix(id)?,
+            Self::Random { shape, profile, .. } => {
+                random::matrix(&mut Rng::with_seed(seed), shape, id.role(), four_bit_rows(shape, *profile, id.role()))
+            }
+        })
+    }
+}

@@ -1,0 +1,159 @@
+// Paged flash attention on tensor cores. A block takes a stretch: up to 64 queries of one KV head, 16 to a warp.
+//
+// In prefill those are neighbouring tokens. In decode they are a request's candidates, so the prompt's keys and
+// values are read once for all of them, and the stretch gives a partial result for merge.cu.
+// Keys are taken a KV block at a time, and a masked key changes nothing, so a query's result is its own.
+//
+// Macros: HEADS, KV_HEADS, HEAD_DIM, WINDOW, SHARED_BYTES.
+#include "reduce.cuh"
+#include "step.cuh"
+
+constexpr int THREADS = 128;
+constexpr int SHARING = HEADS / KV_HEADS;
+constexpr int ROW_CHUNKS = HEAD_DIM * sizeof(f16) / 16;
+// A page is one KV block of one head: 32 keys, then 32 values.
+constexpr int PAGE_BYTES = 2 * BLOCK_TOKENS * ROW_CHUNKS * 16;
+constexpr int STAGES = SHARED_BYTES / PAGE_BYTES;
+
+extern __shared__ __align__(128) u8 shared[];
+
+// Swizzled, so that ldmatrix finds the same chunk of eight rows in different banks.
+INLINE u32 chunk_address(u32 stage, u32 row, u32 chunk) {
+  return shared_address(shared) + stage * PAGE_BYTES + (row * ROW_CHUNKS + (chunk ^ row % 8)) * 16;
+}
+
+// Slots that no token has filled become zeros, since a zero weight does not hide a NaN.
+INLINE void fetch_page(u32 stage, const u8* page, u32 keys) {
+  UNROLL for (int round = 0; round < PAGE_BYTES / 16 / THREADS; round++) {
+    const u32 chunk = round * THREADS + threadIdx.x, row = chunk / ROW_CHUNKS;
+    copy_async_or_zero(chunk_address(stage, row, chunk % ROW_CHUNKS), page + chunk * 16, row % BLOCK_TOKENS < keys);
+  }
+}
+
+// A lane works on two queries, rows g and g + 8 of its warp's 16, together with the three lanes beside it.
+struct Query {
+  u32 row, head;
+  bool is_real;
+  int first_key, end_key;
+  // Finite from the start, so that a block with no visible key rescales by exactly 1.
+  float largest = -1e30f, total = 0;
+
+  INLINE Query(const Step* step, const Stretch& stretch, u32 index) {
+    is_real = stretch.queries.start + index < stretch.queries.end;
+    index = min(stretch.queries.start + index, stretch.queries.end - 1);
+    row = index / SHARING, head = blockIdx.x * SHARING + index % SHARING;
+    const int end = step->rows[row].position + 1 - stretch.first_position;
+    first_key = end - WINDOW, end_key = min(end, int(stretch.keys.end));
+  }
+};
+
+struct Warp {
+  Query queries[2];
+  FragA fragments[HEAD_DIM / 16];
+  FragC<float> sums[HEAD_DIM / 8];
+
+  INLINE Warp(const Step* step, const Stretch& stretch, const f16* all_queries, u32 index)
+      : queries{{step, stretch, index}, {step, stretch, index + 8}}, sums{} {
+    UNROLL for (int q = 0; q < 2; q++) {
+      const u32* pairs = (const u32*)(all_queries + (u64(queries[q].row) * HEADS + queries[q].head) * HEAD_DIM) + threadIdx.x % 4;
+      UNROLL for (int i = 0; i < HEAD_DIM / 8; i++) fragments[i / 2].x[i % 2 * 2 + q] = pairs[4 * i];
+    }
+  }
+
+  INLINE void absorb(u32 stage, int first_key) {
+    const u32 lane = threadIdx.x % 32;
+    FragC<float> scores[BLOCK_TOKENS / 8] = {};
+    UNROLL for (int d = 0; d < HEAD_DIM / 16; d += 2) {
+      UNROLL for (int n = 0; n < BLOCK_TOKENS / 8; n++) {
+        FragB keys[2];
+        load_matrices(keys[0], keys[1], chunk_address(stage, 8 * n + lane % 8, 2 * d + lane / 8));
+        mma(scores[n], fragments[d], keys[0]);
+        mma(scores[n], fragments[d + 1], keys[1]);
+      }
+    }
+
+    UNROLL for (int q = 0; q < 2; q++) soften(q, scores, first_key + 2 * (lane % 4));
+
+    UNROLL for (int k = 0; k < BLOCK_TOKENS / 16; k++) {
+      // Two accumulator fragments are laid out as one A fragment.
+      const float *low = scores[2 * k].x, *high = scores[2 * k + 1].x;
+      const FragA weights = {{pack_f16(low[0], low[1]), pack_f16(low[2], low[3]), pack_f16(high[0], high[1]), pack_f16(high[2], high[3])}};
+      UNROLL for (int n = 0; n < HEAD_DIM / 8; n += 2) {
+        FragB values[2];
+        load_matrices_transposed(values[0], values[1], chunk_address(stage, BLOCK_TOKENS + 16 * k + lane % 16, n + lane / 16));
+        mma(sums[n], weights, values[0]);
+        mma(sums[n + 1], weights, values[1]);
+      }
+    }
+  }
+
+  // One step of the online softmax: masks a query's scores, turns them into weights, and rescales what it has.
+  INLINE void soften(int q, FragC<float> (&scores)[BLOCK_TOKENS / 8], int lane_key) {
+    Query& query = queries[q];
+    float largest = query.largest;
+    UNROLL for (int i = 0; i < BLOCK_TOKENS / 4; i++) {
+      const int key = lane_key + i / 2 * 8 + i % 2;
+      float& score = scores[i / 2].x[2 * q + i % 2];
+      if (key < query.first_key || key >= query.end_key) score = -INFINITY;
+      largest = fmaxf(largest, score);
+    }
+    largest = reduce_lanes<4>(largest, Max());
+    const float rescale = fast_exp2(query.largest - largest);
+    query.largest = largest, query.total *= rescale;
+    UNROLL for (int i = 0; i < BLOCK_TOKENS / 4; i++) {
+      float& score = scores[i / 2].x[2 * q + i % 2];
+      score = fast_exp2(score - largest);
+      query.total += score;
+    }
+    UNROLL for (int i = 0; i < HEAD_DIM / 4; i++) sums[i / 2].x[2 * q + i % 2] *= rescale;
+  }
+
+  INLINE void deliver(const Step* step, u32 partial, float* attended, float* partial_sums, float2* partial_weights) {
+    UNROLL for (int q = 0; q < 2; q++) {
+      const Query& query = queries[q];
+      const float total = reduce_lanes<4>(query.total, Sum());
+      if (!query.is_real) continue;
+      const bool is_whole = partial == NONE;
+      const u64 at = u64(is_whole ? query.row : step->partials[query.row].start + partial) * HEADS + query.head;
+      if (!is_whole && threadIdx.x % 4 == 0) partial_weights[at] = make_float2(query.largest, total);
+      float2* out = (float2*)((is_whole ? attended : partial_sums) + at * HEAD_DIM) + threadIdx.x % 4;
+      const float scale = is_whole ? 1.0f / total : 1.0f;
+      UNROLL for (int n = 0; n < HEAD_DIM / 8; n++) out[4 * n] = make_float2(sums[n].x[2 * q] * scale, sums[n].x[2 * q + 1] * scale);
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+attend(const Step* __restrict__ step, const f16* __restrict__ queries, const u8* __restrict__ pool, float* __restrict__ attended,
+       float* __restrict__ partial_sums, float2* __restrict__ partial_weights) {
+  for (u32 index = blockIdx.y; index < step->stretches.count; index += gridDim.y) {
+    const Stretch stretch = step->stretches[index];
+    const u32* table = &step->blocks[stretch.table];
+    const u32 first = stretch.keys.start / BLOCK_TOKENS, end = (stretch.keys.end + BLOCK_TOKENS - 1) / BLOCK_TOKENS;
+
+    // The table is read a block ahead, so that no copy waits for its address.
+    u32 next_block = table[first];
+    auto fetch = [&](u32 block) {
+      if (block < end) {
+        const u8* page = pool + (u64(next_block) * KV_HEADS + blockIdx.x) * PAGE_BYTES;
+        fetch_page(block % STAGES, page, stretch.keys.end - block * BLOCK_TOKENS);
+        next_block = table[min(block + 1, end - 1)];
+      }
+      commit_copies();
+    };
+    UNROLL for (int ahead = 0; ahead < STAGES - 1; ahead++) fetch(first + ahead);
+
+    const u32 first_query = threadIdx.x / 32 * 16;
+    const bool has_queries = stretch.queries.start + first_query < stretch.queries.end;
+    Warp warp(step, stretch, queries, first_query + threadIdx.x % 32 / 4);
+#pragma unroll 1
+    for (u32 block = first; block < end; block++) {
+      await_copies<STAGES - 2>();
+      __syncthreads();
+      fetch(block + STAGES - 1);
+      if (has_queries) warp.absorb(block % STAGES, block * BLOCK_TOKENS);
+    }
+    warp.deliver(step, stretch.partial, attended, partial_sums, partial_weights);
+    __syncthreads();
+  }
+}

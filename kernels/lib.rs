@@ -1,0 +1,28 @@
+//! The CUDA sources, which NVRTC compiles at run time. Each file's opening comment lists the macros that it needs.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Source {
+    /// Without its extension, also the name of the file's kernel.
+    pub file: &'static str,
+    pub text: &'static str,
+}
+
+macro_rules! source {
+    ($file:literal) => {
+        Source { file: $file, text: include_str!($file) }
+    };
+}
+
+pub const HEADERS: [Source; 4] =
+    [source!("ptx.cuh"), source!("reduce.cuh"), source!("rotate.cuh"), source!("step.cuh")];
+
+pub const ATTEND: Source = source!("attend.cu");
+pub const EMBED: Source = source!("embed.cu");
+pub const KEEP_OUTPUTS: Source = source!("keep_outputs.cu");
+pub const MERGE: Source = source!("merge.cu");
+pub const MULTIPLY: Source = source!("multiply.cu");
+pub const PEAK_BANDWIDTH: Source = source!("peak_bandwidth.cu");
+pub const PEAK_MMA: Source = source!("peak_mma.cu");
+pub const QUANTIZE: Source = source!("quantize.cu");
+pub const ROPE: Source = source!("rope.cu");
+pub const SAMPLE: Source = source!("sample.cu");

@@ -1,0 +1,220 @@
+// Sampling without a sort. A block takes a draw.
+//
+// A few passes over the vocabulary leave a shortlist that is sure to hold every token that the filters keep.
+// The exact cut-offs of top_k and top_p are then found by bisection on the shortlist alone.
+//
+// Macros: VOCABULARY, WIDTH (the stride of rows of logits).
+#include "reduce.cuh"
+#include "step.cuh"
+
+constexpr int THREADS = 1024, WARPS = 32;
+// Loads that each thread keeps in flight.
+constexpr int BATCH = 4;
+constexpr int ID_BITS = VOCABULARY <= 1 << 17 ? 17 : 22;
+
+// Unsigned integers in the order of the floats. Adding zero makes -0 equal to +0.
+INLINE u32 ordered(float value) {
+  const u32 bits = __float_as_uint(value + 0.0f);
+  return bits >> 31 ? ~bits : bits | 0x80000000;
+}
+
+// Higher for a higher logit, and among equal logits for a lower id.
+INLINE u64 rank_key(u32 id, float logit) { return u64(ordered(logit)) << ID_BITS | (~id & ((1u << ID_BITS) - 1)); }
+
+INLINE float block_sum(float value) { return reduce_block<WARPS>(value, Sum()); }
+
+// Neighbouring ids go to different threads, so that the likeliest tokens, which cluster, do too.
+template <typename Visit> INLINE void each_logit(const float* logits, Visit visit) {
+#pragma unroll BATCH
+  for (u32 id = threadIdx.x; id < VOCABULARY; id += THREADS) visit(id, logits[id]);
+}
+
+struct Distribution {
+  const float* logits;
+  float thread_best = -INFINITY, best;
+
+  INLINE explicit Distribution(const float* logits) : logits(logits) {
+    each_logit(logits, [&](u32, float logit) { thread_best = fmaxf(thread_best, logit); });
+    best = reduce_block<WARPS>(thread_best, Max());
+  }
+
+  INLINE float weight(float logit, float inverse_temperature) const { return fast_exp2((logit - best) * inverse_temperature * LOG2_E); }
+
+  INLINE float mass(float inverse_temperature) const {
+    float sum = 0;
+    each_logit(logits, [&](u32, float logit) { sum += weight(logit, inverse_temperature); });
+    return block_sum(sum);
+  }
+
+  // An ordered logit that at least `count` tokens reach, since that many threads' best ones do.
+  INLINE u32 reached_by(u32 count) const {
+    if (count == 1) return ordered(best);
+    u32 floor = 0;
+    for (u32 bit = 1u << 31; bit >= 1u << 14 && count <= THREADS; bit >>= 1) {
+      const float threads = block_sum(ordered(thread_best) >= (floor | bit));
+      if (threads >= count) floor |= bit;
+      if (threads == count) break;
+    }
+    return floor;
+  }
+};
+
+// The tokens that reach a floor. Each warp lists those of its own range of ids, in order.
+struct Shortlist {
+  static constexpr int WARP_IDS = ceil_div(VOCABULARY, THREADS) * 32;
+  const float* logits;
+  u32* ids;
+  u32 count = 0;
+
+  INLINE Shortlist(const float* logits, u32* scratch, u32 floor) : logits(logits), ids(scratch + threadIdx.x / 32 * WARP_IDS) {
+    const u32 lane = threadIdx.x % 32, first = threadIdx.x / 32 * WARP_IDS, end = min(first + WARP_IDS, VOCABULARY);
+    for (u32 start = first; start < end; start += 32 * BATCH) {
+      float batch[BATCH];
+      UNROLL for (int i = 0; i < BATCH; i++) batch[i] = start + 32 * i + lane < end ? logits[start + 32 * i + lane] : -INFINITY;
+      UNROLL for (int i = 0; i < BATCH; i++) {
+        const bool listed = batch[i] > -INFINITY && ordered(batch[i]) >= floor;
+        const u32 lanes = __ballot_sync(ALL_LANES, listed);
+        if (listed) ids[count + __popc(lanes & ((1u << lane) - 1))] = start + 32 * i + lane;
+        count += __popc(lanes);
+      }
+    }
+    __syncthreads();
+  }
+
+  template <typename Visit> INLINE void each(Visit visit) const {
+    for (u32 i = threadIdx.x % 32; i < count; i += 32) visit(ids[i], logits[ids[i]]);
+  }
+
+  // This thread's share of the weight of the tokens from a rank key up.
+  template <typename Weight> INLINE float share(u64 cutoff, Weight weight) const {
+    float sum = 0;
+    each([&](u32 id, float logit) { sum += rank_key(id, logit) >= cutoff ? weight(logit) : 0.0f; });
+    return sum;
+  }
+
+  // The rank key at which the weights, from the top, reach `target`. Zero if they never do.
+  template <typename Weight> INLINE u64 cutoff(float target, Weight weight) const {
+    u64 key = 0;
+    for (u64 bit = 1ull << (31 + ID_BITS); bit != 0; bit >>= 1) {
+      const float sum = block_sum(share(key | bit, weight));
+      if (sum >= target) key |= bit;
+      if (sum == target) break;
+    }
+    return key;
+  }
+
+  INLINE u64 cutoff_of_top(u32 tokens) const { return cutoff(tokens, [](float) { return 1.0f; }); }
+};
+
+// Of the lanes with any weight: the first whose running sum passes `target`, or failing that the last. -1 if none.
+INLINE int crossing_lane(float weight, float running, float target) {
+  const u32 weighty = __ballot_sync(ALL_LANES, weight > 0), past = __ballot_sync(ALL_LANES, running > target) & weighty;
+  return past ? __ffs(past) - 1 : 31 - __clz(weighty);
+}
+
+// Walks the cumulative weights in order of id: first over the warps, then within the warp that the draw falls in.
+template <typename Weight> INLINE u32 pick(const Shortlist& list, u64 cutoff, Weight weight, float uniform) {
+  __shared__ float warp_masses[WARPS];
+  __shared__ u32 picked;
+  const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const float own_mass = reduce_lanes(list.share(cutoff, weight), Sum());
+  if (lane == 0) warp_masses[warp] = own_mass;
+  // Stays if the logits were not finite, which the log-probability will show.
+  if (threadIdx.x == 0) picked = 0;
+  __syncthreads();
+
+  const float mass = warp_masses[lane], running = running_sum(mass);
+  float left = uniform * __shfl_sync(ALL_LANES, running, 31);
+  if (crossing_lane(mass, running, left) == warp) {
+    left -= __shfl_sync(ALL_LANES, running - mass, warp);
+    u32 token = 0;
+    for (u32 start = 0; start < list.count; start += 32) {
+      const u32 id = list.ids[min(start + lane, list.count - 1)];
+      const float logit = list.logits[id];
+      const float own = start + lane < list.count && rank_key(id, logit) >= cutoff ? weight(logit) : 0.0f;
+      const float so_far = running_sum(own);
+      const int found = crossing_lane(own, so_far, left);
+      if (found >= 0) token = __shfl_sync(ALL_LANES, id, found);
+      left -= __shfl_sync(ALL_LANES, so_far, 31);
+      if (found >= 0 && left < 0) break;
+    }
+    if (lane == 0) picked = token;
+  }
+  __syncthreads();
+  return picked;
+}
+
+INLINE u32 choose(const Distribution& from, const Draw& draw, u32* scratch) {
+  auto weight = [&](float logit) {
+    const float weight = from.weight(logit, draw.inverse_temperature);
+    return weight >= draw.min_p ? weight : 0.0f;
+  };
+  const bool has_top_k = draw.top_k < VOCABULARY, has_top_p = draw.top_p < 1;
+  // With top_p alone, the tokens below this weight are together too light to hold the one that crosses it.
+  const bool is_top_p_alone = has_top_p && !has_top_k && draw.min_p == 0;
+  const float lightest = is_top_p_alone ? (1 - draw.top_p) / VOCABULARY : draw.min_p;
+  const u32 floor = ordered(from.best + (__logf(lightest) - 0.01f) / draw.inverse_temperature);
+  const Shortlist list(from.logits, scratch, has_top_k ? max(floor, from.reached_by(draw.top_k)) : floor);
+
+  u64 cutoff = has_top_k ? list.cutoff_of_top(draw.top_k) : 0;
+  if (has_top_p) {
+    const float mass = is_top_p_alone ? from.mass(draw.inverse_temperature) : block_sum(list.share(cutoff, weight));
+    // The likeliest token weighs 1, and always stays.
+    cutoff = max(cutoff, list.cutoff(fmaxf(draw.top_p * mass, 0.5f), weight));
+  }
+  return pick(list, cutoff, weight, draw.uniform);
+}
+
+INLINE void report_top(const Distribution& raw, float log_mass, u32 count, u32* scratch, TokenLogprob* top) {
+  __shared__ u32 ids[MAX_TOP_LOGPROBS], found;
+  if (threadIdx.x == 0) found = 0;
+  const Shortlist list(raw.logits, scratch, raw.reached_by(count));
+  const u64 cutoff = list.cutoff_of_top(count);
+  list.each([&](u32 id, float logit) {
+    if (rank_key(id, logit) >= cutoff) ids[atomicAdd(&found, 1)] = id;
+  });
+  __syncthreads();
+  if (threadIdx.x < found) {
+    const u32 id = ids[threadIdx.x];
+    u32 rank = 0;
+    for (u32 i = 0; i < found; i++) rank += rank_key(ids[i], raw.logits[ids[i]]) > rank_key(id, raw.logits[id]);
+    top[rank] = {id, raw.logits[id] - raw.best - log_mass};
+  }
+  __syncthreads();
+}
+
+// Works on a copy, since several draws may share a row of logits.
+INLINE void apply_edits(const Step* step, const Draw& draw, const float* raw, float* edited) {
+  each_logit(raw, [&](u32 id, float logit) { edited[id] = logit; });
+  UNROLL for (int list = 0; list < 2; list++) {
+    __syncthreads();
+    for (u32 i = draw.edits[list].start + threadIdx.x; i < draw.edits[list].end; i += THREADS) {
+      const Edit edit = step->edits[i];
+      const float biased = edited[edit.token] + edit.bias;
+      const float scaled = biased > 0 ? biased / edit.repetition : biased * edit.repetition;
+      edited[edit.token] = biased == -INFINITY ? biased : fminf(fmaxf(scaled - edit.penalty, -1e30f), 1e30f);
+    }
+  }
+  __syncthreads();
+}
+
+// Each block has a row of both scratch buffers.
+extern "C" __global__ void __launch_bounds__(THREADS)
+sample(const Step* __restrict__ step, const float* logits, float* edited_logits, u32* shortlists, Sample* __restrict__ samples) {
+  float* edited = edited_logits + u64(blockIdx.x) * WIDTH;
+  u32* scratch = shortlists + u64(blockIdx.x) * WIDTH;
+  for (u32 index = blockIdx.x; index < step->draws.count; index += gridDim.x) {
+    const Draw draw = step->draws[index];
+    const Distribution raw(logits + u64(draw.output) * WIDTH);
+    const float log_mass = __logf(raw.mass(1.0f));
+    if (draw.top_logprobs > 0) report_top(raw, log_mass, draw.top_logprobs, scratch, samples[index].top);
+
+    u32 token = draw.forced;
+    if (token == NONE) {
+      const bool has_edits = draw.edits[0].start < draw.edits[0].end || draw.edits[1].start < draw.edits[1].end;
+      if (has_edits) apply_edits(step, draw, raw.logits, edited);
+      token = choose(has_edits ? Distribution(edited) : raw, draw, scratch);
+    }
+    if (threadIdx.x == 0) samples[index].chosen = {token, raw.logits[token] - raw.best - log_mass};
+  }
+}

@@ -1,0 +1,56 @@
+// A step, as the host packs it. These mirror the repr(C) types of the model and cuda crates.
+//
+// Kernels read counts from here and not from their arguments, so one CUDA graph serves every step of its size.
+#pragma once
+#include "ptx.cuh"
+
+constexpr int BLOCK_TOKENS = 32;
+constexpr int MAX_TOP_LOGPROBS = 20;
+constexpr u32 NONE = 0xffffffff;
+
+struct Span { u32 start, end; };
+
+struct Row { u32 token, position, slot; Span tail; };
+
+// Up to 64 queries of one KV head, against a stretch of one block table.
+struct Stretch {
+  Span queries;        // numbered by row, then by head
+  Span keys;           // indices into the table; the start is that of a block
+  u32 table;           // where the table starts in the step's blocks
+  u32 first_position;  // of the table's first key
+  u32 partial;         // which of each row's partial results this gives, or NONE if it is the whole result
+};
+
+struct Edit { u32 token; float bias, repetition, penalty; };
+
+struct Draw {
+  u32 output, forced;
+  float inverse_temperature, min_p;
+  u32 top_k;
+  float top_p, uniform;
+  u32 top_logprobs;
+  Span edits[2];
+};
+
+struct TokenLogprob { u32 token; float logprob; };
+
+struct Sample { TokenLogprob chosen, top[MAX_TOP_LOGPROBS]; };
+
+// The offset is in bytes, from the list itself.
+template <typename T> struct List {
+  u32 offset, count;
+  INLINE const T& operator[](u32 index) const { return ((const T*)((const char*)this + offset))[index]; }
+};
+
+struct Step {
+  List<Row> rows;
+  List<u32> blocks;
+  List<u32> outputs;
+  List<Draw> draws;
+  List<Edit> edits;
+  List<Stretch> stretches;
+  List<Span> partials;  // for each row; empty for a prompt's
+};
+
+// What a product needs to know of a quantized token.
+struct __align__(8) TokenSummary { float scale; int sum; };
