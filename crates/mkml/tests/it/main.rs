@@ -3,6 +3,7 @@
 mod accuracy;
 mod checkpoint;
 mod cli;
+mod cuda;
 mod determinism;
 mod http;
 mod hub;

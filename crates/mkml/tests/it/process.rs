@@ -9,6 +9,8 @@ use std::thread;
 use reqwest::{Client, Response, StatusCode};
 use serde_json::Value;
 
+pub const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
+
 pub struct Invocation(Command);
 
 pub fn mkml(subcommand: &str) -> Invocation {
@@ -30,6 +32,14 @@ impl Invocation {
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.0.env(name, value);
         self
+    }
+
+    /// Hands the whole command to another program.
+    pub fn through(self, wrapper: impl AsRef<OsStr>) -> Self {
+        let mut command = Command::new(wrapper);
+        command.arg(self.0.get_program()).args(self.0.get_args());
+        command.envs(self.0.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        Self(command)
     }
 
     /// Returns stdout and stderr.

@@ -1,0 +1,167 @@
+//! The CUDA back end, on the simulator that `scripts/with-gpusim` provides.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs};
+
+use reqwest::StatusCode;
+use serde_json::{Value, json};
+
+use crate::checkpoint::{Fixture, random_tokens};
+use crate::determinism::{probe, under_load};
+use crate::process::{Invocation, ROOT, Served, mkml};
+use crate::real_model;
+
+pub fn on_gpu(subcommand: &str) -> Invocation {
+    assert!(env::var_os("GPUSIM_DRIVER").is_some(), "run this test through scripts/test");
+    mkml(subcommand).env("MKML_DEVICE", "cuda").env("MKML_NO_AUTOTUNE", "1")
+}
+
+/// The simulator's record of each launch.
+pub fn launches(counters: &Path) -> Vec<Value> {
+    fs::read_to_string(counters).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn tiny(invocation: Invocation) -> Invocation {
+    invocation.arg(format!("{ROOT}/models/tiny")).arg("--random-weights")
+}
+
+fn generate_tiny() -> Invocation {
+    tiny(on_gpu("generate")).args(["--prompt", "hello", "--max-tokens", "3"])
+}
+
+fn assert_selftest_passes(invocation: Invocation, device: &str) {
+    let report = invocation.json();
+    let checks = report["checks"].as_array().unwrap();
+    assert!(report["device"].as_str().unwrap().contains(device), "{}", report["device"]);
+    assert!(checks.len() > 150 && checks.iter().all(|check| check["passed"] == true));
+}
+
+#[test]
+#[ignore = "needs the simulator and NVRTC; scripts/test runs it"]
+fn every_kernel_and_tiling_matches_the_scalar_reference_on_each_card() {
+    for (seed, card) in ["A100", "L40S", "H100"].into_iter().enumerate() {
+        let selftest = on_gpu("selftest").env("GPUSIM_DEVICE", card).env("GPUSIM_SEED", seed.to_string());
+        assert_selftest_passes(selftest, &format!("{card} (simulated)"));
+    }
+}
+
+#[test]
+#[ignore = "needs the simulator and NVRTC; scripts/test runs it"]
+fn nvrtc_13_alone_is_enough() {
+    let selftest = on_gpu("selftest").arg("--quick").env("LD_LIBRARY_PATH", "").env("GPUSIM_NVRTC", "13");
+    assert_selftest_passes(selftest.through(format!("{ROOT}/scripts/with-gpusim")), "NVRTC 13");
+}
+
+#[tokio::test]
+#[ignore = "needs the simulator and NVRTC; scripts/test runs it"]
+async fn concurrent_requests_run_as_graphs_and_give_the_bits_that_they_give_alone() {
+    let fixture = Fixture::edited(json!({ "sliding_window": 100 }), |_, _| {});
+    let (model, counters) = (fixture.quantized("q4"), fixture.path("counters"));
+    let alone = on_gpu("serve").arg(&model).listening().complete(probe()).await["choices"].clone();
+
+    let tuned = on_gpu("serve").arg(&model).args(["--max-num-batched-tokens", "33"]).env("MKML_NO_AUTOTUNE", "0");
+    let server =
+        tuned.env("GPUSIM_DEVICE", "l40s").env("GPUSIM_SEED", "1").env("GPUSIM_COUNTERS", &counters).listening();
+    assert!(server.log.contains("checked the kernels") && server.log.contains("chose the tilings"), "{}", server.log);
+    assert_eq!(under_load(&server).await, alone);
+    let replays: BTreeSet<_> = launches(&counters).iter().filter_map(|launch| launch["replay"].as_u64()).collect();
+    assert!(replays.len() >= 30, "{replays:?}");
+}
+
+#[tokio::test]
+#[ignore = "needs the simulator, NVRTC and SmolLM2-135M; scripts/test runs it"]
+async fn a_trained_model_agrees_with_the_cpu_in_both_profiles() {
+    let prompt =
+        "<|im_start|>user\nDescribe the lighthouse on the cliff, and the old keeper who lives there.<|im_end|>\n";
+    for profile in ["q4", "s0"] {
+        let folder = mkml("quantize").args([real_model::MODEL, "--profile", profile]).json()["folder"].clone();
+        let folder = Path::new(folder.as_str().unwrap());
+        let flags = ["--prompt", prompt, "--best-of", "8", "--max-tokens", "6", "--seed", "1", "--ignore-eos"];
+        let generated = on_gpu("generate").arg(folder).args(flags).json();
+
+        // The CPU scores the GPU's tokens, so that one different draw does not end the comparison.
+        let (cpu, mut gaps) = (Served::start(folder, &[]), Vec::new());
+        let prompt = cpu.ask("/tokenize", json!({ "prompt": prompt })).await["tokens"].clone();
+        for candidate in generated["candidates"].as_array().unwrap() {
+            let tokens = [&prompt, &candidate["token_ids"]].map(|ids| ids.as_array().unwrap().clone()).concat();
+            let scored = cpu.complete(json!({ "prompt": tokens, "max_tokens": 0, "echo": true, "logprobs": 0 })).await;
+            let [ours, theirs] = [&candidate["logprobs"], &scored["choices"][0]["logprobs"]["token_logprobs"]]
+                .map(|logprobs| logprobs.as_array().unwrap().iter().rev());
+            gaps.extend(ours.zip(theirs).map(|(a, b)| (a.as_f64().unwrap() - b.as_f64().unwrap()).abs()));
+        }
+        // Attention rounds differently, and int8 activations magnify that to about the noise of s0 itself.
+        let mean = gaps.iter().sum::<f64>() / gaps.len() as f64;
+        assert!(gaps.len() == 48 && mean < 0.05 && gaps.iter().all(|&gap| gap < 0.25), "{profile}: {mean} of {gaps:?}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the simulator and NVRTC; scripts/test runs it"]
+async fn a_device_error_fails_the_requests_in_flight_and_the_probes() {
+    let server = tiny(on_gpu("serve")).env("GPUSIM_FAIL", "replay:3").listening();
+    assert_eq!(server.get("/health").await.status(), StatusCode::OK);
+    let request = || server.post("/v1/completions", json!({ "prompt": random_tokens(9, 1), "max_tokens": 20 }));
+    let (first, second) = tokio::join!(request(), request());
+    assert!(first.status().is_server_error() && second.status().is_server_error());
+    let messages = first.text().await.unwrap() + &second.text().await.unwrap();
+    assert!(messages.contains("CUDA_ERROR_LAUNCH_FAILED"), "{messages}");
+    for probe in ["/health", "/health/live"] {
+        assert_eq!(server.get(probe).await.status(), StatusCode::SERVICE_UNAVAILABLE);
+    }
+}
+
+#[test]
+#[ignore = "needs the simulator and NVRTC; scripts/test runs it"]
+fn a_gpu_that_cannot_be_used_gets_the_cause_and_the_remedy() {
+    let cases = [
+        ("MKML_NVRTC", "/nowhere/libnvrtc.so.12", "cannot load /nowhere/libnvrtc.so.12"),
+        ("GPUSIM_DEVICE", "t4", "is sm_75, and the kernels need sm_80 or later"),
+        ("MKML_DEVICE", "cuda:1", "there is no cuda:1"),
+        ("GPUSIM_MEMORY", "100000", "and 100000 bytes (100.0 kB) are free"),
+        ("GPUSIM_FAIL", "allocation:3", "cannot allocate"),
+    ];
+    for (variable, value, expected) in cases {
+        let message = generate_tiny().env(variable, value).fails();
+        assert!(message.contains(expected), "{message}");
+    }
+    let (_, log) = generate_tiny().env("MKML_DEVICE", "auto").env("GPUSIM_DEVICE", "t4").succeeds();
+    assert!(log.contains("WARN using the CPU, although this machine has a GPU") && log.contains("sm_75"), "{log}");
+    let (_, log) = generate_tiny().env("MKML_DEVICE", "auto").succeeds();
+    assert!(log.contains("using the GPU"), "{log}");
+}
+
+#[test]
+#[ignore = "needs the simulator and NVRTC; scripts/test runs it"]
+fn tilings_are_timed_at_the_first_start_and_a_damaged_cache_is_made_again() {
+    let cache = tempfile::tempdir().unwrap();
+    let times_tilings = || {
+        let serve = tiny(on_gpu("serve")).args(["--max-num-batched-tokens", "16"]).env("MKML_NO_AUTOTUNE", "0");
+        serve.env("MKML_CACHE", cache.path()).env("MKML_LOG", "mkml=debug").listening().log.contains("16 tokens: Plan")
+    };
+    assert_eq!([times_tilings(), times_tilings()], [true, false]);
+    for entry in fs::read_dir(cache.path().join("kernels")).unwrap() {
+        fs::File::options().write(true).open(entry.unwrap().path()).unwrap().set_len(40).unwrap();
+    }
+    assert!(times_tilings());
+}
+
+#[test]
+#[ignore = "needs the simulator and NVRTC; scripts/test runs it"]
+fn the_gpu_report_can_be_rehearsed_on_a_tiny_shape() {
+    let out = tempfile::tempdir().unwrap();
+    let settings = [
+        ("SHAPE", &*format!("{ROOT}/models/tiny")),
+        ("BATCH_SIZES", "1"),
+        ("MINUTES", "60"),
+        ("MKML_NO_AUTOTUNE", "1"),
+    ];
+    let mut script = Command::new(format!("{ROOT}/scripts/gpu-report"));
+    let output = script.arg(env!("CARGO_BIN_EXE_mkml")).arg(out.path()).envs(settings).output().unwrap();
+    let report = fs::read_to_string(out.path().join("report.md")).unwrap();
+    assert!(output.status.success() && report.starts_with("# mkml on NVIDIA A100 (simulated)"), "{report}");
+    let row = report.lines().find(|line| line.starts_with("| s0, 1,024")).unwrap();
+    assert!(row.split('|').skip(2).take(2).all(|cell| cell.trim().parse::<f64>().is_ok()), "{row}");
+    assert!(report.contains("multiply gate_up q4") && report.contains("% of bandwidth"), "{report}");
+}
