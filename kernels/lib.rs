@@ -8,13 +8,18 @@ pub struct Source {
 }
 
 macro_rules! source {
-    ($file:literal) => {
-        Source { file: $file, text: include_str!($file) }
+    ($file:literal $(in $folder:literal)?) => {
+        Source { file: $file, text: include_str!(concat!($($folder, "/",)? $file)) }
     };
 }
 
-pub const HEADERS: [Source; 4] =
-    [source!("ptx.cuh"), source!("reduce.cuh"), source!("rotate.cuh"), source!("step.cuh")];
+pub const HEADERS: [Source; 5] = [
+    source!("ptx.cuh"),
+    source!("reduce.cuh"),
+    source!("rotate.cuh"),
+    source!("step.cuh"),
+    source!("floats.cuh" in "encode"),
+];
 
 pub const ATTEND: Source = source!("attend.cu");
 pub const EMBED: Source = source!("embed.cu");
@@ -26,3 +31,15 @@ pub const PEAK_MMA: Source = source!("peak_mma.cu");
 pub const QUANTIZE: Source = source!("quantize.cu");
 pub const ROPE: Source = source!("rope.cu");
 pub const SAMPLE: Source = source!("sample.cu");
+
+/// The kernels of `mkml quantize`.
+pub mod encode {
+    use super::Source;
+
+    pub const COLUMN_SQUARES: Source = source!("column_squares.cu" in "encode");
+    pub const FACTOR: Source = source!("factor.cu" in "encode");
+    pub const HESSIAN: Source = source!("hessian.cu" in "encode");
+    pub const NORMALIZE: Source = source!("normalize.cu" in "encode");
+    pub const ROUND_ROWS: Source = source!("round_rows.cu" in "encode");
+    pub const TRANSFORM: Source = source!("transform.cu" in "encode");
+}

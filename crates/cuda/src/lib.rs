@@ -8,6 +8,7 @@ mod cache;
 pub mod checks;
 mod device;
 mod driver;
+mod encoder;
 mod gpu;
 mod nvrtc;
 mod packing;
@@ -18,4 +19,5 @@ mod variant;
 mod weights;
 
 pub use device::Cuda;
+pub use encoder::CudaEncoder;
 pub use gpu::{Gpu, Unusable};

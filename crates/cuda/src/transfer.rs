@@ -22,18 +22,31 @@ impl Uploader {
     }
 
     pub fn upload<T: Pod>(&mut self, stream: &Stream, to: Address, values: &[T]) -> Result<()> {
-        for (chunk, to) in bytemuck::cast_slice::<T, u8>(values).chunks(BUFFER_BYTES).zip((to..).step_by(BUFFER_BYTES))
-        {
+        let bytes: &[u8] = bytemuck::cast_slice(values);
+        self.upload_rows(stream, to, bytes.len(), 1, |first, out| out.copy_from_slice(&bytes[first..][..out.len()]))
+    }
+
+    /// `fill` is given the number of a row, and room for some rows from that one on.
+    pub fn upload_rows(
+        &mut self,
+        stream: &Stream,
+        to: Address,
+        rows: usize,
+        row_bytes: usize,
+        fill: impl Fn(usize, &mut [u8]) + Sync,
+    ) -> Result<()> {
+        let (buffer_rows, task_rows) = (BUFFER_BYTES / row_bytes, TASK_BYTES.div_ceil(row_bytes));
+        for first in (0..rows).step_by(buffer_rows) {
             self.buffers.swap(0, 1);
             let (pinned, copied) = &mut self.buffers[0];
             copied.synchronize()?;
-            let staged = &mut pinned.values::<u8>()[..chunk.len()];
+            let staged = &mut pinned.values::<u8>()[..buffer_rows.min(rows - first) * row_bytes];
             staged
-                .par_chunks_mut(TASK_BYTES)
-                .zip(chunk.par_chunks(TASK_BYTES))
-                .for_each(|(to, from)| to.copy_from_slice(from));
+                .par_chunks_mut(task_rows * row_bytes)
+                .enumerate()
+                .for_each(|(task, out)| fill(first + task * task_rows, out));
             // SAFETY: the buffer is next written after the event.
-            unsafe { stream.begin_upload(to, staged) }?;
+            unsafe { stream.begin_upload(to + (first * row_bytes) as Address, staged) }?;
             copied.record(stream)?;
         }
         Ok(())

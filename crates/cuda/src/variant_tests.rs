@@ -21,8 +21,12 @@ fn run(command: &mut Command) -> String {
 #[ignore = "needs NVRTC, ptxas and nvdisasm; scripts/test runs it"]
 fn every_variant_assembles_without_spills_and_the_hot_ones_use_tensor_cores() {
     let mut variants = Variant::all(&Shape::mistral_small());
-    let others =
-        selftest::shapes().iter().flat_map(Variant::all).chain(crate::bench::variants()).collect::<HashSet<_>>();
+    let others = selftest::shapes()
+        .iter()
+        .flat_map(Variant::all)
+        .chain(crate::bench::variants())
+        .chain(crate::encoder::variants())
+        .collect::<HashSet<_>>();
     variants.extend(others.into_iter().filter(|variant| !variants.contains(variant)).collect::<Vec<_>>());
 
     let nvrtc = Nvrtc::find().unwrap();

@@ -44,7 +44,9 @@ impl Reference {
 }
 
 fn load(tensor: &mkml_loader::Tensor) -> Result<Tensor> {
-    Tensor::from_vec(tensor.to_vec(), tensor.dims(), &Device::Cpu)
+    let values = tensor.to_vec();
+    tensor.release();
+    Tensor::from_vec(values, tensor.dims(), &Device::Cpu)
 }
 
 fn linear(input: &Tensor, weight: &Tensor) -> Result<Tensor> {

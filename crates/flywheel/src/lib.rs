@@ -16,6 +16,7 @@ pub use manifest::{Manifest, Origin, Profile};
 pub use matrix::{Matrix, MatrixId, Role};
 pub use reader::Flywheel;
 pub use shape::{Rope, RopeScaling, Shape};
+pub use staging::Staging;
 pub use writer::Writer;
 
 type Result<T> = std::result::Result<T, Error>;

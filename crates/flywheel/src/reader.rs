@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use bytemuck::Pod;
-use memmap2::Mmap;
+use memmap2::{Mmap, UncheckedAdvice};
 use safetensors::SafeTensors;
 use safetensors::tensor::Metadata;
 
@@ -44,6 +44,23 @@ impl Flywheel {
     /// The size of all shards.
     pub fn size_bytes(&self) -> usize {
         self.shards.iter().map(|shard| shard.map.len()).sum()
+    }
+
+    /// Stops holding a matrix in memory, once it has been used. It can still be read.
+    pub fn release(&self, id: MatrixId) {
+        let name = id.to_string();
+        let Some(shard) = self.manifest.matrices.get(&name).and_then(|entry| self.shards.get(entry.shard)) else {
+            return;
+        };
+        for info in
+            ["nibbles", "headers", "bytes"].iter().filter_map(|suffix| shard.metadata.info(&format!("{name}.{suffix}")))
+        {
+            let (start, end) = info.data_offsets;
+            // SAFETY: the map is a read-only view of a file, so dropped pages come back the same.
+            let _ = unsafe {
+                shard.map.unchecked_advise_range(UncheckedAdvice::DontNeed, shard.data_start + start, end - start)
+            };
+        }
     }
 
     pub fn matrix(&self, id: MatrixId) -> Result<Matrix<'_>> {

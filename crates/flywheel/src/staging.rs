@@ -1,54 +1,113 @@
 //! Makes a folder appear whole or not at all: it is filled under a hidden name, then renamed.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
 use std::path::{self, Path, PathBuf};
 
-use tempfile::TempDir;
+use rustix::fs::{CWD, RenameFlags, renameat_with, statvfs};
 
 use crate::{Error, Manifest, Result};
 
-pub(crate) struct Staging {
-    /// Holds `new`, and for a moment the folder that it replaces. Removed on drop.
-    scratch: TempDir,
+/// The sole right to write a destination. Dropping it leaves nothing behind.
+pub struct Staging {
+    /// Holds `new`, and for a moment the `old` folder that it replaces.
+    scratch: PathBuf,
     destination: PathBuf,
     replace: bool,
+    _lock: File,
 }
 
 impl Staging {
-    pub fn create(destination: &Path, replace: bool) -> Result<Self> {
+    /// Waits for any other run that is writing there, and clears up after one that was killed.
+    ///
+    /// With `replace`, an earlier flywheel folder gives way once the new one is finished.
+    pub fn claim(destination: &Path, replace: bool) -> Result<Self> {
         // Resolving links keeps the scratch folder on the destination's file system.
         let destination = fs::canonicalize(destination)
             .or_else(|_| path::absolute(destination))
             .map_err(Error::io("resolve", destination))?;
-        check_vacant(&destination, replace)?;
-        let parent = destination.parent().unwrap_or(&destination);
-        fs::create_dir_all(parent).map_err(Error::io("create", parent))?;
-        let scratch = TempDir::with_prefix_in(".mkml-partial-", parent).map_err(Error::io("write in", parent))?;
-        let staging = Self { scratch, destination, replace };
-        fs::create_dir(staging.folder()).map_err(Error::io("create", &staging.folder()))?;
+        let name = [".".as_ref(), destination.file_name().unwrap_or_default(), ".partial".as_ref()];
+        let scratch = destination.with_file_name(OsString::from_iter(name));
+        let lock = lock(&scratch).map_err(Error::io("create", &scratch))?;
+        let staging = Self { scratch, destination, replace, _lock: lock };
+        staging
+            .tidy()
+            .and_then(|()| fs::create_dir(staging.folder()))
+            .map_err(Error::io("prepare", &staging.scratch))?;
         Ok(staging)
     }
 
-    pub fn folder(&self) -> PathBuf {
-        self.scratch.path().join("new")
+    /// Says at once what would otherwise fail at the end.
+    pub fn check_room(&self, needed_bytes: u64) -> Result<()> {
+        check_vacant(&self.destination, self.replace)?;
+        // Some network file systems report no size at all.
+        let free_bytes = statvfs(&self.scratch)
+            .ok()
+            .filter(|disk| disk.f_blocks > 0)
+            .map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize));
+        match free_bytes {
+            Some(free_bytes) if free_bytes < needed_bytes => {
+                Err(Error::NoSpace { path: self.destination.clone(), needed_bytes, free_bytes })
+            }
+            _ => Ok(()),
+        }
     }
 
-    pub fn publish(self) -> Result<()> {
-        let (new, old) = (self.folder(), self.scratch.path().join("old"));
+    pub(crate) fn folder(&self) -> PathBuf {
+        self.scratch.join("new")
+    }
+
+    pub(crate) fn publish(self) -> Result<()> {
+        let (new, destination) = (self.folder(), &self.destination);
         sync_folder(&new)?;
-        check_vacant(&self.destination, self.replace)?;
-        let displaced = self.destination.exists();
-        if displaced {
-            fs::rename(&self.destination, &old).map_err(Error::io("replace", &self.destination))?;
-        }
-        if let Err(cause) = fs::rename(&new, &self.destination) {
-            if displaced && fs::rename(&old, &self.destination).is_err() {
-                // The earlier output must outlive the scratch folder's removal.
-                let _ = self.scratch.keep();
+        check_vacant(destination, self.replace)?;
+        // An exchange is atomic. Where the file system has none, `tidy` undoes a replacement that was cut short.
+        if renameat_with(CWD, &new, CWD, destination, RenameFlags::EXCHANGE).is_err() {
+            if destination.exists() {
+                fs::rename(destination, self.scratch.join("old")).map_err(Error::io("replace", destination))?;
             }
-            return Err(Error::io("create", &self.destination)(cause));
+            fs::rename(&new, destination).map_err(Error::io("create", destination))?;
         }
-        sync_folder(self.destination.parent().unwrap_or(&self.destination))
+        sync_folder(destination.parent().unwrap_or(destination))
+    }
+
+    fn tidy(&self) -> io::Result<()> {
+        let old = self.scratch.join("old");
+        if old.exists() && !self.destination.exists() {
+            fs::rename(&old, &self.destination)?;
+        }
+        [old, self.folder()].iter().filter(|folder| folder.exists()).try_for_each(fs::remove_dir_all)
+    }
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        // What cannot be removed now, the next run removes.
+        let _ = self
+            .tidy()
+            .and_then(|()| fs::remove_file(self.scratch.join("lock")))
+            .and_then(|()| fs::remove_dir(&self.scratch));
+    }
+}
+
+fn lock(scratch: &Path) -> io::Result<File> {
+    let path = scratch.join("lock");
+    loop {
+        fs::create_dir_all(scratch)?;
+        let file = match File::create(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => continue,
+            created => created?,
+        };
+        if file.try_lock().is_err() {
+            tracing::info!("waiting for the other run that holds {}", path.display());
+            file.lock()?;
+        }
+        // The last holder removes the file, so this may be the lock of one that is gone.
+        if fs::metadata(&path).ok().map(|current| current.ino()) == Some(file.metadata()?.ino()) {
+            return Ok(file);
+        }
     }
 }
 
@@ -73,9 +132,5 @@ fn check_vacant(destination: &Path, replace: bool) -> Result<()> {
 }
 
 fn sync_folder(folder: &Path) -> Result<()> {
-    if cfg!(unix) {
-        File::open(folder).and_then(|file| file.sync_all()).map_err(Error::io("sync", folder))
-    } else {
-        Ok(())
-    }
+    File::open(folder).and_then(|file| file.sync_all()).map_err(Error::io("sync", folder))
 }

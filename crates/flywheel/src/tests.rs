@@ -41,7 +41,9 @@ fn matrix(id: MatrixId) -> Matrix<'static> {
 
 fn filled(folder: &Path, replace: bool, recipe: &str) -> Result<Writer> {
     let origin = Origin { name: "owner/model".into(), commit: Some("abc123".into()), recipe: recipe.into() };
-    let mut writer = Writer::create(folder, replace, shape(), Profile::Q4, origin)?.with_max_shard_bytes(50_000);
+    let staging = Staging::claim(folder, replace)?;
+    staging.check_room(0)?;
+    let mut writer = Writer::new(staging, shape(), Profile::Q4, origin).with_max_shard_bytes(50_000);
     writer.add_file("config.json", b"{}")?;
     MatrixId::all(&shape()).try_for_each(|id| writer.add_matrix(id, &matrix(id)))?;
     Ok(writer)
@@ -106,6 +108,14 @@ fn an_unfinished_run_leaves_the_earlier_output_and_nothing_else() {
 }
 
 #[test]
+fn a_replacement_that_was_cut_between_its_renames_is_undone() {
+    let parent = tempdir().unwrap();
+    filled(&parent.path().join(".out.partial/old"), false, "first").unwrap().finish().unwrap();
+    drop(Staging::claim(&parent.path().join("out"), false).unwrap());
+    assert_eq!(Manifest::read(&parent.path().join("out")).unwrap().source.recipe, "first");
+}
+
+#[test]
 fn only_an_earlier_output_is_replaced_and_only_on_request() {
     let folder = tempdir().unwrap();
     filled(folder.path(), false, "a").unwrap().finish().unwrap();
@@ -138,7 +148,5 @@ fn the_rotation_is_the_sylvester_matrix() {
 
 #[test]
 fn the_24b_shape_has_its_published_parameter_count() {
-    let (layers, hidden, intermediate, vocabulary) = (40, 5120, 32_768, 131_072);
-    let small = Shape { layers, hidden, intermediate, vocabulary, heads: 32, kv_heads: 8, head_dim: 128, ..shape() };
-    assert_eq!(small.parameters(), 23_572_403_200);
+    assert_eq!(Shape::mistral_small().parameters(), 23_572_403_200);
 }

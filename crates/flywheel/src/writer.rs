@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde_json::{Map, Value, json};
 
@@ -21,12 +21,11 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// With `replace`, an earlier flywheel folder at `destination` gives way once this one is finished.
-    pub fn create(destination: &Path, replace: bool, shape: Shape, profile: Profile, source: Origin) -> Result<Self> {
+    pub fn new(staging: Staging, shape: Shape, profile: Profile, source: Origin) -> Self {
         let (files, matrices) = (BTreeMap::new(), BTreeMap::new());
         let manifest =
             Manifest { format_version: Manifest::VERSION, profile, source, shape, shards: 0, files, matrices };
-        Ok(Self { staging: Staging::create(destination, replace)?, manifest, max_shard_bytes: u64::MAX, shard: None })
+        Self { staging, manifest, max_shard_bytes: u64::MAX, shard: None }
     }
 
     /// A matrix is never split, so one larger than this gets a shard to itself.

@@ -4,18 +4,16 @@ use std::path::Path;
 
 use mkml_flywheel::{Rope, RopeScaling, Shape};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value, json};
 
-use crate::error::read_json;
+use crate::text::read_json;
 use crate::{Error, Result};
 
-const ARCHITECTURES: [(&str, &str); 2] = [("MistralForCausalLM", "mistral"), ("LlamaForCausalLM", "llama")];
-
-#[derive(Deserialize)]
-struct Identity {
-    architectures: Option<Vec<String>>,
-    model_type: Option<String>,
-}
+const ARCHITECTURES: [(&str, &str); 3] = [
+    ("MistralForCausalLM", "mistral"),
+    ("LlamaForCausalLM", "llama"),
+    ("Mistral3ForConditionalGeneration", "mistral3"),
+];
 
 #[derive(Deserialize)]
 struct Config {
@@ -27,8 +25,6 @@ struct Config {
     head_dim: Option<usize>,
     vocab_size: usize,
     max_position_embeddings: Option<usize>,
-    /// Null and absent differ: transformers gives an absent one Mistral's default.
-    #[serde(default = "mistral_window")]
     sliding_window: Option<usize>,
     rms_norm_eps: Option<f32>,
     tie_word_embeddings: Option<bool>,
@@ -41,10 +37,6 @@ struct Config {
     mlp_bias: Option<bool>,
     layer_types: Option<Vec<String>>,
     quantization_config: Option<Value>,
-}
-
-fn mistral_window() -> Option<usize> {
-    Some(4096)
 }
 
 #[derive(Default, Deserialize)]
@@ -60,20 +52,70 @@ struct RopeConfig {
 }
 
 pub(crate) fn read(path: &Path) -> Result<Shape> {
-    let family = family(read_json(path)?).map_err(|problem| Error::invalid(path, problem))?;
-    shape(read_json(path)?, family).map_err(|problem| Error::invalid(path, problem))
+    let read = |mut keys: Map<String, Value>| {
+        let mut family = family(&keys)?;
+        if family == "mistral3" {
+            keys = text_config(keys);
+            family = self::family(&keys)?;
+        }
+        // Null and absent differ: only an absent key takes the family's default.
+        let mut complete = if family == "mistral" { mistral_defaults() } else { Map::new() };
+        complete.extend(keys);
+        shape(serde_path_to_error::deserialize(Value::Object(complete)).map_err(|e| e.to_string())?, family)
+    };
+    read(read_json(path)?).map_err(|problem| Error::invalid(path, problem))
 }
 
-fn family(identity: Identity) -> std::result::Result<&'static str, String> {
-    let name = identity.architectures.into_iter().flatten().next().or(identity.model_type);
+fn family(keys: &Map<String, Value>) -> std::result::Result<&'static str, String> {
+    let architecture = keys.get("architectures").and_then(|names| names[0].as_str());
+    let name = architecture.or(keys.get("model_type").and_then(Value::as_str));
     let name = name.ok_or("it names neither architectures nor model_type")?;
-    let known = ARCHITECTURES.into_iter().find(|(architecture, family)| [architecture, family].contains(&&&*name));
+    let known = ARCHITECTURES.into_iter().find(|&(architecture, family)| [architecture, family].contains(&name));
     known.map(|(_, family)| family).ok_or_else(|| {
-        format!("architecture {name} is not supported. mkml runs MistralForCausalLM and LlamaForCausalLM")
+        format!("architecture {name} is not supported. Choose a {}", ARCHITECTURES.map(|(name, _)| name).join(" or "))
     })
 }
 
+/// The language model within the Mistral 3 wrapper, whose head is tied unless it says otherwise.
+fn text_config(mut wrapper: Map<String, Value>) -> Map<String, Value> {
+    let mut text = wrapper.get("text_config").and_then(Value::as_object).cloned().unwrap_or_default();
+    text.entry("model_type").or_insert("mistral".into());
+    if wrapper.get("tie_word_embeddings").is_none_or(|tied| *tied == true) && !text.contains_key("tie_word_embeddings")
+    {
+        text.insert("tie_word_embeddings".into(), true.into());
+    }
+    text.extend(wrapper.remove_entry("quantization_config"));
+    text
+}
+
+/// transformers leaves these out of a nested config.
+fn mistral_defaults() -> Map<String, Value> {
+    let defaults = [
+        ("hidden_size", 4096),
+        ("intermediate_size", 14_336),
+        ("num_hidden_layers", 32),
+        ("num_attention_heads", 32),
+        ("num_key_value_heads", 8),
+        ("vocab_size", 32_000),
+        ("max_position_embeddings", 131_072),
+        ("sliding_window", 4096),
+    ];
+    defaults.into_iter().map(|(key, value)| (key.into(), json!(value))).collect()
+}
+
+fn check_quantization(settings: &Value) -> std::result::Result<(), String> {
+    let method = settings["quant_method"].as_str().unwrap_or("of an unnamed method");
+    let mut groups = settings["config_groups"].as_object().into_iter().flatten().map(|(_, group)| &group["weights"]);
+    let has_fp8_groups = groups.all(|weights| weights["type"] == "float" && weights["num_bits"] == 8);
+    let is_fp8 = ["fp8", "fbgemm_fp8"].contains(&method) || method == "compressed-tensors" && has_fp8_groups;
+    is_fp8.then_some(()).ok_or(format!(
+        "quantization_config {method} is not supported. Start from the unquantized checkpoint, or one in fp8"
+    ))
+}
+
 fn shape(config: Config, family: &str) -> std::result::Result<Shape, String> {
+    config.quantization_config.as_ref().map_or(Ok(()), check_quantization)?;
+    let layers_are = |kind: &str| config.layer_types.as_ref().map(|kinds| kinds.iter().all(|each| each == kind));
     let rope = config.rope_scaling.or(config.rope_parameters).unwrap_or_default();
     let refusals = [
         ("hidden_act other than silu", config.hidden_act.is_some_and(|name| name != "silu" && name != "swish")),
@@ -83,13 +125,12 @@ fn shape(config: Config, family: &str) -> std::result::Result<Shape, String> {
             "partial_rotary_factor",
             rope.partial_rotary_factor.or(config.partial_rotary_factor).is_some_and(|f| f != 1.0),
         ),
-        ("layer_types", config.layer_types.is_some()),
-        ("quantization_config (start from the unquantized checkpoint)", config.quantization_config.is_some()),
+        ("a mix of layer_types", [layers_are("full_attention"), layers_are("sliding_attention")] == [Some(false); 2]),
     ];
     if let Some((setting, _)) = refusals.into_iter().find(|(_, present)| *present) {
-        return Err(format!("{setting} is not supported"));
+        return Err(format!("{setting} is not supported. Choose a model without it"));
     }
-    let is_mistral = family == "mistral";
+    let has_window = family == "mistral" && layers_are("full_attention") != Some(true);
     let shape = Shape {
         layers: config.num_hidden_layers,
         hidden: config.hidden_size,
@@ -98,8 +139,8 @@ fn shape(config: Config, family: &str) -> std::result::Result<Shape, String> {
         kv_heads: config.num_key_value_heads.unwrap_or(config.num_attention_heads),
         head_dim: config.head_dim.unwrap_or(config.hidden_size / config.num_attention_heads.max(1)),
         vocabulary: config.vocab_size,
-        max_positions: config.max_position_embeddings.unwrap_or(if is_mistral { 131_072 } else { 2048 }),
-        sliding_window: config.sliding_window.filter(|_| is_mistral),
+        max_positions: config.max_position_embeddings.unwrap_or(2048),
+        sliding_window: config.sliding_window.filter(|_| has_window),
         norm_epsilon: config.rms_norm_eps.unwrap_or(1e-6),
         rope: Rope { theta: rope.rope_theta.or(config.rope_theta).unwrap_or(1e4), scaling: scaling(&rope)? },
         tied_head: config.tie_word_embeddings == Some(true),
@@ -119,14 +160,12 @@ fn scaling(rope: &RopeConfig) -> std::result::Result<Option<RopeScaling>, String
             high_turns: need(rope.high_freq_factor, "high_freq_factor")?,
             original_positions: need(rope.original_max_position_embeddings, "original_max_position_embeddings")?,
         }),
-        _ => return Err(format!("rope type {kind} is not supported")),
+        _ => return Err(format!("rope type {kind} is not supported. mkml has default, linear and llama3")),
     })
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     fn small_24b(changes: Value) -> Result<Shape> {

@@ -1,14 +1,23 @@
 //! Downloads into the standard Hugging Face cache. `hf_hub` reads `HF_TOKEN`, `HF_ENDPOINT` and `HF_HOME`.
 
-use std::env;
 use std::error::Error as _;
-use std::path::PathBuf;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+use std::time::Duration;
+use std::{env, fs, thread};
 
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClientSync, HFError, HFRepositorySync, RepoTypeModel};
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use sha2::{Digest, Sha256};
 
+use crate::tensors::Adapter;
 use crate::{Error, Result};
+
+const ATTEMPTS: u32 = 4;
+
+static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 pub(crate) struct Repo {
     name: String,
@@ -26,7 +35,13 @@ impl Repo {
             env::var("HF_HUB_OFFLINE").is_ok_and(|flag| ["1", "true", "yes", "on"].contains(&&*flag.to_lowercase()));
         let mut repo = Self { name: name.into(), api, revision: revision.unwrap_or("main").into(), offline };
         // The cache names a snapshot's folder after its commit, which is thus known offline too.
-        let config = repo.download("config.json").map_err(|e| explain(name, "config.json", &e))?;
+        let config = repo.download("config.json").or_else(|error| match error {
+            HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. } => {
+                repo.download(Adapter::FILE).or(Err(error))
+            }
+            _ => Err(error),
+        });
+        let config = config.map_err(|e| explain(name, "config.json", &e))?;
         if let Some(commit) = config.parent().and_then(|snapshot| snapshot.file_name()) {
             repo.revision = commit.to_string_lossy().into();
         }
@@ -38,21 +53,63 @@ impl Repo {
     }
 
     pub fn fetch(&self, file: &str) -> Result<Option<PathBuf>> {
-        match self.download(file) {
+        // A commit never changes, so what the cache says of it holds, even that a file is absent.
+        let cached = self.api.download_file().filename(file).revision(&self.revision).local_files_only(true).send();
+        let is_settled = matches!(cached, Ok(_) | Err(HFError::EntryNotFound { .. }));
+        match if is_settled { cached } else { self.download(file) } {
             Ok(path) => Ok(Some(path)),
             Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
             Err(error) => Err(explain(&self.name, file, &error)),
         }
     }
 
+    /// `hf_hub` neither resumes nor checks a transfer, so one that goes wrong is made again.
     fn download(&self, file: &str) -> std::result::Result<PathBuf, HFError> {
         let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}");
-        let bar = ProgressBar::no_length().with_style(style.expect("a valid template")).with_message(file.to_owned());
-        let request = self.api.download_file().filename(file).revision(&self.revision).local_files_only(self.offline);
-        let path = request.progress(Bar(bar.clone())).send();
-        bar.finish_and_clear();
-        path
+        let (style, mut attempt) = (style.expect("a valid template"), 1);
+        loop {
+            let bar = BARS.add(ProgressBar::no_length().with_style(style.clone()).with_message(file.to_owned()));
+            let request =
+                self.api.download_file().filename(file).revision(&self.revision).local_files_only(self.offline);
+            let outcome = request.progress(Bar(bar.clone())).send();
+            bar.finish_and_clear();
+            let Some(size) = bar.length() else { return outcome };
+            match outcome.and_then(|path| Ok(verify(&path, size).map(|()| path)?)) {
+                Err(error) if attempt < ATTEMPTS && !is_disk_full(&error) => {
+                    tracing::warn!("downloading {file} again: {error}")
+                }
+                outcome => return outcome,
+            }
+            thread::sleep(Duration::from_millis(250) * attempt);
+            attempt += 1;
+        }
     }
+}
+
+/// Removes a file that is not what the hub announced. The cache names a large one after its SHA-256.
+fn verify(path: &Path, size: u64) -> std::io::Result<()> {
+    let blob = fs::canonicalize(path)?;
+    let (name, actual_size) = (blob.file_name().unwrap_or_default().to_string_lossy(), fs::metadata(&blob)?.len());
+    let problem = if size > 0 && actual_size != size {
+        format!("{actual_size} of its {size} bytes arrived")
+    } else if name.len() == 64 && name.bytes().all(|digit| digit.is_ascii_hexdigit()) && sha256(&blob)? != name {
+        "its SHA-256 differs from the hub's".into()
+    } else {
+        return Ok(());
+    };
+    fs::remove_file(path).and(fs::remove_file(&blob)).and(Err(std::io::Error::other(problem)))
+}
+
+fn sha256(path: &Path) -> std::io::Result<String> {
+    let (mut file, mut hash, mut buffer) = (fs::File::open(path)?, Sha256::new(), vec![0; 1 << 20]);
+    while let count @ 1.. = std::io::Read::read(&mut file, &mut buffer)? {
+        hash.update(&buffer[..count]);
+    }
+    Ok(hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+}
+
+fn is_disk_full(error: &HFError) -> bool {
+    matches!(error, HFError::Io(cause) if matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded))
 }
 
 struct Bar(ProgressBar);
@@ -88,6 +145,9 @@ fn explain(repo: &str, file: &str, error: &HFError) -> Error {
         HFError::EntryNotFound { .. } => format!("the hub has no {file} for this repo and revision. Check both names"),
         HFError::LocalEntryNotFound { .. } => {
             format!("{file} is not in the cache, and the hub is out of reach or HF_HUB_OFFLINE is set")
+        }
+        _ if is_disk_full(error) => {
+            format!("cannot download {file}: the disk is full. Free some space, or move HF_HOME")
         }
         _ => {
             let causes = std::iter::successors(error.source(), |&cause| cause.source());

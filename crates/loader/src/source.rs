@@ -4,11 +4,24 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::hub::Repo;
-use crate::{Error, Result};
+use crate::tensors::{Adapter, has_full_weights};
+use crate::{Error, Pattern, Result, config};
+
+#[derive(Clone, Debug, Default)]
+pub struct SourceOptions {
+    /// A branch, tag or commit of a repo.
+    pub revision: Option<String>,
+    /// Replaces the base that an adapter names.
+    pub base: Option<String>,
+    pub pattern: Option<Pattern>,
+}
 
 pub struct Source {
     name: String,
     place: Place,
+    pattern: Option<Pattern>,
+    /// With its base.
+    adapter: Option<Box<(Adapter, Source)>>,
 }
 
 enum Place {
@@ -17,8 +30,29 @@ enum Place {
 }
 
 impl Source {
-    /// A folder if one has this name, and otherwise a hub repo, pinned to the commit that `revision` names now.
-    pub fn open(name: &str, revision: Option<&str>) -> Result<Self> {
+    /// A folder if one has this name, and otherwise a hub repo, pinned to the commit that its revision names now.
+    pub fn open(name: &str, options: &SourceOptions) -> Result<Self> {
+        let source = Self { pattern: options.pattern, ..Self::locate(name, options.revision.as_deref())? };
+        let adapter = match source.fetch(Adapter::FILE)? {
+            // A merged model may have its adapter's files left beside it.
+            Some(path) if !has_full_weights(&source)? => Adapter::read(&path)?,
+            _ if options.base.is_some() => {
+                return Err(source.error("--base applies to LoRA adapters, and this is none".into()));
+            }
+            _ => return Ok(source),
+        };
+        let base = match (&options.base, &adapter.base_model_name_or_path) {
+            (Some(base), _) => Self::locate(base, None),
+            (None, Some(base)) => Self::locate(base, adapter.revision.as_deref().filter(|_| !Path::new(base).exists())),
+            (None, None) => Err(source.error("it is not named".into())),
+        };
+        let unusable =
+            |error| source.error(format!("cannot use this adapter's base ({error}). Name another with --base"));
+        let base = base.and_then(|base| base.shape().map(|_| base)).map_err(unusable)?;
+        Ok(Self { adapter: Some(Box::new((adapter, base))), ..source })
+    }
+
+    fn locate(name: &str, revision: Option<&str>) -> Result<Self> {
         let refuse = |problem: &str| Err(Error::Source { name: name.into(), problem: problem.into() });
         let path = Path::new(name);
         if path.is_dir() {
@@ -27,7 +61,7 @@ impl Source {
             }
             let folder = fs::canonicalize(path).map_err(Error::io(path))?;
             let name = folder.file_name().map_or(name.into(), |last| last.to_string_lossy().into());
-            return Ok(Self { name, place: Place::Folder(folder) });
+            return Ok(Self { name, place: Place::Folder(folder), pattern: None, adapter: None });
         }
         if path.exists() {
             return refuse("this is a file. Give the folder that holds config.json");
@@ -39,7 +73,7 @@ impl Source {
         if name.split('/').count() > 2 || !name.split('/').all(is_word) {
             return refuse("there is no such folder, and it is not a hub repo's name (owner/model)");
         }
-        Ok(Self { name: name.into(), place: Place::Hub(Repo::open(name, revision)?) })
+        Ok(Self { name: name.into(), place: Place::Hub(Repo::open(name, revision)?), pattern: None, adapter: None })
     }
 
     /// The repo, or the folder's last component.
@@ -54,8 +88,14 @@ impl Source {
         }
     }
 
-    /// Changes whenever the files may have: a commit, or a folder's names, sizes and times.
+    /// Changes whenever what would be read may have.
     pub fn fingerprint(&self) -> Result<String> {
+        let base = self.adapter().map(|(_, base)| base.version()).transpose()?;
+        Ok(format!("{} {base:?} {:?}", self.version()?, self.pattern))
+    }
+
+    /// A commit, or a folder's names, sizes and times.
+    fn version(&self) -> Result<String> {
         let folder = match &self.place {
             Place::Folder(folder) => folder,
             Place::Hub(repo) => return Ok(repo.commit().into()),
@@ -73,7 +113,7 @@ impl Source {
 
     /// Reads only `config.json`.
     pub fn shape(&self) -> Result<mkml_flywheel::Shape> {
-        crate::config::read(&self.require("config.json")?)
+        config::read(&self.adapter().map_or(self, |(_, base)| base).require("config.json")?)
     }
 
     /// Downloads the file if need be. All of a source's files end up in one folder.
@@ -84,8 +124,26 @@ impl Source {
         }
     }
 
+    /// An adapter takes what it lacks from its base.
+    pub(crate) fn fetch_inherited(&self, file: &str) -> Result<Option<PathBuf>> {
+        match (self.fetch(file)?, self.adapter()) {
+            (None, Some((_, base))) => base.fetch(file),
+            (found, _) => Ok(found),
+        }
+    }
+
+    pub(crate) fn adapter(&self) -> Option<(&Adapter, &Self)> {
+        self.adapter.as_deref().map(|(adapter, base)| (adapter, base))
+    }
+
+    pub(crate) fn pattern(&self) -> Option<Pattern> {
+        self.pattern
+    }
+
     pub(crate) fn require(&self, file: &str) -> Result<PathBuf> {
-        self.fetch(file)?.ok_or_else(|| self.error(format!("it has no {file}")))
+        self.fetch(file)?.ok_or_else(|| {
+            self.error(format!("it has no {file}. Check that the whole checkpoint was saved and copied"))
+        })
     }
 
     pub(crate) fn error(&self, problem: String) -> Error {

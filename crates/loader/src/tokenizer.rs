@@ -3,13 +3,12 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
-use serde_json::Value;
 use tokenizers::ModelWrapper;
 use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
-use crate::error::{read, read_json, without_bom};
-use crate::{Error, Result, pieces};
+use crate::companions::File;
+use crate::{Companions, Error, Result, pieces};
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -22,9 +21,13 @@ pub struct Tokenizer {
 impl Tokenizer {
     /// Reads `tokenizer.json`, and the config files beside it.
     pub fn open(folder: &Path) -> Result<Self> {
-        let path = folder.join("tokenizer.json");
-        let invalid = |error| Error::invalid(&path, error);
-        let mut inner = tokenizers::Tokenizer::from_bytes(without_bom(&read(&path)?)).map_err(invalid)?;
+        Self::new(&Companions::in_folder(folder)?)
+    }
+
+    pub(crate) fn new(companions: &Companions) -> Result<Self> {
+        let File { path, text } = companions.tokenizer();
+        let invalid = |error| Error::invalid(path, error);
+        let mut inner = tokenizers::Tokenizer::from_bytes(text).map_err(invalid)?;
         // Leftovers from training must not change the ids.
         inner.with_padding(None).with_truncation(None).map_err(invalid)?;
         if let ModelWrapper::BPE(bpe) = inner.get_model()
@@ -35,10 +38,9 @@ impl Tokenizer {
             inner.with_model(bpe);
         }
 
-        let json =
-            |name: &str| if folder.join(name).exists() { read_json(&folder.join(name)) } else { Ok(Value::Null) };
-        let configs = [json("config.json")?, json("generation_config.json")?];
-        let settings = [json("tokenizer_config.json")?, json("special_tokens_map.json")?];
+        let config = companions.json("config.json")?;
+        let configs = [config["text_config"].clone(), config, companions.json("generation_config.json")?];
+        let settings = [companions.json("tokenizer_config.json")?, companions.json("special_tokens_map.json")?];
         let named = |key: &'static str| {
             let spellings =
                 settings.iter().filter_map(move |file| file[key].as_str().or(file[key]["content"].as_str()));
@@ -50,7 +52,10 @@ impl Tokenizer {
                 .flat_map(move |file| file[key].as_array().map_or(std::slice::from_ref(&file[key]), |ids| ids));
             values.filter_map(|id| u32::try_from(id.as_u64()?).ok())
         };
-        let end_tokens = BTreeSet::from_iter(numbered("eos_token_id").chain(named("eos_token"))).into_iter().collect();
+        let declared = BTreeSet::from_iter(numbered("eos_token_id").chain(named("eos_token")));
+        // Mistral's own repos may declare none.
+        let end_tokens =
+            if declared.is_empty() { Vec::from_iter(inner.token_to_id("</s>")) } else { Vec::from_iter(declared) };
 
         // Whatever the post-processor puts first is the BOS. What it appends is for training.
         let probe = inner.encode("a", true).map_err(invalid)?;
@@ -60,7 +65,7 @@ impl Tokenizer {
 
         let added = inner.get_added_tokens_decoder().into_iter();
         let specials = added.filter(|(_, token)| token.special).map(|(id, token)| (token.content, id)).collect();
-        let pieces = pieces::table(&inner).map_err(|problem| Error::invalid(&path, problem))?;
+        let pieces = pieces::table(&inner).map_err(|problem| Error::invalid(path, problem))?;
         Ok(Self { inner, pieces, specials, bos, end_tokens })
     }
 

@@ -6,7 +6,10 @@ use std::thread;
 
 use anyhow::{Context, Result, bail};
 use clap::builder::BoolishValueParser;
-use mkml_cuda::Gpu;
+use mkml_cuda::{Cuda, CudaEncoder, Gpu};
+use mkml_model::encode::Encoder;
+use mkml_model::{Device, Scalar};
+use mkml_quantizer::HostEncoder;
 
 #[derive(Clone, Copy)]
 enum DeviceName {
@@ -100,6 +103,24 @@ impl BackendArgs {
 impl Backend {
     pub fn gpu(&self) -> Option<&Arc<Gpu>> {
         if let Self::Cuda(gpu) = self { Some(gpu) } else { None }
+    }
+}
+
+/// Pairs each device with the encoder that works where its activations are.
+pub trait Quantizes: Device + Sized {
+    fn encoder(&self) -> Result<Box<dyn Encoder<Self>>> {
+        Ok(Box::new(HostEncoder::default()))
+    }
+}
+
+impl Quantizes for Scalar {}
+
+#[cfg(target_arch = "x86_64")]
+impl Quantizes for mkml_cpu::Cpu {}
+
+impl Quantizes for Cuda {
+    fn encoder(&self) -> Result<Box<dyn Encoder<Self>>> {
+        Ok(Box::new(CudaEncoder::new(self)?))
     }
 }
 

@@ -10,13 +10,13 @@ use clap::builder::BoolishValueParser;
 use mkml_cuda::Gpu;
 use mkml_engine::Engine;
 use mkml_flywheel::{Flywheel, Manifest, Profile, Shape};
-use mkml_loader::Source;
+use mkml_loader::{Source, SourceOptions};
 use mkml_model::{BLOCK_TOKENS, Capacity, Device, Runner};
 use mkml_server::Service;
 
 use crate::backend::{Backend, BackendArgs, with_device};
 use crate::limits::LimitArgs;
-use crate::quantization::{DEFAULT_MAX_SHARD_BYTES, Quantization};
+use crate::quantization::{DEFAULT_MAX_SHARD_BYTES, Quantization, SourceArgs};
 use crate::weights::Weights;
 
 pub const MODEL_HELP: &str =
@@ -27,9 +27,8 @@ pub struct ModelArgs {
     /// How to quantize MODEL, unless it is a flywheel folder: q4 or s0 [default: q4]
     #[arg(long, env = "MKML_PROFILE")]
     profile: Option<Profile>,
-    /// A branch, tag or commit of the repo
-    #[arg(long, env = "MKML_REVISION")]
-    revision: Option<String>,
+    #[command(flatten)]
+    pub source: SourceArgs,
     /// Read only MODEL's config.json, and make its weights up: for timing a shape such as models/mistral-small-24b
     #[arg(long, env = "MKML_RANDOM_WEIGHTS", value_parser = BoolishValueParser::new())]
     random_weights: bool,
@@ -46,7 +45,7 @@ impl ModelArgs {
     pub fn open(&self, name: &str) -> Result<Model> {
         let (backend, folder) = (self.backend.choose()?, Path::new(name));
         if self.random_weights {
-            let (name, shape) = shape_of(name, self.revision.as_deref())?;
+            let (name, shape) = shape_of(name, &self.source.options())?;
             let weights = Weights::Random { name, shape, profile: self.profile.unwrap_or(Profile::Q4) };
             return Ok(Model { weights, backend });
         }
@@ -65,7 +64,7 @@ impl ModelArgs {
             );
         } else {
             let quantization = Quantization {
-                source: &Source::open(name, self.revision.as_deref())?,
+                source: &Source::open(name, &self.source.options())?,
                 profile: self.profile.unwrap_or(Profile::Q4),
                 calibration: mkml_quantizer::TEXT,
                 out: None,
@@ -79,10 +78,10 @@ impl ModelArgs {
 }
 
 /// A source's name and shape. A bare name is also looked for in `models/`.
-pub fn shape_of(name: &str, revision: Option<&str>) -> Result<(String, Shape)> {
+pub fn shape_of(name: &str, options: &SourceOptions) -> Result<(String, Shape)> {
     let listed = format!("models/{name}");
     let is_listed = !Path::new(name).exists() && Path::new(&listed).is_dir();
-    let source = Source::open(if is_listed { &listed } else { name }, revision)?;
+    let source = Source::open(if is_listed { &listed } else { name }, options)?;
     Ok((source.name().into(), source.shape()?))
 }
 

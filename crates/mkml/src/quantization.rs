@@ -4,13 +4,33 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::Result;
-use mkml_flywheel::{Flywheel, MatrixId, Origin, Profile, Writer};
-use mkml_loader::{Checkpoint, Source};
+use mkml_flywheel::{Flywheel, MatrixId, Origin, Profile, Staging, Writer};
+use mkml_loader::{Checkpoint, Pattern, Source, SourceOptions};
+use mkml_quantizer::{CAPACITY, Job};
 
-use crate::backend::{Backend, with_device};
+use crate::backend::{Backend, Quantizes, with_device};
 use crate::output::progress;
 
 pub const DEFAULT_MAX_SHARD_BYTES: u64 = 10_000_000_000;
+
+#[derive(Clone, clap::Args)]
+pub struct SourceArgs {
+    /// A branch, tag or commit of the repo
+    #[arg(long, env = "MKML_REVISION")]
+    revision: Option<String>,
+    /// The repo or folder to merge a LoRA adapter onto [default: the one that it names]
+    #[arg(long, env = "MKML_BASE", value_name = "SOURCE")]
+    base: Option<String>,
+    /// Which file splits words, if the two differ: tokenizer.json or tekken.json [default: tokenizer.json]
+    #[arg(long, env = "MKML_TOKENIZER_PATTERN", value_name = "FILE")]
+    tokenizer_pattern: Option<Pattern>,
+}
+
+impl SourceArgs {
+    pub fn options(&self) -> SourceOptions {
+        SourceOptions { revision: self.revision.clone(), base: self.base.clone(), pattern: self.tokenizer_pattern }
+    }
+}
 
 pub struct Quantization<'a> {
     pub source: &'a Source,
@@ -32,23 +52,39 @@ impl Quantization<'_> {
                 crate::cache::folder()?.join("models").join(format!("{}-{profile}-{recipe}", name.replace('/', "--")))
             }
         };
-        let finished = Flywheel::open(&folder).ok().filter(|flywheel| flywheel.manifest().source.recipe == recipe);
-        if let Some(flywheel) = finished.filter(|_| !self.force) {
-            tracing::info!("{name} is already quantized to {profile}, in {}", folder.display());
+        let finished = || {
+            let flywheel =
+                Flywheel::open(&folder).ok().filter(|found| !self.force && found.manifest().source.recipe == recipe);
+            flywheel.inspect(|_| tracing::info!("{name} is already quantized to {profile}, in {}", folder.display()))
+        };
+        if let Some(flywheel) = finished() {
             return Ok(flywheel);
         }
+        let staging = Staging::claim(&folder, self.force || self.out.is_none())?;
+        // The run that we waited for may have done the work.
+        if let Some(flywheel) = finished() {
+            return Ok(flywheel);
+        }
+        staging.check_room(mkml_quantizer::expected_bytes(&self.source.shape()?, profile))?;
 
         let checkpoint = Checkpoint::open(self.source)?;
         let (shape, start) = (&checkpoint.shape, Instant::now());
         let origin = Origin { name: name.into(), commit: self.source.commit().map(Into::into), recipe };
-        let writer = Writer::create(&folder, self.force || self.out.is_none(), shape.clone(), profile, origin)?;
+        let writer = Writer::new(staging, shape.clone(), profile, origin);
         let mut writer = writer.with_max_shard_bytes(self.max_shard_bytes);
-        checkpoint.companions.iter().try_for_each(|(name, content)| writer.add_file(name, content))?;
+        checkpoint.companions.iter().try_for_each(|(name, content)| writer.add_file(name, content.as_bytes()))?;
 
         tracing::info!("quantizing {name} to {profile}");
         let bar = progress("quantizing", MatrixId::all(shape).count());
-        with_device!(backend, &mkml_quantizer::device_shape(shape), mkml_quantizer::CAPACITY, |device| {
-            mkml_quantizer::quantize(device, &checkpoint, profile, self.calibration, &mut writer, |_| bar.inc(1))?;
+        let finished = &|id| {
+            tracing::debug!("encoded {id} at {:.2?}", start.elapsed());
+            bar.inc(1);
+        };
+        let job =
+            Job { checkpoint: &checkpoint, profile, calibration: self.calibration, writer: &mut writer, finished };
+        with_device!(backend, &job.device_shape(), CAPACITY, |device| {
+            let encoder = device.encoder()?;
+            job.run(device, encoder)?;
         });
         drop(bar);
         writer.finish()?;

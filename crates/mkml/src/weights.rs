@@ -1,7 +1,7 @@
 //! Where a model's matrices come from: a flywheel folder, or a random generator.
 
 use std::sync::mpsc;
-use std::thread;
+use std::{mem, thread};
 
 use anyhow::Result;
 use fastrand::Rng;
@@ -57,8 +57,18 @@ impl Weights {
                 // A send fails only once loading has.
                 let _ = ids.chunks(READ_AHEAD).try_for_each(|ids| sender.send(read(ids)));
             });
-            let mut matrices = matrices.into_iter().flatten();
-            Ok(Decoder::load(device, self.shape(), |_| matrices.next().expect("a matrix for each id"))?)
+            let (mut matrices, mut loaded) = (matrices.into_iter().flatten(), None);
+            let mut moved_on = |next| {
+                if let (Self::Stored(flywheel), Some(id)) = (self, mem::replace(&mut loaded, next)) {
+                    flywheel.release(id);
+                }
+            };
+            let decoder = Decoder::load(device, self.shape(), |id| {
+                moved_on(Some(id));
+                matrices.next().expect("a matrix for each id")
+            });
+            moved_on(None);
+            Ok(decoder?)
         })
     }
 

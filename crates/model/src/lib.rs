@@ -3,6 +3,7 @@
 mod decoder;
 mod device;
 mod draw;
+pub mod encode;
 pub mod random;
 mod scalar;
 pub mod selftest;

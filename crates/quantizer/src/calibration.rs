@@ -1,44 +1,43 @@
-//! Cuts the calibration text into windows, and puts them on the device as one step.
+//! Cuts the calibration text into windows, which make one step.
 
-use mkml_loader::Checkpoint;
-use mkml_model::{BLOCK_TOKENS, BlockId, Buffer, Capacity, Device, Step};
+use mkml_flywheel::Shape;
+use mkml_loader::Tokenizer;
+use mkml_model::{BLOCK_TOKENS, BlockId, Capacity, Step};
 
 use crate::{Error, Result};
 
 /// Role-play, prose, code and several languages.
 pub const TEXT: &str = include_str!("calibration.txt");
 
-const WINDOWS: usize = 8;
-const WINDOW_TOKENS: usize = 512;
 pub(crate) const MIN_TOKENS: usize = 64;
+pub(crate) const WINDOWS: Windows = Windows { count: 8, tokens: 512 };
 
-pub const CAPACITY: Capacity = Capacity { rows: WINDOWS * WINDOW_TOKENS, outputs: 1, context: WINDOW_TOKENS };
+/// What a [`Job`](crate::Job) needs of its device.
+pub const CAPACITY: Capacity = Capacity { rows: WINDOWS.count * WINDOWS.tokens, outputs: 1, context: WINDOWS.tokens };
 
-/// Leaves the windows' embeddings in the residual stream.
-pub(crate) fn begin(device: &mut impl Device, checkpoint: &Checkpoint, text: &str) -> Result<Step> {
-    let Checkpoint { shape, tokenizer, weights, .. } = checkpoint;
-    let known = |token: &u32| (*token as usize) < shape.vocabulary;
-    let tokens: Vec<u32> = tokenizer.encode(text, false)?.into_iter().filter(known).collect();
-    if tokens.len() < MIN_TOKENS {
-        return Err(Error::ShortCalibration(tokens.len()));
+pub struct Windows {
+    pub count: usize,
+    pub tokens: usize,
+}
+
+impl Windows {
+    /// The windows are spread over a longer text.
+    pub fn cut(self, text: &str, tokenizer: &Tokenizer, shape: &Shape) -> Result<Step> {
+        let known = |token: &u32| (*token as usize) < shape.vocabulary;
+        let tokens: Vec<u32> = tokenizer.encode(text, false)?.into_iter().filter(known).collect();
+        if tokens.len() < MIN_TOKENS {
+            return Err(Error::ShortCalibration(tokens.len()));
+        }
+        let (mut step, length) = (Step::default(), self.tokens.min(shape.max_positions));
+        let mut blocks = (0..).map(BlockId);
+        for section in tokens.chunks(length.max(tokens.len().div_ceil(self.count))) {
+            let window: Vec<u32> = tokenizer.bos().filter(known).iter().chain(section).copied().take(length).collect();
+            step.push_prefill(
+                &window,
+                0..window.len(),
+                &Vec::from_iter(blocks.by_ref().take(length.div_ceil(BLOCK_TOKENS))),
+            );
+        }
+        Ok(step)
     }
-
-    // The windows are spread over a longer text.
-    let mut step = Step::default();
-    let window_blocks = WINDOW_TOKENS / BLOCK_TOKENS;
-    let blocks: Vec<_> = (0..(WINDOWS * window_blocks) as u32).map(BlockId).collect();
-    let sections = tokens.chunks(WINDOW_TOKENS.max(tokens.len().div_ceil(WINDOWS)));
-    for (section, table) in sections.zip(blocks.chunks(window_blocks)) {
-        let window: Vec<u32> =
-            tokenizer.bos().filter(known).iter().chain(section).copied().take(WINDOW_TOKENS).collect();
-        step.push_prefill(&window, 0..window.len(), table);
-    }
-
-    let mut residual = vec![0.0; step.rows.len() * shape.hidden];
-    for (row, out) in step.rows.iter().zip(residual.chunks_mut(shape.hidden)) {
-        weights.embedding.read(row.token as usize, out);
-    }
-    device.allocate_kv(blocks.len())?;
-    device.write(Buffer::Residual, &residual)?;
-    Ok(step)
 }

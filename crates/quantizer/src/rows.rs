@@ -1,24 +1,24 @@
 //! A flywheel matrix's rows, gathered from the checkpoint tensors that it fuses.
 
 use mkml_flywheel::layout::TILE_ROWS;
-use mkml_flywheel::{MatrixId, Role};
-use mkml_loader::{Checkpoint, Part, Tensor};
-use rayon::prelude::*;
+use mkml_flywheel::{MatrixId, Role, Shape};
+use mkml_loader::{Part, Tensor, Weights};
+use mkml_model::encode::FloatRows;
 
 use crate::{Error, Result};
 
-pub(crate) struct Rows<'a> {
+/// Dropping it lets the tensors leave memory.
+pub struct Rows<'a> {
     /// Padding included.
-    pub count: usize,
-    pub columns: usize,
+    count: usize,
+    columns: usize,
     tensors: Vec<&'a Tensor>,
     interleaved: bool,
     norm: Option<&'a Tensor>,
 }
 
 impl<'a> Rows<'a> {
-    pub fn new(checkpoint: &'a Checkpoint, id: MatrixId) -> Self {
-        let Checkpoint { shape, weights, .. } = checkpoint;
+    pub fn new(shape: &Shape, weights: &'a Weights, id: MatrixId) -> Self {
         let (tensors, norm) = match id {
             MatrixId::Embedding => (vec![&weights.embedding], None),
             MatrixId::Head | MatrixId::Layer(_, Role::Head) => (vec![&weights.head], Some(&weights.final_norm)),
@@ -39,37 +39,32 @@ impl<'a> Rows<'a> {
         Self { count: shape.rows(role), columns: shape.columns(role), tensors, interleaved: role == Role::GateUp, norm }
     }
 
-    /// The weights of the norm before the matrix, if it has one.
-    pub fn norm(&self) -> Result<Option<Vec<f32>>> {
-        let read = |tensor: &Tensor| {
-            let values = tensor.to_vec();
-            check_finite(&values, tensor, 0).map(|()| values)
-        };
-        self.norm.map(read).transpose()
+    /// The weights of the norm before the matrix, or ones.
+    pub fn norm(&self) -> Result<Vec<f32>> {
+        let Some(tensor) = self.norm else { return Ok(vec![1.0; self.columns]) };
+        let values = tensor.to_vec();
+        check_finite(&values, tensor, 0).map(|()| values)
     }
 
-    /// Padding reads as zeros.
-    pub fn read(&self, row: usize, out: &mut [f32]) {
-        match self.locate(row) {
-            Some((tensor, row)) => tensor.read(row, out),
-            None => out.fill(0.0),
-        }
-    }
-
-    /// Also checks that every weight is finite.
-    pub fn column_rms(&self) -> Result<Vec<f32>> {
-        const RUN: usize = 128;
-        let squares = |run: usize| {
-            let (mut sums, mut values) = (vec![0.0; self.columns], vec![0.0; self.columns]);
-            for (tensor, row) in (run * RUN..self.count.min((run + 1) * RUN)).filter_map(|row| self.locate(row)) {
-                tensor.read(row, &mut values);
-                check_finite(&values, tensor, row)?;
-                sums.iter_mut().zip(&values).for_each(|(sum, &value)| *sum += f64::from(value).powi(2));
+    /// Explains why the weights' squares do not add up to a finite number.
+    pub(crate) fn blame(&self) -> Error {
+        let mut values = vec![0.0; self.columns];
+        let mut largest = (0.0, 0, self.tensors[0]);
+        for (tensor, row) in (0..self.count).filter_map(|row| self.locate(row)) {
+            tensor.read(row, &mut values);
+            if let Err(error) = check_finite(&values, tensor, row) {
+                return error;
             }
-            Ok(sums)
-        };
-        let runs = (0..self.count.div_ceil(RUN)).into_par_iter().map(squares).collect::<Result<Vec<_>>>()?;
-        Ok(crate::transform::root_mean(&runs, self.count))
+            let magnitude = values.iter().fold(0.0, |most: f32, value| most.max(value.abs()));
+            largest = if magnitude > largest.0 { (magnitude, row, tensor) } else { largest };
+        }
+        Error::Huge { tensor: largest.2.name().into(), row: largest.1, magnitude: largest.0 }
+    }
+
+    /// Reads the tensors in from disk.
+    pub(crate) fn fetched(self) -> Self {
+        self.tensors.iter().for_each(|tensor| tensor.fetch());
+        self
     }
 
     fn locate(&self, mut row: usize) -> Option<(&'a Tensor, usize)> {
@@ -84,6 +79,34 @@ impl<'a> Rows<'a> {
             }
         }
         None
+    }
+}
+
+impl Drop for Rows<'_> {
+    fn drop(&mut self) {
+        self.tensors.iter().for_each(|tensor| tensor.release());
+    }
+}
+
+impl FloatRows for Rows<'_> {
+    fn rows(&self) -> usize {
+        self.count
+    }
+
+    fn columns(&self) -> usize {
+        self.columns
+    }
+
+    /// Padding reads as zeros.
+    fn read(&self, row: usize, out: &mut [f32]) {
+        match self.locate(row) {
+            Some((tensor, row)) => tensor.read(row, out),
+            None => out.fill(0.0),
+        }
+    }
+
+    fn is_bf16(&self) -> bool {
+        self.tensors.iter().all(|tensor| tensor.is_bf16())
     }
 }
 

@@ -218,6 +218,7 @@ fn conversion(form: &[&str]) -> Function {
             lanewise!(|high: f32, low: f32| f16::from_f32(high).into_lane() << 16 | f16::from_f32(low).into_lane())
         }
         ["rni", "f32", "f32"] => lanewise!(|a: f32| a.round_ties_even()),
+        ["rmi", "f32", "f32"] => lanewise!(|a: f32| a.floor()),
         ["rn", "f32", from] => with_integer!(from, T => lanewise!(|a: T| a as f32)),
         ["rni", to, "f32"] => with_integer!(to, T => lanewise!(|a: f32| a.round_ties_even() as T)),
         ["rzi", to, "f32"] => with_integer!(to, T => lanewise!(|a: f32| a as T)),

@@ -2,7 +2,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use mkml_loader::{Checkpoint, Source};
+use mkml_loader::{Checkpoint, Source, SourceOptions};
 
 use crate::model::{MODEL_HELP, ModelArgs};
 use crate::output::{Format, progress};
@@ -31,8 +31,11 @@ pub fn run(args: Args) -> Result<()> {
     let model = args.options.open(&args.model)?;
     let manifest = model.flywheel()?.manifest();
     // A repo may have moved on since the model was made from it.
-    let commit = manifest.source.commit.as_deref().filter(|_| manifest.source.name == args.reference);
-    let reference = Checkpoint::open(&Source::open(&args.reference, commit)?)?;
+    let revision = manifest.source.commit.clone().filter(|_| manifest.source.name == args.reference);
+    let reference = Checkpoint::open(&Source::open(
+        &args.reference,
+        &SourceOptions { revision, ..args.options.source.options() },
+    )?)?;
     let sizes = [&manifest.shape, &reference.shape].map(|shape| shape.vocabulary);
     ensure!(
         sizes[0] == sizes[1],

@@ -43,7 +43,7 @@ impl Summary {
     pub fn verified(flywheel: &Flywheel) -> Result<Self> {
         let manifest = flywheel.manifest();
         let matrices: Vec<_> = MatrixId::all(&manifest.shape).collect();
-        matrices.into_par_iter().try_for_each(|id| flywheel.matrix(id).map(drop))?;
+        matrices.into_par_iter().try_for_each(|id| flywheel.matrix(id).map(|_| flywheel.release(id)))?;
         let (parameters, size_bytes) = (manifest.shape.parameters(), flywheel.size_bytes());
         Ok(Self {
             folder: flywheel.folder().display().to_string(),

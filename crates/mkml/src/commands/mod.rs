@@ -11,8 +11,7 @@ fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()
 }
 
+/// Gives the same text whichever system saved the file.
 fn read_text(path: &std::path::Path) -> anyhow::Result<String> {
-    let text = std::fs::read_to_string(path)
-        .map_err(|e| anyhow::anyhow!("cannot read {} as UTF-8 text: {e}", path.display()))?;
-    Ok(text.strip_prefix('\u{feff}').unwrap_or(&text).into())
+    Ok(mkml_loader::read_text(path)?.replace("\r\n", "\n"))
 }

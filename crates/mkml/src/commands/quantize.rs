@@ -8,7 +8,7 @@ use mkml_loader::Source;
 use super::inspect::Summary;
 use crate::backend::BackendArgs;
 use crate::output::Format;
-use crate::quantization::{DEFAULT_MAX_SHARD_BYTES, Quantization};
+use crate::quantization::{DEFAULT_MAX_SHARD_BYTES, Quantization, SourceArgs};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,9 +20,8 @@ pub struct Args {
     /// The folder to write [default: one in the cache, where the other commands find it by SOURCE]
     #[arg(long)]
     out: Option<PathBuf>,
-    /// A branch, tag or commit of the repo
-    #[arg(long)]
-    revision: Option<String>,
+    #[command(flatten)]
+    options: SourceArgs,
     /// Calibrate on this text in place of the built-in one
     #[arg(long, value_name = "FILE")]
     calibration: Option<PathBuf>,
@@ -41,7 +40,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let calibration = args.calibration.as_deref().map(super::read_text).transpose()?;
     let quantization = Quantization {
-        source: &Source::open(&args.source, args.revision.as_deref())?,
+        source: &Source::open(&args.source, &args.options.options())?,
         profile: args.profile,
         calibration: calibration.as_deref().unwrap_or(mkml_quantizer::TEXT),
         out: args.out.as_deref(),

@@ -76,7 +76,7 @@ pub fn run(args: Args) -> Result<()> {
     }
     let failed = report.failed();
     if let Some(gpu) = gpu_to_time.filter(|_| failed == 0) {
-        let shape = args.shape.map(|name| crate::model::shape_of(&name, None)).transpose()?;
+        let shape = args.shape.map(|name| crate::model::shape_of(&name, &Default::default())).transpose()?;
         report.speed = Some(Speed::measure(gpu, &shape.map_or_else(Shape::mistral_small, |(_, shape)| shape))?);
     }
     args.format.print(&report, &report)?;

@@ -60,10 +60,7 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn shutdown_signal() -> Result<impl Future<Output = ()>> {
-    #[cfg(unix)]
     let mut terminate = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
-    #[cfg(windows)]
-    let mut terminate = tokio::signal::windows::ctrl_close()?;
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}

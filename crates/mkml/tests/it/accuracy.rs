@@ -38,7 +38,8 @@ fn ours(fixture: &Fixture, profile: &str, tokens: &[u32]) -> Vec<f32> {
 }
 
 fn reference(fixture: &Fixture, tokens: &[u32]) -> Vec<f32> {
-    let checkpoint = Checkpoint::open(&Source::open(fixture.source().to_str().unwrap(), None).unwrap()).unwrap();
+    let checkpoint =
+        Checkpoint::open(&Source::open(fixture.source().to_str().unwrap(), &Default::default()).unwrap()).unwrap();
     Reference::run(&checkpoint, &[tokens], || {}).unwrap().logits(0, PROMPT - 1..tokens.len()).unwrap().concat()
 }
 

@@ -51,7 +51,7 @@ fn every_kernel_and_tiling_matches_the_scalar_reference_on_each_card() {
 #[ignore = "needs the simulator and NVRTC; scripts/test runs it"]
 fn nvrtc_13_alone_is_enough() {
     let selftest = on_gpu("selftest").arg("--quick").env("LD_LIBRARY_PATH", "").env("GPUSIM_NVRTC", "13");
-    assert_selftest_passes(selftest.through(format!("{ROOT}/scripts/with-gpusim")), "NVRTC 13");
+    assert_selftest_passes(selftest.through([&format!("{ROOT}/scripts/with-gpusim")]), "NVRTC 13");
 }
 
 #[tokio::test]
@@ -59,15 +59,15 @@ fn nvrtc_13_alone_is_enough() {
 async fn concurrent_requests_run_as_graphs_and_give_the_bits_that_they_give_alone() {
     let fixture = Fixture::edited(json!({ "sliding_window": 100 }), |_, _| {});
     let (model, counters) = (fixture.quantized("q4"), fixture.path("counters"));
-    let alone = on_gpu("serve").arg(&model).listening().complete(probe()).await["choices"].clone();
+    let server = on_gpu("serve").arg(&model).env("GPUSIM_COUNTERS", &counters).listening();
+    let alone = server.complete(probe()).await["choices"].clone();
+    let replays: BTreeSet<_> = launches(&counters).iter().filter_map(|launch| launch["replay"].as_u64()).collect();
+    assert_eq!(replays.len(), 39, "one graph launch for each token after the first");
 
     let tuned = on_gpu("serve").arg(&model).args(["--max-num-batched-tokens", "33"]).env("MKML_NO_AUTOTUNE", "0");
-    let server =
-        tuned.env("GPUSIM_DEVICE", "l40s").env("GPUSIM_SEED", "1").env("GPUSIM_COUNTERS", &counters).listening();
+    let server = tuned.env("GPUSIM_DEVICE", "l40s").env("GPUSIM_SEED", "1").listening();
     assert!(server.log.contains("checked the kernels") && server.log.contains("chose the tilings"), "{}", server.log);
     assert_eq!(under_load(&server).await, alone);
-    let replays: BTreeSet<_> = launches(&counters).iter().filter_map(|launch| launch["replay"].as_u64()).collect();
-    assert!(replays.len() >= 30, "{replays:?}");
 }
 
 #[tokio::test]
@@ -95,6 +95,45 @@ async fn a_trained_model_agrees_with_the_cpu_in_both_profiles() {
         let mean = gaps.iter().sum::<f64>() / gaps.len() as f64;
         assert!(gaps.len() == 48 && mean < 0.05 && gaps.iter().all(|&gap| gap < 0.25), "{profile}: {mean} of {gaps:?}");
     }
+}
+
+#[test]
+#[ignore = "needs the simulator and NVRTC; scripts/test runs it"]
+fn quantizing_on_the_gpu_is_as_accurate_as_on_the_cpu_and_either_serves_the_other() {
+    // The MLP is wider than one span of feedback, and ends within the second.
+    let fixture = Fixture::edited(json!({ "intermediate_size": 576 }), |_, _| {});
+    let (text, counters) = (fixture.path("text.txt"), fixture.path("counters"));
+    fs::write(&text, &mkml_quantizer::TEXT[..1100]).unwrap();
+    for profile in ["q4", "s0"] {
+        let by_cpu = fixture.quantized(profile);
+        let [by_gpu, again] = ["1", "2"].map(|seed| {
+            let out = fixture.path(&format!("{profile}-{seed}"));
+            let quantize = on_gpu("quantize").arg(fixture.source()).args(["--profile", profile, "--out"]).arg(&out);
+            quantize
+                .arg("--calibration")
+                .arg(fixture.path("calibration.txt"))
+                .env("GPUSIM_SEED", seed)
+                .env("GPUSIM_COUNTERS", &counters)
+                .succeeds();
+            out
+        });
+        assert_eq!(fs::read(by_gpu.join("flywheel.json")).unwrap(), fs::read(again.join("flywheel.json")).unwrap());
+        let [expected, ours, theirs] = [(mkml("eval"), &by_cpu), (mkml("eval"), &by_gpu), (on_gpu("eval"), &by_cpu)]
+            .map(|(eval, model)| {
+                eval.arg(model)
+                    .args(["--windows", "2", "--reference"])
+                    .arg(fixture.source())
+                    .arg("--text")
+                    .arg(&text)
+                    .json()["kld"]
+                    .as_f64()
+                    .unwrap()
+            });
+        println!("{profile}: {expected} on the CPU, {ours} quantized on the GPU, {theirs} served on the GPU");
+        assert!(ours < 1.1 * expected && theirs < 1.1 * expected);
+    }
+    let kernels: BTreeSet<_> = launches(&counters).iter().map(|launch| launch["kernel"].to_string()).collect();
+    assert!(["transform", "hessian", "factor", "round_rows"].iter().all(|name| kernels.contains(&format!("{name:?}"))));
 }
 
 #[tokio::test]
@@ -151,8 +190,10 @@ fn tilings_are_timed_at_the_first_start_and_a_damaged_cache_is_made_again() {
 #[ignore = "needs the simulator and NVRTC; scripts/test runs it"]
 fn the_gpu_report_can_be_rehearsed_on_a_tiny_shape() {
     let out = tempfile::tempdir().unwrap();
+    let (shape, calibration) = (format!("{ROOT}/models/tiny"), format!("{ROOT}/models/tiny/config.json"));
     let settings = [
-        ("SHAPE", &*format!("{ROOT}/models/tiny")),
+        ("SHAPE", &*shape),
+        ("CALIBRATION", &calibration),
         ("BATCH_SIZES", "1"),
         ("MINUTES", "60"),
         ("MKML_NO_AUTOTUNE", "1"),
@@ -163,5 +204,6 @@ fn the_gpu_report_can_be_rehearsed_on_a_tiny_shape() {
     assert!(output.status.success() && report.starts_with("# mkml on NVIDIA A100 (simulated)"), "{report}");
     let row = report.lines().find(|line| line.starts_with("| s0, 1,024")).unwrap();
     assert!(row.split('|').skip(2).take(2).all(|cell| cell.trim().parse::<f64>().is_ok()), "{row}");
+    assert!(report.contains("## quantize-s0: passed") && report.contains("encoded layers.3.down"), "{report}");
     assert!(report.contains("multiply gate_up q4") && report.contains("% of bandwidth"), "{report}");
 }

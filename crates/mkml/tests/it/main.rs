@@ -2,11 +2,13 @@
 
 mod accuracy;
 mod checkpoint;
+mod checkpoints;
 mod cli;
 mod cuda;
 mod determinism;
 mod http;
 mod hub;
+mod interruption;
 mod process;
 mod real_model;
 mod sampling;

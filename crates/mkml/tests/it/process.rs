@@ -35,11 +35,15 @@ impl Invocation {
     }
 
     /// Hands the whole command to another program.
-    pub fn through(self, wrapper: impl AsRef<OsStr>) -> Self {
-        let mut command = Command::new(wrapper);
-        command.arg(self.0.get_program()).args(self.0.get_args());
+    pub fn through<const N: usize>(self, wrapper: [&str; N]) -> Self {
+        let mut command = Command::new(wrapper[0]);
+        command.args(&wrapper[1..]).arg(self.0.get_program()).args(self.0.get_args());
         command.envs(self.0.get_envs().filter_map(|(name, value)| Some((name, value?))));
         Self(command)
+    }
+
+    pub fn spawn(mut self) -> Child {
+        self.0.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
     }
 
     /// Returns stdout and stderr.

@@ -1,0 +1,112 @@
+//! One tensor, memory-mapped and read a row at a time.
+
+use std::array;
+use std::ops::Range;
+use std::sync::{Arc, LazyLock};
+
+use float8::{F8E4M3, F8E5M2};
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use memmap2::{Advice, Mmap, UncheckedAdvice};
+use safetensors::Dtype;
+
+use super::fp8::Scales;
+use super::lora::Update;
+
+static E4M3: LazyLock<[f32; 256]> = LazyLock::new(|| array::from_fn(|bits| F8E4M3::from_bits(bits as u8).to_f32()));
+static E5M2: LazyLock<[f32; 256]> = LazyLock::new(|| array::from_fn(|bits| F8E5M2::from_bits(bits as u8).to_f32()));
+
+/// A matrix, or a vector, which counts as one row.
+#[derive(Clone)]
+pub struct Tensor {
+    name: String,
+    dtype: Dtype,
+    dims: Vec<usize>,
+    map: Arc<Mmap>,
+    bytes: Range<usize>,
+    pub(super) scales: Option<Arc<Scales>>,
+    pub(super) update: Option<Arc<Update>>,
+}
+
+impl Tensor {
+    pub(super) fn new(name: String, dtype: Dtype, dims: Vec<usize>, map: &Arc<Mmap>, bytes: Range<usize>) -> Self {
+        Self { name, dtype, dims, map: map.clone(), bytes, scales: None, update: None }
+    }
+
+    /// As its file spells it.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn dims(&self) -> &[usize] {
+        &self.dims
+    }
+
+    pub fn is_bf16(&self) -> bool {
+        self.dtype == Dtype::BF16 && self.scales.is_none() && self.update.is_none()
+    }
+
+    /// A pickle gives both names of a tied tensor.
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.map, &other.map)
+            && self.bytes == other.bytes
+            && self.update.is_none()
+            && other.update.is_none()
+    }
+
+    pub(super) fn is_fp8(&self) -> bool {
+        matches!(self.dtype, Dtype::F8_E4M3 | Dtype::F8_E5M2)
+    }
+
+    pub(super) fn check_readable(&self) -> Result<(), String> {
+        let is_float = self.is_fp8() || matches!(self.dtype, Dtype::BF16 | Dtype::F16 | Dtype::F32);
+        let (name, dtype) = (&self.name, self.dtype);
+        let refusal = || {
+            format!(
+                "tensor {name} is {dtype}, and must be F32, F16, BF16 or fp8. Start from the unquantized checkpoint"
+            )
+        };
+        is_float.then_some(()).ok_or_else(refusal)
+    }
+
+    pub fn read(&self, row: usize, out: &mut [f32]) {
+        fn convert<const N: usize>(bytes: &[u8], out: &mut [f32], decode: impl Fn([u8; N]) -> f32) {
+            out.iter_mut().zip(bytes.as_chunks().0).for_each(|(out, &stored)| *out = decode(stored));
+        }
+        let row_bytes = out.len() * self.dtype.bitsize() / 8;
+        let bytes = &self.map[self.bytes.clone()][row * row_bytes..][..row_bytes];
+        match (self.dtype, bytemuck::try_cast_slice::<_, f16>(bytes)) {
+            (Dtype::BF16, _) => convert(bytes, out, |b| f32::from_bits(u32::from(u16::from_le_bytes(b)) << 16)),
+            (Dtype::F16, Ok(aligned)) => aligned.convert_to_f32_slice(out),
+            (Dtype::F16, Err(_)) => convert(bytes, out, |b| f16::from_le_bytes(b).to_f32()),
+            (Dtype::F8_E4M3 | Dtype::F8_E5M2, _) => {
+                let values = if self.dtype == Dtype::F8_E4M3 { &*E4M3 } else { &*E5M2 };
+                convert(bytes, out, |[bits]| values[usize::from(bits)]);
+            }
+            _ => convert(bytes, out, f32::from_le_bytes),
+        }
+        self.scales.iter().for_each(|scales| scales.apply(row, out));
+        self.update.iter().for_each(|update| update.apply(row, out));
+    }
+
+    pub fn to_vec(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.dims.iter().product()];
+        let columns = self.dims.last().map_or(1, |&columns| columns.max(1));
+        values.chunks_mut(columns).enumerate().for_each(|(row, out)| self.read(row, out));
+        values
+    }
+
+    /// Reads it in from disk ahead of its use.
+    pub fn fetch(&self) {
+        let _ = self.map.advise_range(Advice::WillNeed, self.bytes.start, self.bytes.len());
+        std::hint::black_box(self.map[self.bytes.clone()].iter().step_by(4096).fold(0, |seen, byte| seen | byte));
+    }
+
+    /// Stops holding it in memory. It can still be read.
+    pub fn release(&self) {
+        // SAFETY: the map is a read-only view of a file, so dropped pages come back the same.
+        let _ =
+            unsafe { self.map.unchecked_advise_range(UncheckedAdvice::DontNeed, self.bytes.start, self.bytes.len()) };
+        self.update.iter().for_each(|update| update.release());
+    }
+}

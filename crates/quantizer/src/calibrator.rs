@@ -1,0 +1,77 @@
+//! Takes the calibration tokens through a model as it is being quantized.
+//!
+//! Each matrix is encoded from the input that reaches it, and then run to give the next one's input. So every weight
+//! is encoded once, and memory does not grow with the layers.
+
+use mkml_flywheel::{Matrix, MatrixId, Role, Shape};
+use mkml_model::encode::{Encoder, Feedback, FloatRows};
+use mkml_model::{Buffer, Device, Row, Step};
+
+use crate::transform::Transform;
+use crate::{Error, Result};
+
+/// Most heads park their attention on a sequence's first token, so an error there reaches every later one.
+const FIRST_TOKEN_WEIGHT: f32 = 8.0;
+
+pub struct Calibrator<D> {
+    device: D,
+    encoder: Box<dyn Encoder<D>>,
+    step: Step,
+    token_weights: Vec<f32>,
+}
+
+impl<D: Device> Calibrator<D> {
+    /// Replaces the device's KV pool, of which all layers take turns in the first.
+    pub fn new(
+        mut device: D,
+        encoder: Box<dyn Encoder<D>>,
+        shape: &Shape,
+        step: Step,
+        embed: impl Fn(&Row, &mut [f32]),
+    ) -> Result<Self> {
+        let mut residual = vec![0.0; step.rows.len() * shape.hidden];
+        step.rows.iter().zip(residual.chunks_mut(shape.hidden)).for_each(|(row, out)| embed(row, out));
+        device.allocate_kv(step.blocks.len())?;
+        device.write(Buffer::Residual, &residual)?;
+        let token_weights =
+            step.rows.iter().map(|row| if row.position == 0 { FIRST_TOKEN_WEIGHT } else { 1.0 }).collect();
+        Ok(Self { device, encoder, step, token_weights })
+    }
+
+    /// `norm` has the weights of the norm before the matrix, or ones. The result can also serve as a table.
+    pub fn encode(
+        &mut self,
+        id: MatrixId,
+        weights: &dyn FloatRows,
+        norm: &[f32],
+        four_bit_rows: usize,
+    ) -> Result<Matrix<'static>> {
+        let finite = |sums: Vec<f32>, error| if sums.iter().all(|sum| sum.is_finite()) { Ok(sums) } else { Err(error) };
+        let weight_squares = finite(self.encoder.take_weights(&mut self.device, weights)?, Error::UnfitWeights(id))?;
+        let transform = if id == MatrixId::Embedding {
+            Transform::rotation(norm.len())
+        } else {
+            let input_squares = self.encoder.take_inputs(&mut self.device, id.role(), self.step.rows.len())?;
+            Transform::fit(&finite(input_squares, Error::Overflow(id))?, &weight_squares, norm)
+        };
+        let feedback = Feedback { input_gains: &transform.input_gains, token_weights: &self.token_weights };
+        let feedback = Some(feedback).filter(|_| id != MatrixId::Embedding);
+        let matrix =
+            self.encoder.encode(&mut self.device, weights, &transform.weight_gains, feedback, four_bit_rows)?;
+        Ok(Matrix { gains: transform.input_gains.into(), lookup_gains: transform.smoothing.into(), ..matrix })
+    }
+
+    /// Loads a layer's matrix, and takes the tokens through it.
+    pub fn advance(&mut self, role: Role, matrix: &Matrix) -> Result<D::Matrix> {
+        let loaded = self.device.load(matrix)?;
+        self.device.execute(&self.step, false, |device| {
+            device.linear(role, &loaded)?;
+            if role == Role::Qkv { device.attend(&self.step, 0) } else { Ok(()) }
+        })?;
+        Ok(loaded)
+    }
+
+    pub fn into_device(self) -> D {
+        self.device
+    }
+}

@@ -1,0 +1,98 @@
+//! How a rounding error in one column is made up for in the next ones.
+//!
+//! A span's Hessian is factored as (I + U) D (I + U)ᵀ, with U strictly upper triangular. Column j then aims at
+//! its weight plus Σ errorᵢ Uᵢⱼ, and the output's squared error is Σ Dⱼ (what column j misses its aim by)².
+
+use mkml_model::encode::{DAMPING, FEEDBACK_COLUMNS};
+use rayon::prelude::*;
+
+use super::vectorized;
+
+/// The Hessian is symmetric, so it is computed in bands that stop at the diagonal.
+const BAND: usize = 128;
+
+pub(super) struct Feedback {
+    columns: usize,
+    /// Row j holds column j of U, then Dⱼ on the diagonal.
+    factors: Vec<f32>,
+}
+
+impl Feedback {
+    /// `inputs` has a row of `columns` for each token.
+    pub fn of_spans(inputs: &[f32], columns: usize) -> Vec<Self> {
+        let of_span = |first: usize| {
+            let (size, tokens) = (FEEDBACK_COLUMNS.min(columns - first), inputs.len() / columns);
+            let mut factors = vec![0.0; size * size];
+            factors.par_chunks_mut(BAND * size).enumerate().for_each(|(band, out)| {
+                let (start, rows) = (band * BAND, out.len() / size);
+                let (left, right) =
+                    (View(&inputs[first + start..], [1, columns]), View(&inputs[first..], [columns, 1]));
+                add_product(out, [size, 1], [rows, start + rows, tokens], left, right);
+            });
+            vectorized(
+                #[inline(always)]
+                || factor(&mut factors, size),
+            );
+            Self { columns: size, factors }
+        };
+        (0..columns).into_par_iter().step_by(FEEDBACK_COLUMNS).map(of_span).collect()
+    }
+
+    /// What column `to` takes of each earlier column's error.
+    #[inline(always)]
+    pub fn shares(&self, to: usize) -> &[f32] {
+        &self.factors[to * self.columns..][..to]
+    }
+
+    /// U from column `first` on.
+    pub fn shares_from(&self, first: usize) -> View<'_> {
+        View(&self.factors[first * self.columns..], [1, self.columns])
+    }
+
+    #[inline(always)]
+    pub fn importance(&self, column: usize) -> f32 {
+        self.factors[column * (self.columns + 1)]
+    }
+}
+
+/// Factors a lower triangle in place, from its last row up.
+#[inline(always)]
+fn factor(matrix: &mut [f32], size: usize) {
+    let mean = matrix.iter().step_by(size + 1).sum::<f32>() / size as f32;
+    // A span that calibration left silent gets the identity, and so no feedback.
+    let damping = if mean.is_normal() { DAMPING * mean } else { 1.0 };
+    for row in (0..size).rev() {
+        let (own, done) = matrix[row * size..].split_at_mut(size);
+        let own = &mut own[..=row];
+        own[row] += damping;
+        for (index, later) in (row + 1..).zip(done.chunks_exact(size)) {
+            let weight = later[row] * later[index];
+            own.iter_mut().zip(later).for_each(|(own, later)| *own = later.mul_add(-weight, *own));
+        }
+        let inverse = own[row].recip();
+        own[..row].iter_mut().for_each(|share| *share *= inverse);
+    }
+}
+
+/// A matrix, with the strides of its rows and columns.
+#[derive(Clone, Copy)]
+pub(super) struct View<'a>(pub &'a [f32], pub [usize; 2]);
+
+/// Adds `left × right` to `out`, on this thread. The sizes are the rows, columns and depth.
+pub(super) fn add_product(out: &mut [f32], strides: [usize; 2], [m, n, k]: [usize; 3], left: View, right: View) {
+    if k == 0 {
+        return;
+    }
+    let operands = [(out.len(), strides, [m, n]), (left.0.len(), left.1, [m, k]), (right.0.len(), right.1, [k, n])];
+    let [o, l, r] = operands.map(|(len, strides, sizes)| {
+        assert!((sizes[0] - 1) * strides[0] + (sizes[1] - 1) * strides[1] < len);
+        strides.map(|stride| stride as isize)
+    });
+    let (out, left, right, alone) = (out.as_mut_ptr(), left.0.as_ptr(), right.0.as_ptr(), gemm::Parallelism::None);
+    // SAFETY: each operand's last element is within its slice, and `out` is borrowed mutably.
+    unsafe {
+        gemm::gemm(
+            m, n, k, out, o[1], o[0], true, left, l[1], l[0], right, r[1], r[0], 1.0, 1.0, false, false, false, alone,
+        )
+    }
+}
