@@ -1,4 +1,4 @@
-// W4A8 and W8A8 matrix products on int8 tensor cores, with the residual add or the SiLU gate fused in.
+// W4A8 and W8A8 matrix products on int8 tensor cores, with the residual add or the activation fused in.
 //
 // Weights are the mma's A operand and tokens its B, so eight candidates fill an instruction with no padding.
 // Nothing is rescaled inside the K loop. The sums are exact, and so the same under every tiling and split.
@@ -12,11 +12,12 @@ constexpr int ROWS = 16 * TILES;
 constexpr int TOKENS = 8 * TOKEN_WARPS * WARP_GROUPS;
 constexpr int STEP_COLUMNS = 64;
 
-enum Sink : u32 { STORE, ADD, GATE };
+enum Sink : u32 { STORE, ADD, GATE, GELU };
 
 struct Product {
   const u8 *nibbles, *headers, *bytes;
-  const float* row_scales;
+  // Biases may be null.
+  const float *row_scales, *biases;
   const u8* activations;
   const TokenSummary* summaries;
   float* out;
@@ -201,7 +202,9 @@ INLINE bool combine(const Product& p, u32 slot, Sums& sums) {
   return true;
 }
 
-INLINE float gated(float gate, float up) { return __fdividef(gate, 1.0f + fast_exp2(-LOG2_E * gate)) * up; }
+INLINE float times_sigmoid(float value, float of) { return __fdividef(value, 1.0f + fast_exp2(-LOG2_E * of)); }
+INLINE float gated(float gate, float up) { return times_sigmoid(gate, gate) * up; }
+INLINE float gelu(float x) { return times_sigmoid(x, x * fmaf(x * x, 0.071354816f, 1.5957692f)); }
 
 // Removes the weights' bias of 128, applies both scales, and puts the results where they belong.
 INLINE void deliver(const Product& p, const Patch& patch, const Sums& sums) {
@@ -209,8 +212,11 @@ INLINE void deliver(const Product& p, const Patch& patch, const Sums& sums) {
   const u32 first_row = patch.first_row + 16 * warp_tile();
   // Row ranges are multiples of 64, and so of a warp's rows.
   if (first_row >= patch.end_row) return;
-  float2 row_scales[WARP_TILES];
-  UNROLL for (int tile = 0; tile < WARP_TILES; tile++) row_scales[tile] = __ldg((const float2*)(p.row_scales + first_row + 16 * tile) + g);
+  float2 row_scales[WARP_TILES], biases[WARP_TILES] = {};
+  UNROLL for (int tile = 0; tile < WARP_TILES; tile++) {
+    row_scales[tile] = __ldg((const float2*)(p.row_scales + first_row + 16 * tile) + g);
+    if (p.biases) biases[tile] = __ldg((const float2*)(p.biases + first_row + 16 * tile) + g);
+  }
 
   UNROLL for (int i = 0; i < 2 * WARP_GROUPS; i++) {
     const u32 token = patch.first_token + warp_token() + i / 2 * 8 + 2 * t + i % 2;
@@ -219,8 +225,8 @@ INLINE void deliver(const Product& p, const Patch& patch, const Sums& sums) {
     float2 values[WARP_TILES];
     UNROLL for (int tile = 0; tile < WARP_TILES; tile++) {
       const int* sum = sums[tile][i / 2].x + i % 2;
-      values[tile].x = float(sum[0] - 128 * summary.sum) * (row_scales[tile].x * summary.scale);
-      values[tile].y = float(sum[2] - 128 * summary.sum) * (row_scales[tile].y * summary.scale);
+      values[tile].x = float(sum[0] - 128 * summary.sum) * (row_scales[tile].x * summary.scale) + biases[tile].x;
+      values[tile].y = float(sum[2] - 128 * summary.sum) * (row_scales[tile].y * summary.scale) + biases[tile].y;
     }
     const u64 at = u64(token) * p.rows + first_row;
     if (p.sink == GATE) {
@@ -236,6 +242,8 @@ INLINE void deliver(const Product& p, const Patch& patch, const Sums& sums) {
         const float2 before = out[8 * tile];
         values[tile].x += before.x, values[tile].y += before.y;
       }
+    } else if (p.sink == GELU) {
+      UNROLL for (int tile = 0; tile < WARP_TILES; tile++) values[tile] = make_float2(gelu(values[tile].x), gelu(values[tile].y));
     }
     UNROLL for (int tile = 0; tile < WARP_TILES; tile++) out[8 * tile] = values[tile];
   }

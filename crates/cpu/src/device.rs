@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 use mkml_flywheel::{Matrix, Role, Shape};
-use mkml_model::{Buffer, Capacity, Device, Result, Sample, Step};
+use mkml_model::{Buffer, Capacity, Device, Result, Sample, Sink, Step};
 
 use crate::attention::Attention;
 use crate::memory::{Disjoint, Pages};
@@ -90,7 +90,12 @@ impl Device for Cpu {
                 matrix,
                 role.is_normed().then_some(self.shape.norm_epsilon),
             );
-            self.multiplier.multiply(&mut self.pool, matrix, to, &mut self.buffers[to as usize]);
+            self.multiplier.multiply(
+                &mut self.pool,
+                matrix,
+                Sink::of(role, &self.shape),
+                &mut self.buffers[to as usize],
+            );
         }
         Ok(())
     }

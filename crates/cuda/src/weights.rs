@@ -16,6 +16,8 @@ pub struct Weights {
     pub(crate) gains: Address,
     pub(crate) lookup_gains: Address,
     pub(crate) scales: Address,
+    /// Null if there are none.
+    pub(crate) biases: Address,
     pub(crate) nibbles: Address,
     pub(crate) headers: Address,
     pub(crate) bytes: Address,
@@ -25,15 +27,35 @@ pub struct Weights {
 
 impl Weights {
     pub(crate) fn upload(matrix: &Matrix, stream: &Stream, uploader: &mut Uploader) -> Result<Self> {
-        let Matrix { gains, lookup_gains, scales, nibbles, headers, bytes } = matrix;
-        let parts: [&[u8]; 6] =
-            [cast_slice(gains), cast_slice(lookup_gains), cast_slice(scales), nibbles, headers, bytes];
+        let Matrix { gains, lookup_gains, scales, biases, nibbles, headers, bytes } = matrix;
+        let parts: [&[u8]; 7] = [
+            cast_slice(gains),
+            cast_slice(lookup_gains),
+            cast_slice(scales),
+            cast_slice(biases),
+            nibbles,
+            headers,
+            bytes,
+        ];
         let sizes = parts.map(|part| part.len().next_multiple_of(ALIGNMENT));
         let memory = Memory::new(stream.context, sizes.iter().sum())?;
         let places = std::array::from_fn(|index| memory.address + sizes[..index].iter().sum::<usize>() as Address);
         places.into_iter().zip(parts).try_for_each(|(to, part)| uploader.upload(stream, to, part))?;
-        let [gains, lookup_gains, scales, nibbles, headers, bytes] = places;
+        let [gains, lookup_gains, scales, biases, nibbles, headers, bytes] = places;
+        let biases = if matrix.biases.is_empty() { 0 } else { biases };
         let (rows, four_bit_rows, columns) = (matrix.rows(), matrix.four_bit_rows(), matrix.columns());
-        Ok(Self { rows, four_bit_rows, columns, gains, lookup_gains, scales, nibbles, headers, bytes, _memory: memory })
+        Ok(Self {
+            rows,
+            four_bit_rows,
+            columns,
+            gains,
+            lookup_gains,
+            scales,
+            biases,
+            nibbles,
+            headers,
+            bytes,
+            _memory: memory,
+        })
     }
 }

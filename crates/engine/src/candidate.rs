@@ -1,9 +1,11 @@
 //! One of a request's replies, as it grows.
 
+use std::time::Duration;
+
 use mkml_model::{BlockId, Edit, Sample};
 
 use crate::text::Text;
-use crate::{Finish, Reply, Request, Scores, Vocabulary};
+use crate::{Finish, Growth, Reply, Request, Scores, Vocabulary};
 
 pub(crate) struct Candidate {
     pub tail: Vec<BlockId>,
@@ -11,6 +13,7 @@ pub(crate) struct Candidate {
     /// Its penalties so far.
     pub edits: Vec<Edit>,
     pub finish: Option<Finish>,
+    pub time: Duration,
     text: Text,
 }
 
@@ -22,6 +25,7 @@ impl Candidate {
             scores: Scores::with_capacity(request.max_tokens, request.top_logprobs),
             edits: Vec::with_capacity(request.max_tokens),
             finish: (request.max_tokens == 0).then_some(Finish::Length),
+            time: Duration::ZERO,
             text: Text::for_tokens(request.max_tokens),
         }
     }
@@ -42,7 +46,18 @@ impl Candidate {
         }
     }
 
+    /// What its newest token has added.
+    pub fn growth(&mut self, candidate: usize, request: &Request) -> Growth {
+        let text = self.text.release(if self.is_live() { &request.stop.words } else { &[] }).into();
+        Growth { candidate, text, scores: self.scores.last(), finish: self.finish }
+    }
+
     pub fn into_reply(self) -> Reply {
-        Reply { text: self.text.into_string(), scores: self.scores, finish: self.finish.unwrap_or(Finish::Length) }
+        Reply {
+            text: self.text.into_string(),
+            scores: self.scores,
+            finish: self.finish.unwrap_or(Finish::Length),
+            time: self.time,
+        }
     }
 }

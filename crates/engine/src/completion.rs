@@ -5,7 +5,28 @@ use std::time::Duration;
 use mkml_model::{Sample, TokenId, TokenLogprob};
 
 #[derive(Debug)]
+pub enum Event {
+    /// In a stream: the prompt has been read. With its scores, if they were asked for.
+    Prefilled(Scores),
+    /// In a stream: a candidate has a new token.
+    Grew(Growth),
+    Finished(Result<Completion, Failure>),
+}
+
+#[derive(Debug)]
+pub struct Growth {
+    pub candidate: usize,
+    /// What is now sure to be in the reply. Text that may be the start of a stop word comes later, or never.
+    pub text: String,
+    pub scores: Scores,
+    pub finish: Option<Finish>,
+}
+
+#[derive(Debug)]
 pub struct Completion {
+    pub prompt_tokens: usize,
+    /// Those of them that were not computed again.
+    pub cached_tokens: usize,
     /// From the prompt's second token on, if they were asked for.
     pub prompt_scores: Scores,
     /// In the order of their random streams.
@@ -22,6 +43,8 @@ pub struct Reply {
     /// Every token that was generated, the ending one included.
     pub scores: Scores,
     pub finish: Finish,
+    /// From the request's submission to the reply's end.
+    pub time: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +88,13 @@ impl Scores {
         self.top.extend(&sample.top[..self.top_width]);
     }
 
+    /// Only the newest token, if there is one.
+    pub(crate) fn last(&self) -> Self {
+        let first = self.tokens.len().saturating_sub(1);
+        let top = self.top[first * self.top_width..].into();
+        Self { tokens: self.tokens[first..].into(), logprobs: self.logprobs[first..].into(), top, ..*self }
+    }
+
     /// The likeliest tokens at one position.
     pub fn top(&self, index: usize) -> &[TokenLogprob] {
         &self.top[index * self.top_width..][..self.top_width]
@@ -78,9 +108,8 @@ impl Reply {
 }
 
 impl Completion {
-    /// Puts the best reply first, by mean log-probability. A blank reply never beats another.
-    pub fn rank(&mut self) {
-        let blank = |reply: &Reply| reply.text.trim().is_empty();
-        self.replies.sort_by(|a, b| blank(a).cmp(&blank(b)).then(b.mean_logprob().total_cmp(&a.mean_logprob())));
+    /// Over all candidates.
+    pub fn generated_tokens(&self) -> usize {
+        self.replies.iter().map(|reply| reply.scores.tokens.len()).sum()
     }
 }

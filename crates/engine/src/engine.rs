@@ -4,20 +4,37 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
-use std::time::Instant;
 
 use mkml_model::{Error, Runner};
 
+use crate::job::{Job, QueuePlace, Ticket};
 use crate::scheduler::Scheduler;
-use crate::{Completion, Failure, Limits, Rejection, Request, Vocabulary};
+use crate::{Event, Failure, Limits, Rejection, Request, Vocabulary};
 
 /// Dropping it finishes what was submitted, then ends the thread.
 pub struct Engine {
     limits: Limits,
     vocabulary_size: usize,
     queued: Arc<AtomicUsize>,
+    gauges: Arc<Gauges>,
     /// `None` only while being dropped.
     worker: Option<(mpsc::Sender<Job>, JoinHandle<()>)>,
+}
+
+/// What the engine's thread publishes, so that nobody has to wait for a step.
+#[derive(Default)]
+pub(crate) struct Gauges {
+    pub running: AtomicUsize,
+    pub used_blocks: AtomicUsize,
+    is_broken: AtomicBool,
+}
+
+#[derive(Default)]
+pub struct Load {
+    pub waiting: usize,
+    pub running: usize,
+    /// The share of the KV cache that requests hold. What is only cached counts as free.
+    pub kv_usage: f64,
 }
 
 impl Engine {
@@ -26,14 +43,20 @@ impl Engine {
         assert!(limits.step_tokens >= limits.candidates, "a step must hold every candidate");
         runner.allocate_kv(limits.kv_blocks)?;
         let (vocabulary_size, (jobs, inbox)) = (vocabulary.len(), mpsc::channel());
+        let mut scheduler = Scheduler::new(limits, vocabulary);
+        let gauges = scheduler.gauges.clone();
         let work = move || {
-            if let Err(error) = serve(&mut *runner, Scheduler::new(limits, vocabulary), &inbox) {
-                tracing::error!("the engine has stopped: {error}");
-            }
+            let Err(error) = serve(&mut *runner, &mut scheduler, &inbox) else { return };
+            tracing::error!("the engine has stopped: {error}");
+            // Before any client hears of it, so that the probes already agree.
+            scheduler.gauges.is_broken.store(true, Relaxed);
+            let failure = Failure::Device(error.to_string());
+            scheduler.fail_all(&failure);
+            inbox.iter().for_each(|job| job.tell(Event::Finished(Err(failure.clone()))));
         };
         let thread = thread::Builder::new().name("mkml-engine".into()).spawn(work);
         let thread = thread.map_err(|e| Error::Device(format!("cannot start the engine's thread: {e}")))?;
-        Ok(Self { limits, vocabulary_size, queued: Arc::default(), worker: Some((jobs, thread)) })
+        Ok(Self { limits, vocabulary_size, queued: Arc::default(), gauges, worker: Some((jobs, thread)) })
     }
 
     pub fn limits(&self) -> &Limits {
@@ -44,23 +67,29 @@ impl Engine {
         self.vocabulary_size
     }
 
-    /// False after a device error. Never waits for a step.
+    /// False after a device error.
     pub fn is_running(&self) -> bool {
-        self.worker.as_ref().is_some_and(|(_, thread)| !thread.is_finished())
+        !self.gauges.is_broken.load(Relaxed) && self.worker.as_ref().is_some_and(|(_, thread)| !thread.is_finished())
     }
 
-    /// `on_answer` runs on the engine's thread. It is dropped unused if the request is cancelled, or the engine dies.
-    pub fn submit(
-        &self,
-        mut request: Request,
-        on_answer: impl FnOnce(Result<Completion, Failure>) + Send + 'static,
-    ) -> Result<Ticket, Rejection> {
-        request.validate(&self.limits, self.vocabulary_size)?;
+    pub fn load(&self) -> Load {
+        let kv_usage = self.gauges.used_blocks.load(Relaxed) as f64 / self.limits.kv_blocks as f64;
+        Load { waiting: self.queued.load(Relaxed), running: self.gauges.running.load(Relaxed), kv_usage }
+    }
+
+    /// Refuses what is malformed, or could not run even alone.
+    pub fn check(&self, request: &Request) -> Result<(), Rejection> {
+        request.validate(&self.limits, self.vocabulary_size)
+    }
+
+    /// `listener` runs on the engine's thread, so it must not block. It hears nothing once the request is cancelled.
+    pub fn submit(&self, mut request: Request, listener: impl Fn(Event) + Send + 'static) -> Result<Ticket, Rejection> {
+        self.check(&request)?;
         request.stop.tokens.retain(|&token| (token as usize) < self.vocabulary_size);
-        let place = QueuePlace::take(&self.queued, self.limits.queued_requests).ok_or(Rejection::Busy)?;
-        let (mut job, ticket) = Job::new(request, on_answer);
-        job.place = Some(place);
-        self.worker.as_ref().and_then(|(jobs, _)| jobs.send(job).ok()).map(|()| ticket).ok_or(Rejection::Stopped)
+        let (jobs, _) = self.worker.as_ref().filter(|_| self.is_running()).ok_or(Rejection::Stopped)?;
+        let (mut job, ticket) = Job::new(request, listener);
+        job.place = Some(QueuePlace::take(&self.queued, self.limits.queued_requests).ok_or(Rejection::Busy)?);
+        jobs.send(job).map(|()| ticket).map_err(|_| Rejection::Stopped)
     }
 }
 
@@ -74,7 +103,7 @@ impl Drop for Engine {
     }
 }
 
-fn serve(runner: &mut dyn Runner, mut scheduler: Scheduler, inbox: &mpsc::Receiver<Job>) -> Result<(), Error> {
+fn serve(runner: &mut dyn Runner, scheduler: &mut Scheduler, inbox: &mpsc::Receiver<Job>) -> Result<(), Error> {
     loop {
         if scheduler.is_idle() {
             let Ok(job) = inbox.recv() else { return Ok(()) };
@@ -82,67 +111,5 @@ fn serve(runner: &mut dyn Runner, mut scheduler: Scheduler, inbox: &mpsc::Receiv
         }
         inbox.try_iter().for_each(|job| scheduler.enqueue(job));
         scheduler.advance(runner)?;
-    }
-}
-
-/// Dropping it cancels the request, wherever that has got to.
-#[must_use]
-pub struct Ticket(Arc<AtomicBool>);
-
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        self.0.store(true, Relaxed);
-    }
-}
-
-/// A request, with the ties to its client.
-pub(crate) struct Job {
-    pub request: Request,
-    pub submitted: Instant,
-    cancelled: Arc<AtomicBool>,
-    place: Option<QueuePlace>,
-    on_answer: Box<dyn FnOnce(Result<Completion, Failure>) + Send>,
-}
-
-impl Job {
-    pub fn new(
-        request: Request,
-        on_answer: impl FnOnce(Result<Completion, Failure>) + Send + 'static,
-    ) -> (Self, Ticket) {
-        let cancelled = Arc::<AtomicBool>::default();
-        let ticket = Ticket(cancelled.clone());
-        (Self { request, submitted: Instant::now(), cancelled, place: None, on_answer: Box::new(on_answer) }, ticket)
-    }
-
-    pub fn is_cancelled(&self) -> bool {
-        self.cancelled.load(Relaxed)
-    }
-
-    pub fn leave_queue(&mut self) {
-        self.place = None;
-    }
-
-    pub fn answer(self, answer: Result<Completion, Failure>) {
-        if !self.is_cancelled() {
-            (self.on_answer)(answer);
-        }
-    }
-}
-
-/// Counts towards the queue's length until dropped.
-struct QueuePlace(Arc<AtomicUsize>);
-
-impl QueuePlace {
-    fn take(queued: &Arc<AtomicUsize>, most: usize) -> Option<Self> {
-        queued
-            .fetch_update(Relaxed, Relaxed, |count| (count < most).then_some(count + 1))
-            .ok()
-            .map(|_| Self(queued.clone()))
-    }
-}
-
-impl Drop for QueuePlace {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
     }
 }

@@ -4,6 +4,7 @@ mod blocks;
 mod candidate;
 mod completion;
 mod engine;
+mod job;
 mod request;
 mod sampling;
 mod scheduler;
@@ -12,7 +13,8 @@ mod sequence;
 mod tests;
 mod text;
 
-pub use completion::{Completion, Failure, Finish, Reply, Scores};
-pub use engine::{Engine, Ticket};
+pub use completion::{Completion, Event, Failure, Finish, Growth, Reply, Scores};
+pub use engine::{Engine, Load};
+pub use job::Ticket;
 pub use request::{Limits, Rejection, Request, Stop, Vocabulary};
 pub use sampling::Sampling;

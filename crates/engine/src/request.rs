@@ -14,8 +14,10 @@ pub struct Request {
     pub seed: u64,
     /// How many of the likeliest tokens to report at each position.
     pub top_logprobs: usize,
-    /// Whether to report the prompt's own log-probabilities.
+    /// Whether to report the prompt's own log-probabilities. The cache has none, so such a prompt is computed whole.
     pub score_prompt: bool,
+    /// Whether to report each token as it comes.
+    pub streams: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -39,11 +41,19 @@ pub struct Limits {
     /// A prompt and one reply.
     pub context_tokens: usize,
     pub kv_blocks: usize,
+    /// Whether a prompt's blocks are kept for later prompts that start the same.
+    pub caches_prompts: bool,
 }
 
 impl Limits {
     /// Rows of logits that a step has for scoring prompts, beside one for each candidate.
     pub(crate) const SCORING_ROWS: usize = 64;
+
+    /// The longest reply that the context and the KV cache both have room for.
+    pub fn reply_room(&self, prompt_tokens: usize, candidates: usize) -> usize {
+        let tail_blocks = self.kv_blocks.saturating_sub(prompt_tokens.div_ceil(BLOCK_TOKENS)) / candidates.max(1);
+        self.context_tokens.saturating_sub(prompt_tokens).min(tail_blocks * BLOCK_TOKENS + 1)
+    }
 
     /// What the device must be built for.
     pub fn capacity(&self) -> Capacity {
@@ -82,7 +92,6 @@ impl Request {
         self.prompt_blocks() + self.candidates * self.tail_blocks()
     }
 
-    /// Refuses what is malformed, or could not run even alone.
     pub(crate) fn validate(&self, limits: &Limits, vocabulary: usize) -> Result<(), Rejection> {
         let (prompt, context) = (self.prompt.len(), limits.context_tokens);
         require(prompt > 0, "prompt", || "is empty".into())?;
@@ -99,7 +108,7 @@ impl Request {
         })?;
         require(self.stop.min_tokens <= self.max_tokens, "min_tokens", || "is above max_tokens".into())?;
         require((1..=limits.candidates).contains(&self.candidates), "best_of", || {
-            format!("(or n) must be from 1 to {}, the server's --max-num-seqs", limits.candidates)
+            format!("must be from 1 to {}, the server's --max-num-seqs", limits.candidates)
         })?;
         require(self.blocks() <= limits.kv_blocks, "max_tokens", || {
             let [needed, held] = [self.blocks(), limits.kv_blocks].map(|blocks| blocks * BLOCK_TOKENS);

@@ -1,13 +1,16 @@
 //! Continuous batching: schedule a step, run it, record its tokens.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use mkml_model::{Runner, Step, TokenId};
 
 use crate::blocks::BlockPool;
-use crate::engine::Job;
+use crate::engine::Gauges;
+use crate::job::Job;
 use crate::sequence::Sequence;
-use crate::{Failure, Limits, Vocabulary};
+use crate::{Event, Failure, Limits, Vocabulary};
 
 pub(crate) struct Scheduler {
     limits: Limits,
@@ -15,6 +18,7 @@ pub(crate) struct Scheduler {
     /// Ids that the model has and the tokenizer lacks.
     unknown: Vec<TokenId>,
     pub blocks: BlockPool,
+    pub gauges: Arc<Gauges>,
     waiting: VecDeque<Job>,
     running: Vec<Sequence>,
     step: Step,
@@ -29,6 +33,7 @@ impl Scheduler {
             vocabulary,
             unknown,
             blocks,
+            gauges: Arc::default(),
             waiting: VecDeque::new(),
             running: Vec::new(),
             step: Step::default(),
@@ -43,7 +48,7 @@ impl Scheduler {
         self.waiting.is_empty() && self.running.is_empty()
     }
 
-    /// An error is the device's, and has been passed on to every request.
+    /// An error is the device's, and is for good.
     pub fn advance(&mut self, runner: &mut dyn Runner) -> mkml_model::Result<()> {
         self.waiting.retain(|job| !job.is_cancelled());
         self.retire(|sequence| sequence.job.is_cancelled());
@@ -52,33 +57,49 @@ impl Scheduler {
         if self.step.rows.is_empty() {
             return Ok(());
         }
-        let outcome = runner.run(&self.step).map(|samples| {
-            self.running.iter_mut().for_each(|sequence| sequence.record(samples, &self.vocabulary, &mut self.blocks));
-        });
-        if let Err(error) = &outcome {
-            let failure = Failure::Device(error.to_string());
-            self.running.iter_mut().for_each(|sequence| sequence.fail(failure.clone()));
-            self.waiting.drain(..).for_each(|job| job.answer(Err(failure.clone())));
+        let samples = runner.run(&self.step)?;
+        for sequence in &mut self.running {
+            sequence.record(samples, &self.vocabulary, &mut self.blocks);
+            if self.limits.caches_prompts {
+                sequence.publish(&mut self.blocks);
+            }
         }
         self.retire(Sequence::is_over);
-        outcome
+        Ok(())
     }
 
+    pub fn fail_all(&mut self, failure: &Failure) {
+        self.running.iter_mut().for_each(|sequence| sequence.fail(failure.clone()));
+        self.retire(Sequence::is_over);
+        self.waiting.drain(..).for_each(|job| job.tell(Event::Finished(Err(failure.clone()))));
+    }
+
+    /// The gauges change first, so that a client who has its answer sees them without it.
     fn retire(&mut self, is_due: impl Fn(&Sequence) -> bool) {
-        for sequence in self.running.extract_if(.., |sequence| is_due(sequence)) {
-            sequence.retire(&mut self.blocks);
-        }
+        let mut retired: Vec<_> = self.running.extract_if(.., |sequence| is_due(sequence)).collect();
+        retired.iter_mut().for_each(|sequence| sequence.release(&mut self.blocks));
+        self.update_gauges();
+        retired.into_iter().for_each(Sequence::answer);
     }
 
     /// Strictly in order of arrival, so that small requests cannot starve a large one.
     fn admit(&mut self) {
         let mut seats = self.limits.candidates - self.running.iter().map(|s| s.live_candidates().max(1)).sum::<usize>();
-        let fits = |job: &Job, seats, blocks| job.request.candidates <= seats && job.request.blocks() <= blocks;
-        while let Some(mut job) = self.waiting.pop_front_if(|job| fits(job, seats, self.blocks.free())) {
+        while let Some(Job { request, .. }) = self.waiting.front().filter(|job| job.request.candidates <= seats) {
+            // The last token is always computed, since its logits are needed.
+            let reusable = if request.score_prompt { 0 } else { request.prompt.len() - 1 };
+            let (hit, blocks) = (self.blocks.find(&request.prompt[..reusable]), request.blocks());
+            let Some(mut job) = self.waiting.pop_front_if(|_| self.blocks.can_provide(blocks, &hit)) else { break };
             seats -= job.request.candidates;
-            job.leave_queue();
-            self.running.push(Sequence::new(job, &mut self.blocks));
+            job.place = None;
+            self.running.push(Sequence::new(job, hit, &mut self.blocks));
         }
+        self.update_gauges();
+    }
+
+    fn update_gauges(&self) {
+        self.gauges.running.store(self.running.len(), Relaxed);
+        self.gauges.used_blocks.store(self.limits.kv_blocks - self.blocks.available(), Relaxed);
     }
 
     /// Every live candidate gets a row, and prompts share what is left of the budget, oldest first.

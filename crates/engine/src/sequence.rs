@@ -3,19 +3,22 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use mkml_model::{BlockId, Draw, Edit, Sample, Step, TokenId};
+use mkml_model::{BLOCK_TOKENS, BlockId, Draw, Edit, Sample, Step, TokenId};
 
-use crate::blocks::BlockPool;
+use crate::blocks::{BlockPool, Hit, Prefix};
 use crate::candidate::Candidate;
-use crate::engine::Job;
+use crate::job::Job;
 use crate::sampling::uniform;
-use crate::{Completion, Failure, Scores, Vocabulary};
+use crate::{Completion, Event, Failure, Scores, Vocabulary};
 
 pub(crate) struct Sequence {
     pub job: Job,
     table: Vec<BlockId>,
-    /// Prompt tokens that have been put in a step.
+    cached_tokens: usize,
+    /// Prompt tokens that were cached, or have been put in a step.
     prefilled: usize,
+    /// How many of its blocks the cache knows, and the prefix that they make.
+    published: (usize, Prefix),
     /// Tokens that each live candidate has.
     generated: usize,
     candidates: Vec<Candidate>,
@@ -31,12 +34,16 @@ pub(crate) struct Sequence {
 
 impl Sequence {
     /// Takes every block that the request can need, so it never has to be preempted.
-    pub fn new(job: Job, blocks: &mut BlockPool) -> Self {
+    pub fn new(job: Job, hit: Hit, blocks: &mut BlockPool) -> Self {
+        blocks.share(&hit);
+        let cached_tokens = hit.blocks.len() * BLOCK_TOKENS;
         let request = &job.request;
         let scored_tokens = if request.score_prompt { request.prompt.len() } else { 0 };
         Self {
-            table: blocks.take(request.prompt_blocks()),
-            prefilled: 0,
+            table: [&hit.blocks[..], &blocks.take(request.prompt_blocks() - hit.blocks.len())].concat(),
+            cached_tokens,
+            prefilled: cached_tokens,
+            published: (hit.blocks.len(), hit.prefix),
             generated: 0,
             candidates: (0..request.candidates)
                 .map(|_| Candidate::new(request, blocks.take(request.tail_blocks())))
@@ -119,6 +126,15 @@ impl Sequence {
         self.candidate_draws = first..step.draws.len();
     }
 
+    /// Offers the cache the whole blocks that prefill has filled. Decode rounds differently, so its blocks stay out.
+    pub fn publish(&mut self, blocks: &mut BlockPool) {
+        let (count, prefix) = &mut self.published;
+        for &tokens in &self.job.request.prompt[..self.prefilled].as_chunks().0[*count..] {
+            *prefix = blocks.publish(self.table[*count], *prefix, tokens);
+            *count += 1;
+        }
+    }
+
     /// Takes in its share of a step's samples. A candidate that finishes gives its blocks back at once.
     pub fn record(&mut self, samples: &[Sample], vocabulary: &Vocabulary, blocks: &mut BlockPool) {
         let [scored, drawn] =
@@ -127,16 +143,28 @@ impl Sequence {
             return self.fail(Failure::NotFinite);
         }
         scored.iter().for_each(|sample| self.prompt_scores.push(sample));
-        if drawn.is_empty() {
+        if self.is_prefilling() {
             return;
         }
+        let (job, request) = (&self.job, &self.job.request);
+        if self.first_token.is_none() {
+            self.first_token = Some(Instant::now());
+            if request.streams {
+                job.tell(Event::Prefilled(self.prompt_scores.clone()));
+                let empty = self.candidates.iter_mut().enumerate().filter(|(_, candidate)| !candidate.is_live());
+                empty.for_each(|(index, candidate)| job.tell(Event::Grew(candidate.growth(index, request))));
+            }
+        }
         self.generated += 1;
-        self.first_token.get_or_insert_with(Instant::now);
-        let request = &self.job.request;
-        for (candidate, sample) in self.candidates.iter_mut().filter(|candidate| candidate.is_live()).zip(drawn) {
+        let live = self.candidates.iter_mut().enumerate().filter(|(_, candidate)| candidate.is_live());
+        for ((index, candidate), sample) in live.zip(drawn) {
             candidate.push(sample, request, vocabulary);
             request.sampling.penalize(sample.chosen.token, &self.shared_edits, &mut candidate.edits);
+            if request.streams {
+                job.tell(Event::Grew(candidate.growth(index, request)));
+            }
             if !candidate.is_live() {
+                candidate.time = job.submitted.elapsed();
                 blocks.release(&mut candidate.tail);
             }
         }
@@ -146,19 +174,23 @@ impl Sequence {
         self.failure = Some(failure);
     }
 
-    /// Gives back its blocks, and answers unless the client has left.
-    pub fn retire(mut self, blocks: &mut BlockPool) {
+    pub fn release(&mut self, blocks: &mut BlockPool) {
         self.candidates.iter_mut().for_each(|candidate| blocks.release(&mut candidate.tail));
         blocks.release(&mut self.table);
+    }
+
+    pub fn answer(self) {
         let now = Instant::now();
         let first_token = self.first_token.unwrap_or(now);
         let completion = Completion {
+            prompt_tokens: self.job.request.prompt.len(),
+            cached_tokens: self.cached_tokens,
             prompt_scores: self.prompt_scores,
             replies: self.candidates.into_iter().map(Candidate::into_reply).collect(),
             queue_time: self.admitted - self.job.submitted,
             prefill_time: first_token - self.admitted,
             decode_time: now - first_token,
         };
-        self.job.answer(self.failure.map_or(Ok(completion), Err));
+        self.job.tell(Event::Finished(self.failure.map_or(Ok(completion), Err)));
     }
 }

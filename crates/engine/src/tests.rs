@@ -7,13 +7,19 @@ use bytemuck::Zeroable;
 use mkml_model::{BLOCK_TOKENS, Draw, Error, Result, Runner, Sample, Span, Step, TokenLogprob};
 use proptest::prelude::*;
 
-use crate::engine::Job;
+use crate::job::Job;
 use crate::sampling::uniform;
 use crate::scheduler::Scheduler;
 use crate::*;
 
-const LIMITS: Limits =
-    Limits { candidates: 6, step_tokens: 40, queued_requests: 2, context_tokens: 200, kv_blocks: 16 };
+const LIMITS: Limits = Limits {
+    candidates: 6,
+    step_tokens: 40,
+    queued_requests: 2,
+    context_tokens: 200,
+    kv_blocks: 16,
+    caches_prompts: true,
+};
 const VOCABULARY: u32 = 26;
 
 fn letters() -> Vocabulary {
@@ -80,6 +86,14 @@ fn request(prompt: Vec<u32>, candidates: usize, max_tokens: usize) -> Request {
         seed: 5,
         top_logprobs: 0,
         score_prompt: false,
+        streams: false,
+    }
+}
+
+fn answer_to(sender: mpsc::Sender<std::result::Result<Completion, Failure>>) -> impl Fn(Event) + Send {
+    move |event| {
+        let Event::Finished(outcome) = event else { panic!("{event:?} outside a stream") };
+        sender.send(outcome).unwrap();
     }
 }
 
@@ -93,19 +107,22 @@ fn expected_reply(request: &Request, candidate: usize) -> Vec<u32> {
 }
 
 #[derive(Clone, Debug)]
-enum Event {
+enum Incident {
     Arrive(Request),
     Cancel(prop::sample::Index),
     Steps(usize),
 }
 
-fn events() -> impl Strategy<Value = Vec<Event>> {
-    let arrival = (prop::collection::vec(0..VOCABULARY, 1..130), 1..=5usize, 0..66usize, any::<bool>()).prop_map(
-        |(prompt, candidates, max_tokens, score_prompt)| {
-            Event::Arrive(Request { score_prompt, ..request(prompt, candidates, max_tokens) })
+fn events() -> impl Strategy<Value = Vec<Incident>> {
+    // Long runs of few tokens, so that prompts often start alike, and part within a block or at its end.
+    let prompts = prop::collection::vec((1..3u32, prop::sample::select(&[1, 16, 32, 32][..])), 1..5);
+    let arrival = (prompts, 1..=5usize, 0..66usize, prop::bool::weighted(0.2)).prop_map(
+        |(runs, candidates, max_tokens, score_prompt)| {
+            let prompt = runs.into_iter().flat_map(|(token, length)| vec![token; length]).collect();
+            Incident::Arrive(Request { score_prompt, ..request(prompt, candidates, max_tokens) })
         },
     );
-    let event = prop_oneof![3 => arrival, 1 => any::<prop::sample::Index>().prop_map(Event::Cancel), 3 => (1..20usize).prop_map(Event::Steps)];
+    let event = prop_oneof![3 => arrival, 1 => any::<prop::sample::Index>().prop_map(Incident::Cancel), 3 => (1..20usize).prop_map(Incident::Steps)];
     prop::collection::vec(event, 1..40)
 }
 
@@ -116,23 +133,23 @@ proptest! {
         model.allocate_kv(LIMITS.kv_blocks).unwrap();
         for event in events {
             match event {
-                Event::Arrive(request) => {
+                Incident::Arrive(request) => {
                     request.validate(&LIMITS, VOCABULARY as usize).unwrap();
                     let (sender, answer) = mpsc::channel();
-                    let (job, ticket) = Job::new(request.clone(), move |answer| sender.send(answer).unwrap());
+                    let (job, ticket) = Job::new(request.clone(), answer_to(sender));
                     scheduler.enqueue(job);
                     clients.push((request, ticket, answer));
                 }
-                Event::Cancel(index) if !clients.is_empty() => drop(clients.remove(index.index(clients.len()))),
-                Event::Cancel(_) => {}
-                Event::Steps(count) => (0..count).for_each(|_| scheduler.advance(&mut model).unwrap()),
+                Incident::Cancel(index) if !clients.is_empty() => drop(clients.remove(index.index(clients.len()))),
+                Incident::Cancel(_) => {}
+                Incident::Steps(count) => (0..count).for_each(|_| scheduler.advance(&mut model).unwrap()),
             }
         }
         while !scheduler.is_idle() {
             scheduler.advance(&mut model).unwrap();
         }
 
-        prop_assert_eq!(scheduler.blocks.free(), LIMITS.kv_blocks);
+        prop_assert_eq!(scheduler.blocks.available(), LIMITS.kv_blocks);
         prop_assert_eq!(HashSet::<_>::from_iter(scheduler.blocks.take(LIMITS.kv_blocks)).len(), LIMITS.kv_blocks);
         for (request, _ticket, answer) in clients {
             let completion = answer.try_recv().unwrap().unwrap();
@@ -179,7 +196,7 @@ fn a_full_queue_refuses_at_once_and_a_device_error_reaches_every_request() {
     let engine = Engine::start(Box::new(model), letters(), LIMITS).unwrap();
     let submit = || {
         let sender = sender.clone();
-        engine.submit(request(vec![1; 90], 6, 9), move |answer| sender.send(answer).unwrap())
+        engine.submit(request(vec![1; 90], 6, 9), answer_to(sender))
     };
     let _running = submit().unwrap();
     in_step.recv().unwrap();
@@ -188,9 +205,7 @@ fn a_full_queue_refuses_at_once_and_a_device_error_reaches_every_request() {
 
     [true, false].into_iter().for_each(|passes| verdict.send(passes).unwrap());
     assert!(answers.iter().take(3).all(|answer| answer.err() == Some(Failure::Device("on fire".into()))));
-    while engine.is_running() {
-        std::thread::yield_now();
-    }
+    assert!(!engine.is_running());
     assert_eq!(submit().err(), Some(Rejection::Stopped));
 }
 
@@ -202,15 +217,20 @@ fn consecutive_seeds_share_no_random_stream() {
 }
 
 #[test]
-fn replies_rank_by_mean_log_probability_with_blanks_last() {
-    let reply = |text: &str, logprobs: &[f32]| {
-        let mut scores = Scores::with_capacity(0, 0);
-        scores.logprobs = logprobs.into();
-        Reply { text: text.into(), scores, finish: Finish::Stop }
+fn the_cache_evicts_the_least_recently_used_prompt_from_its_end() {
+    let (mut scheduler, mut model) = (Scheduler::new(LIMITS, letters()), Hasher::default());
+    model.allocate_kv(LIMITS.kv_blocks).unwrap();
+    let mut cached_blocks = |token: u32, score_prompt: bool| {
+        let (sender, answer) = mpsc::channel();
+        let (job, _ticket) =
+            Job::new(Request { score_prompt, ..request(vec![token; 6 * BLOCK_TOKENS + 1], 1, 1) }, answer_to(sender));
+        scheduler.enqueue(job);
+        while !scheduler.is_idle() {
+            scheduler.advance(&mut model).unwrap();
+        }
+        answer.recv().unwrap().unwrap().cached_tokens / BLOCK_TOKENS
     };
-    let replies = vec![reply(" \n", &[-0.1]), reply("short", &[-2.0]), reply("long", &[-1.0, -1.5, -1.0])];
-    let (prompt_scores, time) = (Scores::with_capacity(0, 0), Default::default());
-    let mut completion = Completion { prompt_scores, replies, queue_time: time, prefill_time: time, decode_time: time };
-    completion.rank();
-    assert_eq!(completion.replies.iter().map(|reply| &reply.text).collect::<Vec<_>>(), ["long", "short", " \n"]);
+    // Each prompt needs 7 of the 16 blocks, and leaves 6 cached.
+    assert_eq!([1, 2, 1, 3, 1, 2].map(|token| cached_blocks(token, false)), [0, 0, 6, 0, 6, 3]);
+    assert_eq!(cached_blocks(2, true), 0);
 }

@@ -4,11 +4,13 @@ pub(crate) struct Text {
     whole: String,
     /// The first bytes of a character that a later token completes.
     partial: Vec<u8>,
+    /// How much of it a stream has been given.
+    released: usize,
 }
 
 impl Text {
     pub fn for_tokens(tokens: usize) -> Self {
-        Self { whole: String::with_capacity(8 * tokens), partial: Vec::with_capacity(64) }
+        Self { whole: String::with_capacity(8 * tokens), partial: Vec::with_capacity(64), released: 0 }
     }
 
     /// Appends a token. If that completes any of `stop_words`, cuts the text at the earliest and returns true.
@@ -30,6 +32,15 @@ impl Text {
         };
         let cut = stop_words.iter().filter_map(find).min();
         cut.inspect(|&start| self.whole.truncate(start)).is_some()
+    }
+
+    /// What has been added since the last call, short of any end that could grow into one of `stop_words`.
+    pub fn release(&mut self, stop_words: &[String]) -> &str {
+        let (start, whole) = (self.released, &self.whole);
+        let mut places = whole[start..].char_indices().map(|(at, _)| start + at);
+        self.released =
+            places.find(|&at| stop_words.iter().any(|word| word.starts_with(&whole[at..]))).unwrap_or(whole.len());
+        &whole[start..self.released]
     }
 
     pub fn into_string(self) -> String {
@@ -56,6 +67,21 @@ mod tests {
         assert_eq!(read(&[b"xab", b"cd"], &["c", "abcd"]), ("x".into(), 2));
         assert_eq!(read(&[b"xab", b"c", b"d"], &["c", "abcd"]), ("xab".into(), 2));
         assert_eq!(read(&["é".as_bytes(), b"\xe4\xbd", b"\xa0!"], &["你", "zz"]), ("é".into(), 3));
+    }
+
+    proptest::proptest! {
+        #[test]
+        fn what_is_released_adds_up_to_the_text(pieces in proptest::collection::vec("[abé]{0,3}", 0..12), words in proptest::collection::vec("[abé]{2,4}", 0..3)) {
+            let (mut text, mut streamed) = (Text::for_tokens(0), String::new());
+            for piece in pieces {
+                if text.push(piece.as_bytes(), &words) {
+                    break;
+                }
+                streamed += text.release(&words);
+            }
+            streamed += text.release(&[]);
+            proptest::prop_assert_eq!(streamed, text.into_string());
+        }
     }
 
     #[test]

@@ -4,7 +4,7 @@
 
 mod reference;
 
-use mkml_loader::Checkpoint;
+use mkml_loader::{Checkpoint, Marked};
 use mkml_model::{BLOCK_TOKENS, BlockId, Capacity, Runner, Step};
 use rayon::prelude::*;
 use serde::Serialize;
@@ -49,7 +49,7 @@ pub fn evaluate(
     windows: usize,
     finished: impl FnMut(),
 ) -> Result<Report, Error> {
-    let mut tokens = checkpoint.tokenizer.encode(text, true)?;
+    let mut tokens = checkpoint.tokenizer.encode(&Marked::template(text), true)?;
     if tokens.len() / WINDOW < windows {
         return Err(Error::ShortText { tokens: tokens.len(), windows });
     }

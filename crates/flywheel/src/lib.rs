@@ -15,7 +15,7 @@ pub use error::Error;
 pub use manifest::{Manifest, Origin, Profile};
 pub use matrix::{Matrix, MatrixId, Role};
 pub use reader::Flywheel;
-pub use shape::{Rope, RopeScaling, Shape};
+pub use shape::{Family, Rope, RopeScaling, Shape};
 pub use staging::Staging;
 pub use writer::Writer;
 

@@ -92,6 +92,8 @@ pub struct Matrix<'a> {
     pub lookup_gains: Cow<'a, [f32]>,
     /// One for each row.
     pub scales: Cow<'a, [f32]>,
+    /// Added to each row's product. Only reward models have them, so no shard does.
+    pub biases: Cow<'a, [f32]>,
     pub nibbles: Cow<'a, [u8]>,
     pub headers: Cow<'a, [u8]>,
     pub bytes: Cow<'a, [u8]>,

@@ -76,6 +76,7 @@ impl Flywheel {
             gains: shard.tensor(&name, "gains")?,
             lookup_gains: shard.tensor(&name, "lookup_gains")?,
             scales: shard.tensor(&name, "scales")?,
+            biases: Cow::Borrowed(&[]),
             nibbles: shard.tensor(&name, "nibbles")?,
             headers: shard.tensor(&name, "headers")?,
             bytes: shard.tensor(&name, "bytes")?,

@@ -10,6 +10,9 @@ use crate::layout::{HADAMARD, MAX_COLUMNS, ROW_MULTIPLE};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Shape {
+    /// Only reward models are of another family, and they are never stored.
+    #[serde(skip)]
+    pub family: Family,
     pub layers: usize,
     pub hidden: usize,
     pub intermediate: usize,
@@ -24,6 +27,15 @@ pub struct Shape {
     pub rope: Rope,
     /// Whether the output head doubles as the embedding table.
     pub tied_head: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Family {
+    /// Rope, and a SiLU-gated MLP. Mistral is one too.
+    #[default]
+    Llama,
+    /// No rope, and a plain MLP with the tanh form of GELU.
+    Gpt2,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -44,6 +56,7 @@ impl Shape {
     /// Mistral-Small-24B, the model that the kernels are tuned for.
     pub fn mistral_small() -> Self {
         Self {
+            family: Family::Llama,
             layers: 40,
             hidden: 5120,
             intermediate: 32_768,
@@ -75,6 +88,7 @@ impl Shape {
     pub fn rows(&self, role: Role) -> usize {
         match role {
             Role::Qkv => self.query_width() + 2 * self.kv_width(),
+            Role::GateUp if self.family == Family::Gpt2 => self.intermediate,
             Role::GateUp => 2 * self.intermediate,
             Role::AttentionOut | Role::Down => self.hidden,
             Role::Head => self.vocabulary.next_multiple_of(ROW_MULTIPLE),
@@ -100,6 +114,7 @@ impl Shape {
     pub fn rope_frequencies(&self) -> Vec<f32> {
         let base = |pair: usize| 1.0 / self.rope.theta.powf((2 * pair) as f32 / self.head_dim as f32);
         let scaled = |frequency: f32| match self.rope.scaling {
+            _ if self.family == Family::Gpt2 => 0.0,
             None => frequency,
             Some(RopeScaling::Linear { factor }) => frequency / factor,
             Some(RopeScaling::Llama3 { factor, low_turns, high_turns, original_positions }) => {
@@ -143,7 +158,9 @@ impl Shape {
         if !self.norm_epsilon.is_normal() || self.norm_epsilon < 0.0 {
             return Err(format!("rms_norm_eps is {}, and must be positive", self.norm_epsilon));
         }
-        if !self.rope_frequencies().iter().all(|frequency| frequency.is_finite() && *frequency > 0.0) {
+        if self.family == Family::Llama
+            && !self.rope_frequencies().iter().all(|frequency| frequency.is_finite() && *frequency > 0.0)
+        {
             return Err("rope_theta and the rope scaling factors must be positive".into());
         }
         Ok(())

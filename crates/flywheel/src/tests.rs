@@ -9,6 +9,7 @@ use crate::*;
 
 fn shape() -> Shape {
     Shape {
+        family: Family::Llama,
         layers: 2,
         hidden: 64,
         intermediate: 128,
@@ -33,6 +34,7 @@ fn matrix(id: MatrixId) -> Matrix<'static> {
         gains: vec![0.5; columns].into(),
         lookup_gains: vec![2.0; if id.is_table(&shape()) { columns } else { 0 }].into(),
         scales: (0..rows).map(|row| row as f32).collect(),
+        biases: Vec::new().into(),
         nibbles: bytes(narrow * columns / 2),
         headers: bytes(narrow * columns / 32),
         bytes: bytes((rows - narrow) * columns),

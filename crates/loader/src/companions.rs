@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use crate::text::{parse_json, read_text};
-use crate::{Result, Source, tekken};
+use crate::{Result, Source, tekken, vocab_files};
 
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 
@@ -28,20 +28,22 @@ pub(crate) struct File {
 pub struct Companions(BTreeMap<&'static str, File>);
 
 impl Companions {
-    pub(crate) fn in_folder(folder: &Path) -> Result<Self> {
+    pub fn in_folder(folder: &Path) -> Result<Self> {
         Self::gather(|name| Ok(Some(folder.join(name)).filter(|path| name == TOKENIZER || path.exists())))
     }
 
-    /// `tekken.json` stands in for a missing `tokenizer.json`, so that serving has one format to read.
-    pub(crate) fn of(source: &Source) -> Result<Self> {
+    /// `tekken.json` or a vocabulary file stands in for a missing `tokenizer.json`, so that serving has one format to read.
+    pub fn of(source: &Source) -> Result<Self> {
         let mut companions = Self::gather(|name| source.fetch_inherited(name))?;
         let tokenizer = match (companions.0.remove(TOKENIZER), source.fetch_inherited("tekken.json")?) {
             (Some(tokenizer), None) => tokenizer,
             (Some(tokenizer), Some(tekken)) => tekken::reconcile(tokenizer, &tekken, source.pattern())?,
             (None, Some(path)) => File { text: tekken::convert(&path)?, path },
             (None, None) => {
-                let remedy = "Load its tokenizer with transformers, and call save_pretrained";
-                return Err(source.error(format!("it has no {TOKENIZER} or tekken.json. {remedy}")));
+                vocab_files::convert(source, &companions.json("tokenizer_config.json")?)?.ok_or_else(|| {
+                    let remedy = "Load its tokenizer with transformers, and call save_pretrained";
+                    source.error(format!("it has no {TOKENIZER} or tekken.json. {remedy}"))
+                })?
             }
         };
         companions.0.insert(TOKENIZER, tokenizer);
@@ -63,6 +65,38 @@ impl Companions {
         self.0.iter().map(|(name, file)| (*name, &*file.text))
     }
 
+    /// Of several named templates, the default.
+    pub fn chat_template(&self) -> Result<Option<String>> {
+        if let Some(file) = self.0.get("chat_template.jinja") {
+            return Ok(Some(file.text.clone()));
+        }
+        let files = [self.json("tokenizer_config.json")?, self.json("chat_template.json")?];
+        let template = files.iter().find_map(|file| match &file["chat_template"] {
+            Value::Array(named) => named.iter().find(|entry| entry["name"] == "default")?["template"].as_str(),
+            other => other.as_str().or(other["default"].as_str()),
+        });
+        Ok(template.map(String::from))
+    }
+
+    /// Spellings, by keys such as `bos_token`.
+    pub fn named_tokens(&self) -> Result<BTreeMap<String, String>> {
+        let files = [self.json("special_tokens_map.json")?, self.json("tokenizer_config.json")?];
+        let entries = files.iter().filter_map(Value::as_object).flatten().filter(|(key, _)| key.ends_with("_token"));
+        Ok(entries.filter_map(|(key, value)| Some((key.clone(), spelling(value)?.into()))).collect())
+    }
+
+    /// Every id that any of the files gives a key such as `eos_token`.
+    pub(crate) fn declared_ids(&self, key: &str, tokenizer: &tokenizers::Tokenizer) -> Result<Vec<u32>> {
+        let (config, id_key) = (self.json("config.json")?, format!("{key}_id"));
+        let settings = [self.json("tokenizer_config.json")?, self.json("special_tokens_map.json")?];
+        let configs = [config["text_config"].clone(), config, self.json("generation_config.json")?];
+        let named = settings.iter().filter_map(|file| tokenizer.token_to_id(spelling(&file[key])?));
+        let numbers = configs
+            .iter()
+            .flat_map(|file| file[&id_key].as_array().map_or(std::slice::from_ref(&file[&id_key]), |ids| ids));
+        Ok(named.chain(numbers.filter_map(|id| u32::try_from(id.as_u64()?).ok())).collect())
+    }
+
     pub(crate) fn tokenizer(&self) -> &File {
         &self.0[TOKENIZER]
     }
@@ -71,4 +105,8 @@ impl Companions {
     pub(crate) fn json(&self, name: &str) -> Result<Value> {
         self.0.get(name).map_or(Ok(Value::Null), |file| parse_json(&file.text, &file.path))
     }
+}
+
+fn spelling(token: &Value) -> Option<&str> {
+    token.as_str().or(token["content"].as_str())
 }

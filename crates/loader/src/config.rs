@@ -2,11 +2,10 @@
 
 use std::path::Path;
 
-use mkml_flywheel::{Rope, RopeScaling, Shape};
+use mkml_flywheel::{Family, Rope, RopeScaling, Shape};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::text::read_json;
 use crate::{Error, Result};
 
 const ARCHITECTURES: [(&str, &str); 3] = [
@@ -51,7 +50,7 @@ struct RopeConfig {
     original_max_position_embeddings: Option<f32>,
 }
 
-pub(crate) fn read(path: &Path) -> Result<Shape> {
+pub(crate) fn read(keys: Map<String, Value>, path: &Path) -> Result<Shape> {
     let read = |mut keys: Map<String, Value>| {
         let mut family = family(&keys)?;
         if family == "mistral3" {
@@ -63,7 +62,7 @@ pub(crate) fn read(path: &Path) -> Result<Shape> {
         complete.extend(keys);
         shape(serde_path_to_error::deserialize(Value::Object(complete)).map_err(|e| e.to_string())?, family)
     };
-    read(read_json(path)?).map_err(|problem| Error::invalid(path, problem))
+    read(keys).map_err(|problem| Error::invalid(path, problem))
 }
 
 fn family(keys: &Map<String, Value>) -> std::result::Result<&'static str, String> {
@@ -132,6 +131,7 @@ fn shape(config: Config, family: &str) -> std::result::Result<Shape, String> {
     }
     let has_window = family == "mistral" && layers_are("full_attention") != Some(true);
     let shape = Shape {
+        family: Family::Llama,
         layers: config.num_hidden_layers,
         hidden: config.hidden_size,
         intermediate: config.intermediate_size,
@@ -175,9 +175,7 @@ mod tests {
             "sliding_window": null, "rope_scaling": null,
         });
         config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, format!("\u{feff}{config}")).unwrap();
-        read(file.path())
+        read(config.as_object().unwrap().clone(), Path::new("config.json"))
     }
 
     #[test]

@@ -2,18 +2,23 @@
 
 mod companions;
 mod config;
+mod encoder;
 mod error;
 mod hub;
+mod marked;
 mod pieces;
 mod source;
 mod tekken;
 mod tensors;
 mod text;
 mod tokenizer;
+mod vocab_files;
 mod weights;
 
 pub use companions::Companions;
+pub use encoder::{Pair, TextEncoder};
 pub use error::Error;
+pub use marked::Marked;
 pub use source::{Source, SourceOptions};
 pub use tekken::Pattern;
 pub use tensors::{Tensor, Tensors};
@@ -36,7 +41,7 @@ impl Checkpoint {
     pub fn open(source: &Source) -> Result<Self> {
         let (mut shape, companions) = (source.shape()?, Companions::of(source)?);
         let tokenizer = Tokenizer::new(&companions)?;
-        let weights = Weights::open(source, &mut shape)?;
+        let weights = Weights::with_head(Tensors::open(source)?, &mut shape, None)?;
         Ok(Self { shape, tokenizer, weights, companions })
     }
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::hub::Repo;
 use crate::tensors::{Adapter, has_full_weights};
+use crate::text::read_json;
 use crate::{Error, Pattern, Result, config};
 
 #[derive(Clone, Debug, Default)]
@@ -113,7 +114,22 @@ impl Source {
 
     /// Reads only `config.json`.
     pub fn shape(&self) -> Result<mkml_flywheel::Shape> {
-        config::read(&self.adapter().map_or(self, |(_, base)| base).require("config.json")?)
+        config::read(self.config()?, &self.config_path()?)
+    }
+
+    /// The shape of the decoder under a classifier's head.
+    pub fn classifier_shape(&self) -> Result<mkml_flywheel::Shape> {
+        let mut keys: serde_json::Map<_, _> = self.config()?;
+        keys.remove("architectures");
+        config::read(keys, &self.config_path()?)
+    }
+
+    pub fn config<T: serde::de::DeserializeOwned>(&self) -> Result<T> {
+        read_json(&self.config_path()?)
+    }
+
+    fn config_path(&self) -> Result<PathBuf> {
+        self.adapter().map_or(self, |(_, base)| base).require("config.json")
     }
 
     /// Downloads the file if need be. All of a source's files end up in one folder.

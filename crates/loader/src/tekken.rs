@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use crate::companions::File;
 use crate::pieces::byte_alphabet;
 use crate::text::{parse_json, read_json};
+use crate::vocab_files::special_token;
 use crate::{Error, Result};
 
 /// The special tokens of the files that list none.
@@ -88,9 +89,7 @@ pub(crate) fn convert(path: &Path) -> Result<String> {
     }
 
     let (specials, ordinary) = spellings.split_at(special_count);
-    let added = specials.iter().enumerate().map(|(id, content)| {
-        json!({ "id": id, "content": content, "special": true, "normalized": false, "single_word": false, "lstrip": false, "rstrip": false })
-    });
+    let added = specials.iter().enumerate().map(|(id, content)| special_token(id, content));
     let ids: serde_json::Map<_, _> =
         spellings.iter().enumerate().map(|(id, spelling)| (spelling.clone(), id.into())).collect();
     let (bos, text) = (&specials[BOS], json!({ "Sequence": { "id": "A", "type_id": 0 } }));

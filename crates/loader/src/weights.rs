@@ -3,7 +3,7 @@
 use mkml_flywheel::Shape;
 
 use crate::tensors::{EMBEDDING, HEAD};
-use crate::{Result, Source, Tensor, Tensors};
+use crate::{Result, Tensor, Tensors};
 
 /// The tensors of a decoder layer.
 #[derive(Clone, Copy, Debug)]
@@ -45,18 +45,20 @@ pub struct Weights {
 
 impl Weights {
     /// Checks every tensor's name, type and dimensions. The tensors have the last word on vocabulary and tying.
-    pub(crate) fn open(source: &Source, shape: &mut Shape) -> Result<Self> {
-        let mut tensors = Tensors::open(source)?;
+    ///
+    /// A classifier brings its own head.
+    pub fn with_head(mut tensors: Tensors, shape: &mut Shape, head: Option<Tensor>) -> Result<Self> {
         shape.tied_head &=
             tensors.get(HEAD).is_none_or(|head| tensors.get(EMBEDDING).is_some_and(|table| table.is_same_as(head)));
         if let Some(&rows) = tensors.get(EMBEDDING).and_then(|tensor| tensor.dims().first()) {
             shape.vocabulary = rows;
         }
-        shape.validate().map_err(|problem| source.error(problem))?;
+        shape.validate().map_err(|problem| tensors.source.error(problem))?;
 
         let table = [shape.vocabulary, shape.hidden];
         let embedding = tensors.take(&format!("model.{EMBEDDING}"), &table)?;
-        let head = if shape.tied_head { embedding.clone() } else { tensors.take(HEAD, &table)? };
+        let head =
+            head.or(shape.tied_head.then(|| embedding.clone())).map_or_else(|| tensors.take(HEAD, &table), Ok)?;
         let final_norm = tensors.take("model.norm.weight", &[shape.hidden])?;
         let layer = |layer| {
             parts(shape)

@@ -11,6 +11,9 @@ use mkml_model::{BLOCK_TOKENS, kv_block_bytes};
 use crate::backend::Backend;
 use crate::memory;
 
+/// However much memory is spare, the KV cache need hold no more whole contexts than this, or than can run at once.
+const CACHED_CONTEXTS: usize = 1024;
+
 #[derive(Clone, Default, clap::Args)]
 #[command(next_help_heading = "Limits")]
 pub struct LimitArgs {
@@ -32,6 +35,9 @@ pub struct LimitArgs {
     /// The KV cache grows until this share of the GPU's memory is in use [default: 0.9]
     #[arg(long, env = "MKML_GPU_MEMORY_UTILIZATION", value_parser = share)]
     gpu_memory_utilization: Option<f64>,
+    /// Compute every prompt whole, and keep none for later requests
+    #[arg(long, env = "MKML_NO_PREFIX_CACHE", value_parser = clap::builder::BoolishValueParser::new())]
+    no_prefix_cache: bool,
 }
 
 fn share(text: &str) -> Result<f64> {
@@ -61,6 +67,7 @@ impl LimitArgs {
             queued_requests,
             context_tokens,
             kv_blocks: 0,
+            caches_prompts: !self.no_prefix_cache,
         })
     }
 
@@ -82,7 +89,8 @@ impl LimitArgs {
             ByteSize(bytes).display().si(),
             ByteSize(2 * block_bytes).display().si()
         );
-        let usable = limits.candidates * (limits.context_tokens.div_ceil(BLOCK_TOKENS) + 1);
+        let sequence_blocks = limits.context_tokens.div_ceil(BLOCK_TOKENS) + 1;
+        let usable = limits.candidates.max(if limits.caches_prompts { CACHED_CONTEXTS } else { 0 }) * sequence_blocks;
         let kv_blocks = ((bytes / block_bytes) as usize).min(usable).min(u32::MAX as usize / BLOCK_TOKENS);
         // A prompt and its reply each end in a partial block.
         let context_tokens = limits.context_tokens.min((kv_blocks - 1) * BLOCK_TOKENS);

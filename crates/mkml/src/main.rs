@@ -8,6 +8,8 @@ mod memory;
 mod model;
 mod output;
 mod quantization;
+mod reward;
+mod serving;
 mod weights;
 
 use std::io::{self, IsTerminal};
@@ -15,6 +17,8 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::filter_fn;
+use tracing_subscriber::prelude::*;
 
 /// Quantizes Mistral and Llama models, and serves best-of-N replies from them.
 #[derive(Parser)]
@@ -40,7 +44,13 @@ fn main() -> ExitCode {
     let command = Command::parse();
     let filter = EnvFilter::try_from_env("MKML_LOG").unwrap_or_else(|_| "error,mkml=info".into());
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
-    logs.with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).init();
+    let logs = logs.with_writer(io::stderr).with_ansi(io::stderr().is_terminal());
+    match &command {
+        Command::Serve(args) if args.log_format == "json" => logs.json().flatten_event(true).init(),
+        // A line for each request would bury the results.
+        Command::Bench(_) => logs.finish().with(filter_fn(|event| event.target() != "mkml_server::record")).init(),
+        _ => logs.init(),
+    }
 
     let outcome = match command {
         Command::Quantize(args) => commands::quantize::run(args),

@@ -1,7 +1,6 @@
 //! From a MODEL argument to a running engine.
 
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
@@ -27,6 +26,9 @@ pub struct ModelArgs {
     /// How to quantize MODEL, unless it is a flywheel folder: q4 or s0 [default: q4]
     #[arg(long, env = "MKML_PROFILE")]
     profile: Option<Profile>,
+    /// A submission's. Unlike the flag, it gives way to a flywheel folder's.
+    #[arg(skip)]
+    pub default_profile: Option<Profile>,
     #[command(flatten)]
     pub source: SourceArgs,
     /// Read only MODEL's config.json, and make its weights up: for timing a shape such as models/mistral-small-24b
@@ -46,7 +48,8 @@ impl ModelArgs {
         let (backend, folder) = (self.backend.choose()?, Path::new(name));
         if self.random_weights {
             let (name, shape) = shape_of(name, &self.source.options())?;
-            let weights = Weights::Random { name, shape, profile: self.profile.unwrap_or(Profile::Q4) };
+            let weights =
+                Weights::Random { name, shape, profile: self.profile.or(self.default_profile).unwrap_or(Profile::Q4) };
             return Ok(Model { weights, backend });
         }
         let flywheel = if folder.join(Manifest::FILE).exists() {
@@ -65,7 +68,7 @@ impl ModelArgs {
         } else {
             let quantization = Quantization {
                 source: &Source::open(name, &self.source.options())?,
-                profile: self.profile.unwrap_or(Profile::Q4),
+                profile: self.profile.or(self.default_profile).unwrap_or(Profile::Q4),
                 calibration: mkml_quantizer::TEXT,
                 out: None,
                 max_shard_bytes: DEFAULT_MAX_SHARD_BYTES,
@@ -112,15 +115,21 @@ impl Model {
         })
     }
 
-    pub fn start(self, name: Option<String>, flags: &LimitArgs) -> Result<Arc<Service>> {
-        let (shape, tokenizer) = (self.weights.shape(), self.weights.tokenizer()?);
-        let limits = flags.before_loading(shape, &self.backend)?;
+    pub fn start(self, name: Option<String>, reward_model: Option<&str>, flags: &LimitArgs) -> Result<Service> {
+        let (shape, (tokenizer, template)) = (self.weights.shape(), self.weights.tokenizer_and_template()?);
+        let (limits, mut phases) = (flags.before_loading(shape, &self.backend)?, Phases(Instant::now()));
+        // The smaller model first, so that a mistake in it shows soon. Both come before the KV cache, which takes the rest.
+        let random_vocabulary = matches!(self.weights, Weights::Random { .. }).then_some(shape.vocabulary);
+        let scorer =
+            reward_model.map(|name| crate::reward::load(name, &self.backend, random_vocabulary)).transpose()?;
+        scorer.iter().for_each(|_| phases.end("loaded the reward model"));
+
         let (runner, mut phases) = (self.load(limits.capacity())?, Phases(Instant::now()));
         let limits = flags.with_kv_cache(limits, shape, &self.backend, self.weights.size_bytes())?;
         let engine = Engine::start(runner, Service::vocabulary(&tokenizer, shape.vocabulary), limits)?;
         let (tokens, context) = (limits.kv_blocks * BLOCK_TOKENS, limits.context_tokens);
         phases.end(&format!("made a KV cache of {tokens} tokens, for contexts of up to {context},"));
-        Ok(Service::new(name.unwrap_or_else(|| self.weights.name().into()), tokenizer, engine))
+        Ok(Service::new(name.unwrap_or_else(|| self.weights.name().into()), tokenizer, template, engine, scorer))
     }
 
     fn check_fit(&self, gpu: &Gpu) -> Result<()> {

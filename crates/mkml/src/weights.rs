@@ -5,8 +5,9 @@ use std::{mem, thread};
 
 use anyhow::Result;
 use fastrand::Rng;
+use mkml_chat::ChatTemplate;
 use mkml_flywheel::{Flywheel, Matrix, MatrixId, Profile, Shape};
-use mkml_loader::Tokenizer;
+use mkml_loader::{Companions, Tokenizer};
 use mkml_model::{Decoder, Device, random};
 use mkml_quantizer::four_bit_rows;
 use rayon::prelude::*;
@@ -41,11 +42,14 @@ impl Weights {
         }
     }
 
-    pub fn tokenizer(&self) -> Result<Tokenizer> {
-        Ok(match self {
-            Self::Stored(flywheel) => Tokenizer::open(flywheel.folder())?,
-            Self::Random { shape, .. } => Tokenizer::placeholder(shape.vocabulary)?,
-        })
+    pub fn tokenizer_and_template(&self) -> Result<(Tokenizer, ChatTemplate)> {
+        let Self::Stored(flywheel) = self else {
+            return Ok((Tokenizer::placeholder(self.shape().vocabulary)?, ChatTemplate::absent()));
+        };
+        let companions = Companions::in_folder(flywheel.folder())?;
+        let tokenizer = Tokenizer::new(&companions)?;
+        let template = ChatTemplate::of(&companions, &tokenizer)?;
+        Ok((tokenizer, template))
     }
 
     pub fn load<D: Device>(&self, device: D) -> Result<Decoder<D>> {

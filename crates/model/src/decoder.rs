@@ -2,7 +2,7 @@
 
 use mkml_flywheel::{Matrix, MatrixId, Role, Shape};
 
-use crate::{Buffer, Device, Result, Sample, Step};
+use crate::{Buffer, Device, Layers, Result, Sample, Step};
 
 /// A loaded model, whatever its device.
 pub trait Runner: Send {
@@ -23,8 +23,7 @@ pub struct Decoder<D: Device> {
 
 struct Weights<M> {
     embedding: Option<M>,
-    /// Indexed by [`Role`].
-    layers: Vec<[M; 4]>,
+    layers: Layers<M>,
     head: M,
 }
 
@@ -37,38 +36,21 @@ impl<D: Device> Decoder<D> {
     ) -> Result<Self> {
         let mut load = |id| device.load(&source(id)?);
         let embedding = (!shape.tied_head).then(|| load(MatrixId::Embedding)).transpose()?;
-        let layers = (0..shape.layers).map(|layer| {
-            let [qkv, attention_out, gate_up, down] = Role::LAYER.map(|role| load(MatrixId::Layer(layer, role)));
-            Ok([qkv?, attention_out?, gate_up?, down?])
-        });
-        let layers = layers.collect::<Result<_>>()?;
+        let layers = Layers::load(shape.layers, |layer, role| load(MatrixId::Layer(layer, role)))?;
         let weights = Weights { embedding, layers, head: load(MatrixId::Head)? };
         Ok(Self { shape: shape.clone(), weights, device })
     }
 
     pub fn tune(&mut self) -> Result<()> {
-        let Weights { layers, head, .. } = &self.weights;
-        for role in Role::LAYER {
-            self.device.tune(role, &layers.iter().map(|layer| &layer[role as usize]).collect::<Vec<_>>())?;
-        }
-        self.device.tune(Role::Head, &[head])
+        self.weights.layers.tune(&mut self.device)?;
+        self.device.tune(Role::Head, &[&self.weights.head])
     }
 
     fn forward(&mut self, step: &Step) -> Result<()> {
         let Weights { embedding, layers, head } = &self.weights;
         self.device.execute(step, true, |device| {
             device.embed(step, embedding.as_ref().unwrap_or(head))?;
-            for (index, [qkv, attention_out, gate_up, down]) in layers.iter().enumerate() {
-                device.linear(Role::Qkv, qkv)?;
-                device.attend(step, index)?;
-                if index + 1 == layers.len() {
-                    // Every key and value is stored by now, so the other rows have nothing left to give.
-                    device.keep_outputs(step)?;
-                }
-                device.linear(Role::AttentionOut, attention_out)?;
-                device.linear(Role::GateUp, gate_up)?;
-                device.linear(Role::Down, down)?;
-            }
+            layers.forward(device, step)?;
             device.linear(Role::Head, head)?;
             device.sample(step)
         })

@@ -1,6 +1,6 @@
 //! The fused operations that a back end provides.
 
-use mkml_flywheel::{Matrix, Role, Shape};
+use mkml_flywheel::{Family, Matrix, Role, Shape};
 
 use crate::{BLOCK_TOKENS, Result, Sample, Step};
 
@@ -21,7 +21,7 @@ pub enum Buffer {
     Qkv,
     /// What attention gave.
     Attended,
-    /// SiLU(gate) × up.
+    /// What the MLP's activation gave.
     Gated,
     Logits,
 }
@@ -60,6 +60,30 @@ impl Buffer {
     /// How many values it must hold.
     pub fn len(self, shape: &Shape, capacity: Capacity) -> usize {
         self.width(shape) * if self == Self::Logits { capacity.outputs } else { capacity.rows }
+    }
+}
+
+/// What becomes of a matrix's products.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sink {
+    Store,
+    Add,
+    /// SiLU(gate) × up.
+    Gate,
+    Gelu,
+}
+
+impl Sink {
+    /// In its tanh form, GELU is x × sigmoid(x × (a + b x²)) for these a and b.
+    pub const GELU: [f32; 2] = [1.595_769_2, 0.071_354_816];
+
+    pub fn of(role: Role, shape: &Shape) -> Self {
+        match (Buffer::output_of(role), shape.family) {
+            (Buffer::Residual, _) => Self::Add,
+            (Buffer::Gated, Family::Llama) => Self::Gate,
+            (Buffer::Gated, Family::Gpt2) => Self::Gelu,
+            _ => Self::Store,
+        }
     }
 }
 

@@ -4,14 +4,16 @@ mod decoder;
 mod device;
 mod draw;
 pub mod encode;
+mod layers;
 pub mod random;
 mod scalar;
 pub mod selftest;
 mod step;
 
 pub use decoder::{Decoder, Runner};
-pub use device::{Buffer, Capacity, Device, kv_block_bytes};
+pub use device::{Buffer, Capacity, Device, Sink, kv_block_bytes};
 pub use draw::{Draw, Edit, MAX_TOP_LOGPROBS, Sample, TokenLogprob};
+pub use layers::Layers;
 pub use scalar::Scalar;
 pub use step::{BLOCK_TOKENS, BlockId, Group, Row, Span, Step, TokenId};
 

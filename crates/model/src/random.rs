@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use mkml_flywheel::layout::{BLOCK_COLUMNS, Header};
-use mkml_flywheel::{Matrix, Role, Shape};
+use mkml_flywheel::{Family, Matrix, Role, Shape};
 
 /// Uses every legal header and byte, and is scaled so that outputs are about as large as inputs.
 pub fn matrix(rng: &mut Rng, shape: &Shape, role: Role, four_bit_rows: usize) -> Matrix<'static> {
@@ -17,6 +17,7 @@ pub fn matrix(rng: &mut Rng, shape: &Shape, role: Role, four_bit_rows: usize) ->
         lookup_gains: gains.iter().map(|gain| gain * (columns as f32).sqrt()).collect(),
         gains: gains.into(),
         scales: (0..rows).map(|_| (0.5 + rng.f32()) * scale).collect(),
+        biases: floats(rng, if shape.family == Family::Gpt2 { rows } else { 0 }, 1.0).into(),
         nibbles: bytes(rng, four_bit_rows * columns / 2).into(),
         headers: headers.into(),
         bytes: bytes(rng, (rows - four_bit_rows) * columns).into(),

@@ -1,6 +1,7 @@
 //! Measures any OpenAI-compatible server's latency under closed-loop load.
 
 mod client;
+mod conversation;
 mod plot;
 mod report;
 

@@ -22,7 +22,7 @@ pub fn plot(report: &Report) -> Result<String, Error> {
 }
 
 fn draw(page: &DrawingArea<SVGBackend, Shift>, report: &Report) -> Result<(), DrawingAreaErrorKind<std::io::Error>> {
-    let Workload { input_tokens, output_tokens, best_of } = report.workload;
+    let Workload { input_tokens, output_tokens, best_of, .. } = report.workload;
     let title = format!("{}: {input_tokens} tokens in, best of {best_of}, {output_tokens} out", report.model);
     page.fill(&WHITE)?;
     let panels = page.titled(&title, ("sans-serif", 22))?.split_evenly((1, 2));

@@ -17,6 +17,10 @@ pub struct Level {
     pub latency_mean: f64,
     pub latency_p50: f64,
     pub latency_p90: f64,
+    /// The share of prompt tokens that came from the server's cache.
+    pub cached_share: f64,
+    /// The mean prompt, as a share of `input_tokens`.
+    pub window_fill: f64,
 }
 
 impl Level {
@@ -33,6 +37,8 @@ impl Level {
             latency_mean: latencies.iter().sum::<f64>() / latencies.len() as f64,
             latency_p50: percentile(0.5),
             latency_p90: percentile(0.9),
+            cached_share: 0.0,
+            window_fill: 1.0,
         }
     }
 }
@@ -64,11 +70,21 @@ fn throughput_at_target(levels: &[Level]) -> Option<f64> {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Workload { input_tokens, output_tokens, best_of } = self.workload;
+        let Workload { input_tokens, output_tokens, best_of, conversation, .. } = self.workload;
         writeln!(f, "{}: {input_tokens} tokens in, best of {best_of}, {output_tokens} out\n", self.model)?;
-        writeln!(f, "clients  requests/s   mean s    p50 s    p90 s")?;
-        for Level { batch_size, throughput, latency_mean, latency_p50, latency_p90 } in &self.latencies {
-            writeln!(f, "{batch_size:7} {throughput:11.3} {latency_mean:8.3} {latency_p50:8.3} {latency_p90:8.3}")?;
+        writeln!(
+            f,
+            "clients  requests/s   mean s    p50 s    p90 s{}",
+            if conversation { "  cached  window" } else { "" }
+        )?;
+        for Level { batch_size, throughput, latency_mean, latency_p50, latency_p90, cached_share, window_fill } in
+            &self.latencies
+        {
+            write!(f, "{batch_size:7} {throughput:11.3} {latency_mean:8.3} {latency_p50:8.3} {latency_p90:8.3}")?;
+            if conversation {
+                write!(f, " {:6.1}% {:6.1}%", 100.0 * cached_share, 100.0 * window_fill)?;
+            }
+            writeln!(f)?;
         }
         match self.throughput_3p7s {
             Some(throughput) => write!(f, "\nthroughput_3p7s: {throughput:.2}"),

@@ -1,7 +1,7 @@
 //! Cuts the calibration text into windows, which make one step.
 
 use mkml_flywheel::Shape;
-use mkml_loader::Tokenizer;
+use mkml_loader::{Marked, TextEncoder};
 use mkml_model::{BLOCK_TOKENS, BlockId, Capacity, Step};
 
 use crate::{Error, Result};
@@ -22,9 +22,9 @@ pub struct Windows {
 
 impl Windows {
     /// The windows are spread over a longer text.
-    pub fn cut(self, text: &str, tokenizer: &Tokenizer, shape: &Shape) -> Result<Step> {
+    pub fn cut(self, text: &str, tokenizer: &TextEncoder, shape: &Shape) -> Result<Step> {
         let known = |token: &u32| (*token as usize) < shape.vocabulary;
-        let tokens: Vec<u32> = tokenizer.encode(text, false)?.into_iter().filter(known).collect();
+        let tokens: Vec<u32> = tokenizer.encode(&Marked::template(text), false)?.into_iter().filter(known).collect();
         if tokens.len() < MIN_TOKENS {
             return Err(Error::ShortCalibration(tokens.len()));
         }

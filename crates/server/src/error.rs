@@ -5,32 +5,71 @@ use std::fmt;
 use axum::Json;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use mkml_chat::Invalid;
 use mkml_engine::{Failure, Rejection};
-use serde_json::json;
+use serde::Serialize;
+use utoipa::ToSchema;
 
 #[derive(Debug)]
 pub struct ApiError {
     status: StatusCode,
-    message: String,
+    /// A path into the body. The message is then what is wrong with it.
     field: Option<String>,
+    message: String,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(crate) struct ErrorBody {
+    #[schema(inline)]
+    error: Details,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Details {
+    message: String,
+    r#type: &'static str,
+    /// The key of the body that is at fault.
+    param: Option<String>,
+    code: Option<&'static str>,
 }
 
 impl ApiError {
     pub(crate) fn new(status: StatusCode, message: impl ToString) -> Self {
-        Self { status, message: message.to_string(), field: None }
+        Self { status, field: None, message: message.to_string() }
     }
 
-    pub(crate) fn invalid(field: &str, problem: impl fmt::Display) -> Self {
-        Self { status: StatusCode::BAD_REQUEST, message: format!("{field} {problem}"), field: Some(field.into()) }
+    pub(crate) fn invalid(field: &str, problem: impl ToString) -> Self {
+        Self { field: Some(field.into()), ..Self::new(StatusCode::BAD_REQUEST, problem) }
+    }
+
+    pub(crate) fn not_found(message: impl ToString) -> Self {
+        Self::new(StatusCode::NOT_FOUND, message)
     }
 
     pub(crate) fn internal(cause: impl ToString) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, cause)
     }
+
+    /// Gives the field at fault the name that a route has for it.
+    pub(crate) fn renamed(self, name: impl FnOnce(&str) -> String) -> Self {
+        Self { field: self.field.as_deref().map(name), ..self }
+    }
+
+    pub(crate) fn body(&self) -> ErrorBody {
+        let (r#type, code) = match self.status {
+            StatusCode::UNAUTHORIZED => ("authentication_error", Some("invalid_api_key")),
+            StatusCode::TOO_MANY_REQUESTS => ("rate_limit_error", None),
+            status if status.is_server_error() => ("server_error", None),
+            _ => ("invalid_request_error", None),
+        };
+        let param = self.field.as_ref().and_then(|path| path.split(['.', '[']).next()).map(String::from);
+        ErrorBody { error: Details { message: self.to_string(), r#type, param, code } }
+    }
 }
 
 impl fmt::Display for ApiError {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.field.iter().try_for_each(|field| write!(f, "{field} "))?;
         f.write_str(&self.message)
     }
 }
@@ -53,15 +92,35 @@ impl From<Failure> for ApiError {
     }
 }
 
+impl From<Invalid> for ApiError {
+    fn from(Invalid { field, problem }: Invalid) -> Self {
+        Self::invalid(&field, problem)
+    }
+}
+
+/// At this stage, only the request's text can make the tokenizer fail.
+impl From<mkml_loader::Error> for ApiError {
+    fn from(error: mkml_loader::Error) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, error)
+    }
+}
+
+impl From<mkml_chat::Error> for ApiError {
+    fn from(error: mkml_chat::Error) -> Self {
+        match error {
+            mkml_chat::Error::Invalid(invalid) => invalid.into(),
+            other => Self::new(StatusCode::BAD_REQUEST, other),
+        }
+    }
+}
+
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let busy = self.status == StatusCode::TOO_MANY_REQUESTS;
-        let kind = match self.status.is_server_error() {
-            true => "server_error",
-            false if busy => "rate_limit_error",
-            false => "invalid_request_error",
+        let header = match self.status {
+            StatusCode::TOO_MANY_REQUESTS => Some([(header::RETRY_AFTER, "1")]),
+            StatusCode::UNAUTHORIZED => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
+            _ => None,
         };
-        let body = json!({ "error": { "message": self.message, "type": kind, "param": self.field, "code": null } });
-        (self.status, busy.then_some([(header::RETRY_AFTER, "1")]), Json(body)).into_response()
+        (self.status, header, Json(self.body())).into_response()
     }
 }

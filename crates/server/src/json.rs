@@ -1,47 +1,73 @@
-//! Reads a JSON body field by field, so that every error names its field.
+//! Request bodies, and the kinds of value that several routes take.
 
 use axum::body::Bytes;
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::ToSchema;
 
 use crate::ApiError;
 
 /// A JSON object, whatever the content type says.
-pub(crate) struct Fields(Map<String, Value>);
+pub(crate) struct Body(pub Value);
 
-impl<S: Send + Sync> FromRequest<S> for Fields {
+impl<S: Send + Sync> FromRequest<S> for Body {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
         let bytes = Bytes::from_request(request, state).await.map_err(|e| ApiError::new(e.status(), e.body_text()))?;
         let malformed = |e| ApiError::new(StatusCode::BAD_REQUEST, format!("the body is not a JSON object: {e}"));
-        serde_json::from_slice(&bytes).map(Self).map_err(malformed)
+        let mut value = Value::Object(
+            serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)).map_err(malformed)?,
+        );
+        mkml_chat::tidy(&mut value);
+        Ok(Self(value))
     }
 }
 
-impl Fields {
-    /// `null` counts as absent.
-    pub fn optional<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, ApiError> {
-        let value = self.0.remove(name).unwrap_or_default();
-        serde_json::from_value(value).map_err(|e| ApiError::invalid(name, format!("is not valid: {e}")))
+impl Body {
+    /// Takes the keys that `T` knows, and leaves the rest for other types. An error names its field.
+    pub fn read<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
+        Ok(mkml_chat::parse(&self.0)?)
     }
+}
 
-    pub fn or<T: DeserializeOwned>(&mut self, name: &str, default: T) -> Result<T, ApiError> {
-        Ok(self.optional(name)?.unwrap_or(default))
-    }
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a string or a list of strings")]
+pub(crate) enum Words {
+    One(String),
+    Many(Vec<String>),
+}
 
-    pub fn required<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, ApiError> {
-        self.optional(name)?.ok_or_else(|| ApiError::invalid(name, "is required"))
-    }
-
-    /// Refuses any of these that is set, since ignoring it would change the answer.
-    pub fn refuse(&self, names: &[&str]) -> Result<(), ApiError> {
-        let is_set = |value: &Value| !(value.is_null() || value == false || value == "");
-        match names.iter().find(|&&name| self.0.get(name).is_some_and(is_set)) {
-            Some(name) => Err(ApiError::invalid(name, "is not supported")),
-            None => Ok(()),
+impl Words {
+    pub fn list(words: Option<Self>) -> Vec<String> {
+        match words {
+            None => Vec::new(),
+            Some(Self::One(word)) => vec![word],
+            Some(Self::Many(words)) => words,
         }
     }
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(untagged, expecting = "expected a 64-bit integer")]
+pub(crate) enum Seed {
+    Unsigned(u64),
+    Signed(i64),
+}
+
+impl From<Seed> for u64 {
+    fn from(seed: Seed) -> Self {
+        match seed {
+            Seed::Unsigned(seed) => seed,
+            Seed::Signed(seed) => seed.cast_unsigned(),
+        }
+    }
+}
+
+/// -1 and 0 both mean off.
+pub(crate) fn top_k(value: i64) -> Result<usize, ApiError> {
+    if value < -1 { Err(ApiError::invalid("top_k", "must be at least -1")) } else { Ok(value.try_into().unwrap_or(0)) }
 }

@@ -1,21 +1,11 @@
-//! A model with its tokenizer: text in, ranked replies out.
+//! A loaded model, with all that its routes need.
 
-use std::sync::Arc;
-
-use mkml_engine::{Completion, Engine, Request, Sampling, Stop, Vocabulary};
+use mkml_chat::{ChatTemplate, Submission, TokenCounts};
+use mkml_engine::{Engine, Request, Sampling, Stop, Vocabulary};
 use mkml_loader::Tokenizer;
-use serde::Deserialize;
-use tokio::sync::oneshot;
+use mkml_scorer::Scorer;
 
 use crate::ApiError;
-
-#[derive(Clone, Deserialize)]
-#[serde(untagged)]
-pub enum Prompt {
-    /// Special tokens spelled in it are special.
-    Text(String),
-    Tokens(Vec<u32>),
-}
 
 #[derive(Clone, Default)]
 pub struct Options {
@@ -24,6 +14,7 @@ pub struct Options {
     pub min_tokens: usize,
     pub sampling: Sampling,
     pub stop: Vec<String>,
+    pub stop_tokens: Vec<u32>,
     pub ignore_eos: bool,
     /// Random if absent.
     pub seed: Option<u64>,
@@ -35,11 +26,36 @@ pub struct Service {
     pub(crate) name: String,
     pub(crate) tokenizer: Tokenizer,
     pub(crate) engine: Engine,
+    pub(crate) template: ChatTemplate,
+    pub(crate) scorer: Option<Scorer>,
+    /// Gives `/chat` its defaults.
+    pub(crate) submission: Submission,
+    pub(crate) counts: TokenCounts,
+    pub(crate) reward_counts: TokenCounts,
 }
 
 impl Service {
-    pub fn new(name: String, tokenizer: Tokenizer, engine: Engine) -> Arc<Self> {
-        Arc::new(Self { name, tokenizer, engine })
+    pub fn new(
+        name: String,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        engine: Engine,
+        scorer: Option<Scorer>,
+    ) -> Self {
+        let (submission, counts, reward_counts) = Default::default();
+        Self { name, tokenizer, engine, template, scorer, submission, counts, reward_counts }
+    }
+
+    /// Fails if this server could never answer with the submission's settings.
+    pub fn with_submission(self, submission: Submission) -> Result<Self, ApiError> {
+        let request = self.request(vec![0], crate::chat::options(&submission.generation_params, None)?);
+        self.engine.check(&request).map_err(|rejection| crate::chat::renamed(rejection.into()))?;
+        Ok(Self { submission, ..self })
+    }
+
+    pub fn with_stable_truncation(mut self) -> Self {
+        self.submission.formatter.stable_truncation = true;
+        self
     }
 
     /// What the engine needs to know of a model's `size` ids. Special tokens add nothing to a reply's text.
@@ -51,36 +67,32 @@ impl Service {
         vocabulary
     }
 
-    /// Tokenizes on a blocking thread, since a long text would hold up the probes.
-    pub async fn encode(self: &Arc<Self>, prompt: Prompt, add_bos: bool) -> Result<Vec<u32>, ApiError> {
-        let (service, text) = match prompt {
-            Prompt::Tokens(tokens) => return Ok(tokens),
-            Prompt::Text(text) => (self.clone(), text),
-        };
-        let encoded = tokio::task::spawn_blocking(move || service.tokenizer.encode(&text, add_bos)).await;
-        encoded.map_err(ApiError::internal)?.map_err(|e| ApiError::invalid("prompt", format!("is not valid: {e}")))
+    /// False after a device error.
+    pub(crate) fn is_running(&self) -> bool {
+        self.engine.is_running() && self.scorer.as_ref().is_none_or(Scorer::is_running)
     }
 
-    /// Dropping the future cancels the request.
-    pub async fn complete(&self, prompt: Vec<u32>, options: Options) -> Result<Completion, ApiError> {
+    pub(crate) fn check_name(&self, name: &str) -> Result<(), ApiError> {
+        let unknown = || ApiError::not_found(format!("model {name} is not served here, but {} is", self.name));
+        (name == self.name).then_some(()).ok_or_else(unknown)
+    }
+
+    pub(crate) fn request(&self, prompt: Vec<u32>, options: Options) -> Request {
         let named = options.stop.iter().filter_map(|word| self.tokenizer.special_tokens().get(word));
         let ends = self.tokenizer.end_tokens().iter().filter(|_| !options.ignore_eos);
-        let request = Request {
+        let mut tokens: Vec<_> = named.chain(ends).chain(&options.stop_tokens).copied().collect();
+        tokens.sort_unstable();
+        tokens.dedup();
+        Request {
             prompt,
             candidates: options.candidates,
             max_tokens: options.max_tokens,
             sampling: options.sampling,
-            stop: Stop {
-                tokens: named.chain(ends).copied().collect(),
-                words: options.stop,
-                min_tokens: options.min_tokens,
-            },
+            stop: Stop { tokens, words: options.stop, min_tokens: options.min_tokens },
             seed: options.seed.unwrap_or_else(|| fastrand::u64(..)),
             top_logprobs: options.top_logprobs,
             score_prompt: options.score_prompt,
-        };
-        let (sender, answer) = oneshot::channel();
-        let _ticket = self.engine.submit(request, move |answer| drop(sender.send(answer)))?;
-        Ok(answer.await.map_err(|_| ApiError::internal("the engine has stopped"))??)
+            streams: false,
+        }
     }
 }

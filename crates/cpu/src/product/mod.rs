@@ -8,7 +8,7 @@ mod vnni;
 mod weights;
 
 use mkml_flywheel::layout::{BIAS, TILE_ROWS};
-use mkml_model::{Buffer, Result};
+use mkml_model::{Result, Sink};
 
 use self::activations::{Activations, Tokens};
 pub use self::weights::Weights;
@@ -58,11 +58,11 @@ impl Multiplier {
         self.activations.quantize(self.isa, pool, input, &weights.gains, epsilon);
     }
 
-    pub fn multiply(&mut self, pool: &mut Pool, weights: &Weights, buffer: Buffer, out: &mut [f32]) {
+    pub fn multiply(&mut self, pool: &mut Pool, weights: &Weights, sink: Sink, out: &mut [f32]) {
         let pairs = weights.scales.len() / PAIR_ROWS;
         let panel_pairs = (PANEL_BYTES / (PAIR_ROWS * weights.gains.len())).min(pairs / (8 * pool.threads())).max(1);
         let product =
-            Product { kernel: self.kernel, activations: &self.activations, weights, buffer, out: Disjoint::new(out) };
+            Product { kernel: self.kernel, activations: &self.activations, weights, sink, out: Disjoint::new(out) };
         pool.run_with(&mut self.panels, pairs.div_ceil(panel_pairs), |task, panel| {
             let pairs = task * panel_pairs..pairs.min((task + 1) * panel_pairs);
             vectorized!(self.isa, |simd| product.panel(simd, pairs, panel));
@@ -74,7 +74,7 @@ struct Product<'a> {
     kernel: Kernel,
     activations: &'a Activations,
     weights: &'a Weights,
-    buffer: Buffer,
+    sink: Sink,
     out: Disjoint<'a, f32>,
 }
 
@@ -110,7 +110,7 @@ impl Product<'_> {
     #[inline(always)]
     fn deliver<S: Simd>(&self, simd: S, pair: usize, tokens: &Tokens, sums: &[Sums]) {
         let row_scales = &self.weights.scales[pair * PAIR_ROWS..][..PAIR_ROWS];
-        let width = if self.buffer == Buffer::Gated { TILE_ROWS } else { PAIR_ROWS };
+        let width = if self.sink == Sink::Gate { TILE_ROWS } else { PAIR_ROWS };
         let stride = self.weights.scales.len() / PAIR_ROWS * width;
         for (index, (sums, token)) in sums.iter().zip(tokens.summaries).enumerate() {
             // SAFETY: each pair belongs to one task, and these columns to the pair.
@@ -121,21 +121,42 @@ impl Product<'_> {
                     let sum = simd.add_i32(simd.load_int(&sums.0[tile][lane..]), simd.splat_i32(-BIAS * token.sum));
                     let scale = simd.mul(simd.load(&row_scales[tile * TILE_ROWS + lane..]), simd.splat(token.scale));
                     *product = simd.mul(simd.to_float(sum), scale);
+                    if let Some(biases) = self
+                        .weights
+                        .biases
+                        .get(pair * PAIR_ROWS + tile * TILE_ROWS + lane..)
+                        .filter(|rest| !rest.is_empty())
+                    {
+                        *product = simd.add(*product, simd.load(biases));
+                    }
                 }
-                if self.buffer == Buffer::Gated {
+                if self.sink == Sink::Gate {
                     let [gate, up] = products;
-                    let divisor = simd.add(simd.splat(1.0), simd.exp(simd.sub(simd.splat(0.0), gate)));
-                    simd.store(simd.mul(simd.div(gate, divisor), up), &mut out[lane..]);
+                    simd.store(simd.mul(times_sigmoid(simd, gate, gate), up), &mut out[lane..]);
                     continue;
                 }
                 for (tile, product) in products.into_iter().enumerate() {
                     let out = &mut out[tile * TILE_ROWS + lane..];
-                    simd.store(
-                        if self.buffer == Buffer::Residual { simd.add(simd.load(out), product) } else { product },
-                        out,
-                    );
+                    let result = match self.sink {
+                        Sink::Add => simd.add(simd.load(out), product),
+                        Sink::Gelu => {
+                            let slope = simd.fma(
+                                simd.mul(product, product),
+                                simd.splat(Sink::GELU[1]),
+                                simd.splat(Sink::GELU[0]),
+                            );
+                            times_sigmoid(simd, product, simd.mul(product, slope))
+                        }
+                        _ => product,
+                    };
+                    simd.store(result, out);
                 }
             }
         }
     }
+}
+
+#[inline(always)]
+fn times_sigmoid<S: Simd>(simd: S, value: S::F, of: S::F) -> S::F {
+    simd.div(value, simd.add(simd.splat(1.0), simd.exp(simd.sub(simd.splat(0.0), of))))
 }

@@ -20,6 +20,7 @@ pub(super) type Headers = [u8; TILE_ROWS];
 pub struct Weights {
     pub(super) gains: Vec<f32>,
     pub(super) scales: Vec<f32>,
+    pub(super) biases: Vec<f32>,
     lookup_gains: Vec<f32>,
     four_bit_rows: usize,
     nibbles: Pages<u8>,
@@ -52,6 +53,7 @@ impl Weights {
         Ok(Self {
             gains: matrix.gains.to_vec(),
             scales: matrix.scales.to_vec(),
+            biases: matrix.biases.to_vec(),
             lookup_gains: matrix.lookup_gains.to_vec(),
             four_bit_rows: matrix.four_bit_rows(),
             nibbles: Pages::copied(&matrix.nibbles)?,

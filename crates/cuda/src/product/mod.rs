@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use mkml_flywheel::{Role, Shape};
-use mkml_model::{Buffer, Capacity, Result};
+use mkml_model::{Buffer, Capacity, Result, Sink};
 
 use self::tiling::{BUCKETS, Partition, bucket};
 pub(crate) use self::tiling::{Plan, TILINGS};
@@ -27,6 +27,7 @@ struct Product {
     headers: Address,
     bytes: Address,
     row_scales: Address,
+    biases: Address,
     activations: Address,
     summaries: Address,
     out: Address,
@@ -42,14 +43,8 @@ struct Product {
     splits: u32,
 }
 
-enum Sink {
-    Store,
-    Add,
-    Gate,
-}
-
 pub(crate) struct Multiplier {
-    epsilon: f32,
+    shape: Shape,
     /// Indexed by [`Role`].
     quantizers: Vec<Arc<Kernel>>,
     plans: [Plans; Role::ALL.len()],
@@ -75,7 +70,7 @@ impl Multiplier {
         stream.clear(&partial_sums)?;
         stream.clear(&arrivals)?;
         Ok(Self {
-            epsilon: shape.norm_epsilon,
+            shape: shape.clone(),
             quantizers: columns
                 .iter()
                 .map(|&columns| gpu.kernel(&Variant::quantize(columns)))
@@ -97,7 +92,7 @@ impl Multiplier {
 
     pub fn quantize(&self, frame: &Frame, role: Role, weights: &Weights) -> Result<()> {
         let (input, epsilon) =
-            (frame.buffer(Buffer::input_of(role)), if role.is_normed() { self.epsilon } else { 0.0 });
+            (frame.buffer(Buffer::input_of(role)), if role.is_normed() { self.shape.norm_epsilon } else { 0.0 });
         let (kernel, out, summaries) =
             (&self.quantizers[role as usize], self.activations.address, self.summaries.address);
         // SAFETY: the arguments are those of quantize.cu, and the buffers hold the frame's rows.
@@ -112,27 +107,22 @@ impl Multiplier {
         let Weights { rows, four_bit_rows, columns, .. } = *weights;
         let Partition { whole_patches, split_patches, splits } =
             plan.partition([four_bit_rows, rows - four_bit_rows], columns, tokens);
-        let output = Buffer::output_of(role);
-        let sink = match output {
-            Buffer::Residual => Sink::Add,
-            Buffer::Gated => Sink::Gate,
-            _ => Sink::Store,
-        };
         let product = Product {
             nibbles: weights.nibbles,
             headers: weights.headers,
             bytes: weights.bytes,
             row_scales: weights.scales,
+            biases: weights.biases,
             activations: self.activations.address,
             summaries: self.summaries.address,
-            out: frame.buffer(output),
+            out: frame.buffer(Buffer::output_of(role)),
             partial_sums: self.partial_sums.address,
             arrivals: self.arrivals.address,
             rows: rows as u32,
             four_bit_rows: four_bit_rows as u32,
             columns: columns as u32,
             tokens: tokens as u32,
-            sink: sink as u32,
+            sink: Sink::of(role, &self.shape) as u32,
             whole_patches: whole_patches as u32,
             split_patches: split_patches as u32,
             splits: splits as u32,

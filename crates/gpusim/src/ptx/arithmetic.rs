@@ -4,7 +4,7 @@ use std::array;
 
 use half::{bf16, f16};
 
-use super::{Lanewise, Row};
+use super::{Lanewise, Row, WARP};
 
 /// A function, and how many inputs it takes.
 type Function = Option<(Lanewise, usize)>;
@@ -42,10 +42,12 @@ values! {
 macro_rules! lanewise {
     (|$($name:ident: $kind:ty),*| $body:expr) => {{
         let function: Lanewise = |[$($name,)* ..]: [&Row; 4]| {
-            array::from_fn(|lane| {
+            let mut out = [0; WARP];
+            for (lane, out) in out.iter_mut().enumerate() {
                 $(let $name = <$kind>::from_lane($name[lane]);)*
-                Value::into_lane($body)
-            })
+                *out = Value::into_lane($body);
+            }
+            out
         };
         Some((function, [$(stringify!($name)),*].len()))
     }};

@@ -1,7 +1,5 @@
 //! `mma.m16n8k16` and `mma.m16n8k32`. A group of four lanes holds rows g and g + 8 of A and C, and column g of B.
 
-use std::array;
-
 use half::{bf16, f16};
 
 use crate::ptx::{Mma, MmaKind, Row};
@@ -33,21 +31,30 @@ fn floats(mma: &Mma, rows: &mut [Row], widen: impl Fn(u16) -> f32) {
 
 /// Along k, a row or column is eight registers: one from each lane of its group, then a second from each.
 #[inline(always)]
-fn accumulate<T, const PER_WORD: usize>(
+fn accumulate<T: Copy + Default, const PER_WORD: usize>(
     mma: &Mma,
     rows: &mut [Row],
     unpack_a: impl Fn(u32) -> [T; PER_WORD],
     unpack_b: impl Fn(u32) -> [T; PER_WORD],
     dot_plus: impl Fn(&[T], &[T], u32) -> u32,
 ) {
-    let word = |register: usize, group: usize, k: usize| rows[register][4 * group + k % 4] as u32;
-    let a: [[_; 8]; 16] = array::from_fn(|m| array::from_fn(|k| unpack_a(word(mma.a[k / 4 * 2 + m / 8], m % 8, k))));
-    let b: [[_; 8]; 8] = array::from_fn(|n| array::from_fn(|k| unpack_b(word(mma.b[k / 4], n, k))));
-    let sums: [Row; 4] = array::from_fn(|index| {
-        array::from_fn(|lane| {
+    let empty = [[T::default(); PER_WORD]; 8];
+    let (mut a, mut b, mut sums) = ([empty; 16], [empty; 8], mma.c.map(|register| rows[register]));
+    for (index, register) in mma.a.into_iter().enumerate() {
+        for (lane, &word) in rows[register].iter().enumerate() {
+            a[lane / 4 + index % 2 * 8][lane % 4 + index / 2 * 4] = unpack_a(word as u32);
+        }
+    }
+    for (index, register) in mma.b.into_iter().enumerate() {
+        for (lane, &word) in rows[register].iter().enumerate() {
+            b[lane / 4][lane % 4 + index * 4] = unpack_b(word as u32);
+        }
+    }
+    for (index, sums) in sums.iter_mut().enumerate() {
+        for (lane, sum) in sums.iter_mut().enumerate() {
             let (m, n) = (lane / 4 + index / 2 * 8, lane % 4 * 2 + index % 2);
-            dot_plus(a[m].as_flattened(), b[n].as_flattened(), rows[mma.c[index]][lane] as u32).into()
-        })
-    });
+            *sum = dot_plus(a[m].as_flattened(), b[n].as_flattened(), *sum as u32).into();
+        }
+    }
     mma.d.into_iter().zip(sums).for_each(|(out, sums)| rows[out] = sums);
 }

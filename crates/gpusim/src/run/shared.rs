@@ -87,14 +87,15 @@ impl Shared {
         let range = self.locate(address, out.len())?;
         self.check(&self.written, range.clone(), reader, "reads", "wrote")?;
         out.copy_from_slice(&self.bytes[range.clone()]);
-        for index in range {
-            let earlier = self.read[index];
+        let run = run_length(&self.read[range.clone()]);
+        for start in range.step_by(run) {
+            let earlier = self.read[start];
             let readers = match reader.own_warp() {
                 _ if self.is_ordered(earlier, reader) => reader,
                 Some(warp) if Party::of(earlier).own_warp() == Some(warp) => Party::warp(warp),
                 _ => Party::SEVERAL_WARPS,
             };
-            self.read[index] = self.now | readers.0;
+            self.read[start..][..run].fill(self.now | readers.0);
         }
         Ok(())
     }
@@ -154,8 +155,9 @@ impl Shared {
 
     #[inline]
     fn check(&self, stamps: &[u64], range: Range<usize>, party: Party, does: &str, did: &str) -> Result<()> {
-        let start = range.start;
-        let Some(&stamp) = stamps[range].iter().find(|&&stamp| !self.is_ordered(stamp, party)) else { return Ok(()) };
+        let (start, stamps) = (range.start, &stamps[range]);
+        let mut distinct = stamps.iter().step_by(run_length(stamps));
+        let Some(&stamp) = distinct.find(|&&stamp| !self.is_ordered(stamp, party)) else { return Ok(()) };
         Err(Code::LaunchFailed.because(match stamp {
             IN_FLIGHT => format!("{does} shared memory at {start}, the target of a cp.async, before its wait"),
             _ => {
@@ -164,4 +166,10 @@ impl Shared {
             }
         }))
     }
+}
+
+/// An access's bytes nearly always have one history, which then needs judging only once.
+#[inline]
+fn run_length(stamps: &[u64]) -> usize {
+    if stamps.iter().fold(0, |differences, stamp| differences | (stamp ^ stamps[0])) == 0 { stamps.len() } else { 1 }
 }

@@ -21,7 +21,7 @@ pub(crate) const HEAD: &str = "lm_head.weight";
 
 /// Keyed by names without their prefixes.
 pub struct Tensors<'a> {
-    source: &'a Source,
+    pub(crate) source: &'a Source,
     by_name: BTreeMap<String, Tensor>,
 }
 

@@ -1,23 +1,22 @@
 use std::fs;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use mkml_profiler::{Client, Report, Workload};
 use mkml_server::Server;
 use tokio::net::TcpListener;
 
-use crate::limits::LimitArgs;
-use crate::model::{MODEL_HELP, ModelArgs};
+use crate::model::MODEL_HELP;
 use crate::output::Format;
+use crate::serving::ServiceArgs;
 
 #[derive(clap::Args)]
 pub struct Args {
-    #[arg(help = MODEL_HELP, required_unless_present = "url", conflicts_with = "url")]
+    #[arg(help = MODEL_HELP, required_unless_present_any = ["url", "submission"], conflicts_with = "url")]
     model: Option<String>,
     /// Measure the OpenAI-compatible server at this address in place of MODEL
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["submission", "reward_model", "stable_truncation"])]
     url: Option<String>,
     /// That server's key
     #[arg(long, env = "MKML_API_KEY", hide_env_values = true)]
@@ -37,24 +36,28 @@ pub struct Args {
     /// Candidates for each prompt
     #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
     best_of: u16,
+    /// Have the server rank the candidates, by sending best_of in place of n [default: only without --url]
+    #[arg(long)]
+    ranked: bool,
+    /// Carry a conversation on through /chat for each client, in a window of --input-tokens
+    #[arg(long)]
+    conversation: bool,
     /// Also draw the results
     #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
-    options: ModelArgs,
-    #[command(flatten)]
-    limits: LimitArgs,
+    service: ServiceArgs,
 }
 
-pub fn run(args: Args) -> Result<()> {
-    let start = |model: &String| args.options.open(model)?.start(None, &args.limits.clone().seating(args.best_of));
-    let service = args.model.as_ref().map(start).transpose()?;
+pub fn run(mut args: Args) -> Result<()> {
+    args.service.limits = args.service.limits.seating(args.best_of);
+    let service = args.url.is_none().then(|| args.service.clone().start(args.model.as_deref())).transpose()?;
     let report = super::runtime()?.block_on(async {
         let Some(service) = service else { return measure(args.url.as_deref().unwrap_or_default(), &args).await };
         // Our own model is measured over HTTP too, so that the figures compare.
-        let (server, listener) = (Arc::<Server>::default(), TcpListener::bind("127.0.0.1:0").await?);
+        let (server, listener) = (Server::new(None), TcpListener::bind("127.0.0.1:0").await?);
         let url = format!("http://{}", listener.local_addr()?);
         server.provide(service);
         tokio::spawn(server.run(listener, std::future::pending()));
@@ -69,10 +72,11 @@ pub fn run(args: Args) -> Result<()> {
 
 async fn measure(url: &str, args: &Args) -> Result<Report> {
     let (input_tokens, output_tokens) = (args.input_tokens.get(), args.output_tokens.get());
-    let workload = Workload { input_tokens, output_tokens, best_of: args.best_of.into() };
+    let (ranked, conversation) = (args.ranked || args.url.is_none(), args.conversation);
+    let workload = Workload { input_tokens, output_tokens, best_of: args.best_of.into(), ranked, conversation };
     let client = Client::connect(url, args.api_key.clone()).await?;
     tracing::info!("warming up");
-    client.measure(Workload { output_tokens: output_tokens.min(4), ..workload }, 1, 1).await?;
+    client.measure(Workload { output_tokens: output_tokens.min(4), conversation: false, ..workload }, 1, 1).await?;
     let mut levels = Vec::new();
     for clients in args.batch_sizes.iter().map(|size| size.get()) {
         let level = client.measure(workload, clients, args.requests.map_or(3 * clients, NonZeroUsize::get)).await?;

@@ -1,8 +1,9 @@
 use std::fmt;
 
 use anyhow::Result;
-use mkml_engine::{Reply, Sampling};
-use mkml_server::{Options, Prompt};
+use mkml_engine::Sampling;
+use mkml_loader::Marked;
+use mkml_server::{Call, Options, Ranked};
 use serde::Serialize;
 
 use crate::limits::LimitArgs;
@@ -29,6 +30,9 @@ pub struct Args {
     /// Go on past the model's end-of-turn tokens
     #[arg(long)]
     ignore_eos: bool,
+    /// A sequence classifier that ranks the candidates [default: their mean log-probability does]
+    #[arg(long, value_name = "SOURCE")]
+    reward_model: Option<String>,
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
@@ -114,23 +118,23 @@ pub fn run(args: Args) -> Result<()> {
         seed,
         ..Options::default()
     };
-    let service = args.options.open(&args.model)?.start(None, &LimitArgs::default().seating(args.best_of))?;
-    let runtime = super::runtime()?;
-    let prompt = runtime.block_on(service.encode(Prompt::Text(args.prompt), true))?;
-    let prompt_tokens = prompt.len();
-    let mut completion = runtime.block_on(service.complete(prompt, options))?;
-    completion.rank();
+    let limits = LimitArgs::default().seating(args.best_of);
+    let call = Call::unrecorded(args.options.open(&args.model)?.start(None, args.reward_model.as_deref(), &limits)?);
+    let (runtime, prompt) = (super::runtime()?, Marked::template(args.prompt));
+    let tokens = runtime.block_on(call.encode(prompt.clone(), true))?;
+    let completion = runtime.block_on(call.complete(tokens, options))?;
+    let ranking = runtime.block_on(call.rank_after(prompt, completion.replies))?;
 
-    let candidate = |reply: Reply| Candidate {
-        score: reply.mean_logprob(),
+    let candidate = |Ranked { score, reply }| Candidate {
+        score,
         text: reply.text,
         finish_reason: reply.finish.name(),
         token_ids: reply.scores.tokens,
         logprobs: reply.scores.logprobs,
     };
     let outcome = Outcome {
-        candidates: completion.replies.into_iter().map(candidate).collect(),
-        prompt_tokens,
+        candidates: ranking.candidates.into_iter().map(candidate).collect(),
+        prompt_tokens: completion.prompt_tokens,
         prefill_seconds: completion.prefill_time.as_secs_f64(),
         decode_seconds: completion.decode_time.as_secs_f64(),
     };

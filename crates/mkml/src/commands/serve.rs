@@ -1,31 +1,32 @@
-use std::sync::Arc;
 use std::thread;
 
 use anyhow::{Context, Result};
+use clap::builder::NonEmptyStringValueParser;
 use mkml_server::Server;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
-use crate::limits::LimitArgs;
-use crate::model::{MODEL_HELP, ModelArgs};
+use crate::model::MODEL_HELP;
+use crate::serving::ServiceArgs;
 
 #[derive(clap::Args)]
 pub struct Args {
-    #[arg(help = MODEL_HELP, env = "MKML_MODEL")]
-    model: String,
+    #[arg(help = MODEL_HELP, env = "MKML_MODEL", required_unless_present = "submission")]
+    model: Option<String>,
     /// The address to listen on
     #[arg(long, env = "MKML_HOST", default_value = "127.0.0.1")]
     host: String,
     /// The port to listen on. 0 picks a free one
     #[arg(long, env = "MKML_PORT", default_value = "8080", value_parser = port)]
     port: u16,
-    /// The model's name in requests and responses [default: its source's]
-    #[arg(long, env = "MKML_SERVED_MODEL_NAME")]
-    served_model_name: Option<String>,
+    /// Require `Authorization: Bearer KEY` on every route but the probes, metrics, schema and playground page
+    #[arg(long, env = "MKML_API_KEY", hide_env_values = true, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
+    api_key: Option<String>,
+    /// How to write logs
+    #[arg(long, env = "MKML_LOG_FORMAT", default_value = "text", value_parser = ["text", "json"])]
+    pub log_format: String,
     #[command(flatten)]
-    options: ModelArgs,
-    #[command(flatten)]
-    limits: LimitArgs,
+    service: ServiceArgs,
 }
 
 /// Beside a Service named mkml, Kubernetes sets `MKML_PORT` to its address. That is no wish of the user's.
@@ -35,7 +36,7 @@ fn port(text: &str) -> Result<u16> {
 
 pub fn run(args: Args) -> Result<()> {
     super::runtime()?.block_on(async {
-        let Args { model, host, port, served_model_name, options, limits } = args;
+        let Args { model, host, port, api_key, service, .. } = args;
         let listener = TcpListener::bind((&*host, port)).await;
         let listener =
             listener.with_context(|| format!("cannot listen on {host}:{port}. Choose another --host or --port"))?;
@@ -43,10 +44,8 @@ pub fn run(args: Args) -> Result<()> {
         tracing::info!("listening on http://{address}");
 
         // A thread of its own, so that a signal during a long load need not wait for it.
-        let (server, (sender, loaded)) = (Arc::<Server>::default(), oneshot::channel());
-        thread::spawn(move || {
-            sender.send(options.open(&model).and_then(|model| model.start(served_model_name, &limits)))
-        });
+        let (server, (sender, loaded)) = (Server::new(api_key), oneshot::channel());
+        thread::spawn(move || drop(sender.send(service.start(model.as_deref()))));
         let failure = async {
             server.provide(loaded.await.context("loading panicked")??);
             tracing::info!("ready");

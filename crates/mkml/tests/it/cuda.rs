@@ -191,8 +191,10 @@ fn tilings_are_timed_at_the_first_start_and_a_damaged_cache_is_made_again() {
 fn the_gpu_report_can_be_rehearsed_on_a_tiny_shape() {
     let out = tempfile::tempdir().unwrap();
     let (shape, calibration) = (format!("{ROOT}/models/tiny"), format!("{ROOT}/models/tiny/config.json"));
+    let reward = format!("{ROOT}/models/tiny-gpt2");
     let settings = [
         ("SHAPE", &*shape),
+        ("REWARD_SHAPE", &reward),
         ("CALIBRATION", &calibration),
         ("BATCH_SIZES", "1"),
         ("MINUTES", "60"),

@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::sync::mpsc;
 
-use mkml_engine::{Engine, Limits, Request, Sampling, Stop};
+use mkml_engine::{Engine, Event, Limits, Request, Sampling, Stop};
 use mkml_model::{Result, Runner, Sample, Step};
 use serde_json::{Value, json};
 
@@ -84,7 +84,14 @@ impl Runner for Watched {
 #[test]
 #[cfg_attr(not(target_arch = "x86_64"), ignore = "the scalar device allocates")]
 fn once_warm_the_engine_allocates_nothing_between_tokens() {
-    let limits = Limits { candidates: 8, step_tokens: 64, queued_requests: 1, context_tokens: 256, kv_blocks: 32 };
+    let limits = Limits {
+        candidates: 8,
+        step_tokens: 64,
+        queued_requests: 1,
+        context_tokens: 256,
+        kv_blocks: 32,
+        caches_prompts: false,
+    };
     let ((sender, counts), fixture) = (mpsc::sync_channel(1000), Fixture::new());
     let runner = Watched(checkpoint::load(&fixture.quantized("q4"), limits.capacity()), sender);
     let engine = Engine::start(Box::new(runner), vec![Some(b"ab"[..].into()); VOCABULARY], limits).unwrap();
@@ -103,11 +110,12 @@ fn once_warm_the_engine_allocates_nothing_between_tokens() {
         seed: 1,
         top_logprobs: 3,
         score_prompt: false,
+        streams: false,
     };
     let [_, warm] = [(); 2].map(|()| {
         let (sender, answer) = mpsc::channel();
         let _ticket = engine.submit(request.clone(), move |answer| sender.send(answer).unwrap()).unwrap();
-        answer.recv().unwrap().unwrap();
+        assert!(matches!(answer.recv(), Ok(Event::Finished(Ok(_)))));
         counts.try_iter().collect::<Vec<_>>()
     });
     assert_eq!((warm.len(), warm[0]), (64, warm[63]));

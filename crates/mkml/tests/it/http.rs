@@ -152,7 +152,6 @@ async fn a_full_queue_gets_429_and_clients_that_leave_free_their_places() {
     timeout(Duration::from_secs(120), served_again).await.expect("the abandoned requests should have been cancelled");
 }
 
-#[cfg(unix)]
 #[tokio::test]
 async fn sigterm_finishes_what_was_accepted_and_exits_cleanly() {
     let (_fixture, mut server) = serve(&["--max-num-seqs", "1", "--max-queued-requests", "1", "--threads", "1"]);

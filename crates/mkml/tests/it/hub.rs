@@ -15,10 +15,12 @@ use crate::process::{Invocation, mkml};
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
+type Mishap = fn(&mut Vec<u8>);
+
 /// Serves `folder` as the gated repo `acme/tiny`, at tag `v1`. Returns its URL, and the files asked for.
 ///
 /// `mishaps` each befall one download of the weights.
-fn hub(folder: PathBuf, mut mishaps: Vec<fn(&mut Vec<u8>)>) -> (String, Arc<Mutex<Vec<String>>>) {
+fn hub(folder: PathBuf, mut mishaps: Vec<Mishap>) -> (String, Arc<Mutex<Vec<String>>>) {
     let (listener, asked) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Mutex<Vec<_>>>::default());
     let (url, log) = (format!("http://{}", listener.local_addr().unwrap()), asked.clone());
     thread::spawn(move || {
@@ -86,7 +88,7 @@ fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
 
 #[test]
 fn a_cut_or_corrupt_download_is_made_again_and_never_kept() {
-    let (fixture, cut, flipped): (_, fn(&mut Vec<u8>), fn(&mut Vec<u8>)) =
+    let (fixture, cut, flipped): (_, Mishap, Mishap) =
         (Fixture::new(), |body| body.truncate(9000), |body| body[9000] ^= 1);
     let (url, _) = hub(fixture.source(), vec![flipped, cut, flipped, flipped, cut, cut]);
     let inspect = || inspect(&fixture, &url, "secret").args(["--revision", "v1"]);

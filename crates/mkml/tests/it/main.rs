@@ -1,6 +1,8 @@
 //! Tests of the whole program. They share one binary, to keep builds quick.
 
 mod accuracy;
+mod assembly;
+mod chat;
 mod checkpoint;
 mod checkpoints;
 mod cli;
@@ -11,4 +13,5 @@ mod hub;
 mod interruption;
 mod process;
 mod real_model;
+mod reward;
 mod sampling;

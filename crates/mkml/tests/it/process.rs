@@ -4,9 +4,10 @@ use std::ffi::OsStr;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::mpsc;
 use std::thread;
 
-use reqwest::{Client, Response, StatusCode};
+use reqwest::{Client, RequestBuilder, Response, StatusCode};
 use serde_json::Value;
 
 pub const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
@@ -71,12 +72,22 @@ impl Invocation {
     pub fn listening(mut self) -> Served {
         let mut child = self.0.args(["--port", "0"]).stderr(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
-        let log: Vec<_> = lines.by_ref().take_while(|line| !line.ends_with(" ready")).collect();
+        let log: Vec<_> =
+            lines.by_ref().take_while(|line| !line.ends_with(" ready") && !line.contains(r#""ready""#)).collect();
         let log = log.join("\n");
         assert!(!log.contains("error:"), "{log}");
-        let url = log.lines().find_map(|line| Some(line.split_once("listening on ")?.1.to_owned())).unwrap();
-        thread::spawn(move || lines.for_each(|line| eprintln!("{line}")));
-        Served { child, url, log, client: Client::builder().no_proxy().build().unwrap() }
+        let url = log
+            .lines()
+            .find_map(|line| Some(line.split_once("listening on ")?.1.split('"').next()?.to_owned()))
+            .unwrap();
+        let (sender, later_lines) = mpsc::channel();
+        thread::spawn(move || {
+            for line in lines {
+                eprintln!("{line}");
+                drop(sender.send(line));
+            }
+        });
+        Served { child, url, log, later_lines, api_key: None, client: Client::builder().no_proxy().build().unwrap() }
     }
 }
 
@@ -85,6 +96,8 @@ pub struct Served {
     pub url: String,
     /// What it logged before it was ready.
     pub log: String,
+    pub later_lines: mpsc::Receiver<String>,
+    pub api_key: Option<&'static str>,
     client: Client,
 }
 
@@ -98,7 +111,8 @@ impl Served {
     }
 
     pub async fn post(&self, route: &str, body: impl ToString) -> Response {
-        self.client.post(format!("{}{route}", self.url)).body(body.to_string()).send().await.unwrap()
+        let request = self.client.post(format!("{}{route}", self.url)).body(body.to_string());
+        self.api_key.into_iter().fold(request, RequestBuilder::bearer_auth).send().await.unwrap()
     }
 
     pub async fn ask(&self, route: &str, body: Value) -> Value {

@@ -3,12 +3,18 @@
 use std::collections::BTreeMap;
 use std::sync::mpsc;
 
-use mkml_engine::{Engine, Limits, Reply, Request, Sampling, Stop};
+use mkml_engine::{Engine, Event, Limits, Reply, Request, Sampling, Stop};
 use mkml_flywheel::Shape;
 use mkml_model::{Buffer, Device, Result, Runner, Sample, Scalar, Step, selftest};
 
-const LIMITS: Limits =
-    Limits { candidates: 500, step_tokens: 500, queued_requests: 1, context_tokens: 8, kv_blocks: 512 };
+const LIMITS: Limits = Limits {
+    candidates: 500,
+    step_tokens: 500,
+    queued_requests: 1,
+    context_tokens: 8,
+    kv_blocks: 512,
+    caches_prompts: true,
+};
 const ROUNDS: u64 = 12;
 /// The model's logits are the logarithms of these, whatever the input. They add up to 16.
 const WEIGHTS: [f32; 5] = [2.0, 8.0, 0.5, 4.0, 1.5];
@@ -50,11 +56,21 @@ fn engines() -> Vec<Engine> {
 fn replies(engine: &Engine, prompt: &[u32], sampling: &Sampling, stop: &Stop, max_tokens: usize) -> Vec<Reply> {
     let round = |seed| {
         let (prompt, sampling, stop, candidates) = (prompt.into(), sampling.clone(), stop.clone(), LIMITS.candidates);
-        let request =
-            Request { prompt, candidates, max_tokens, sampling, stop, seed, top_logprobs: 0, score_prompt: false };
+        let request = Request {
+            prompt,
+            candidates,
+            max_tokens,
+            sampling,
+            stop,
+            seed,
+            top_logprobs: 0,
+            score_prompt: false,
+            streams: false,
+        };
         let (sender, answer) = mpsc::channel();
         let _ticket = engine.submit(request, move |answer| sender.send(answer).unwrap()).unwrap();
-        answer.recv().unwrap().unwrap().replies
+        let Ok(Event::Finished(outcome)) = answer.recv() else { panic!("no answer") };
+        outcome.unwrap().replies
     };
     (0..ROUNDS).flat_map(round).collect()
 }

@@ -4,13 +4,14 @@ use mkml_flywheel::Matrix;
 use mkml_flywheel::layout::{TILE_ROWS, hadamard};
 use rayon::prelude::*;
 
-use crate::{Buffer, TokenId};
+use crate::{Sink, TokenId};
 
 /// A matrix as plain rows of int8.
 pub struct Dense {
     gains: Vec<f32>,
     lookup_gains: Vec<f32>,
     scales: Vec<f32>,
+    biases: Vec<f32>,
     rows: Vec<Vec<i8>>,
 }
 
@@ -20,6 +21,7 @@ impl Dense {
             gains: matrix.gains.to_vec(),
             lookup_gains: matrix.lookup_gains.to_vec(),
             scales: matrix.scales.to_vec(),
+            biases: matrix.biases.to_vec(),
             rows: (0..matrix.rows()).into_par_iter().map(|row| matrix.row(row).collect()).collect(),
         }
     }
@@ -43,24 +45,31 @@ impl Dense {
             scale /= (input.iter().map(|value| value * value).sum::<f32>() / input.len() as f32 + epsilon).sqrt();
         }
         let product = |(row, row_scale): (&Vec<i8>, &f32)| {
-            let sum: i32 = row.iter().zip(&quantized).map(|(&w, &x)| i32::from(w) * i32::from(x)).sum();
+            let sum = row.iter().zip(&quantized).map(|(&w, &x)| i32::from(w) * i32::from(x)).fold(0, i32::wrapping_add);
             sum as f32 * (row_scale * scale)
         };
-        self.rows.par_iter().zip(&self.scales).with_min_len(256).map(product).collect()
+        let mut products: Vec<f32> = self.rows.par_iter().zip(&self.scales).with_min_len(256).map(product).collect();
+        products.iter_mut().zip(&self.biases).for_each(|(product, bias)| *product += bias);
+        products
     }
 }
 
 /// Puts one token's products where they belong.
-pub(super) fn deliver(products: &[f32], buffer: Buffer, out: &mut [f32]) {
-    match buffer {
-        Buffer::Residual => out.iter_mut().zip(products).for_each(|(out, product)| *out += product),
-        Buffer::Gated => {
+pub(super) fn deliver(products: &[f32], sink: Sink, out: &mut [f32]) {
+    match sink {
+        Sink::Add => out.iter_mut().zip(products).for_each(|(out, product)| *out += product),
+        Sink::Gate => {
             for (index, out) in out.iter_mut().enumerate() {
                 let at = 2 * index - index % TILE_ROWS;
                 let (gate, up) = (products[at], products[at + TILE_ROWS]);
                 *out = gate / (1.0 + (-gate).exp()) * up;
             }
         }
-        _ => out.copy_from_slice(products),
+        Sink::Gelu => {
+            let gelu =
+                |x: f32| 0.5 * x * (1.0 + ((2.0 / std::f32::consts::PI).sqrt() * (x + 0.044_715 * x.powi(3))).tanh());
+            out.iter_mut().zip(products).for_each(|(out, &product)| *out = gelu(product));
+        }
+        Sink::Store => out.copy_from_slice(products),
     }
 }

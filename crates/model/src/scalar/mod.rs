@@ -12,7 +12,7 @@ use rayon::prelude::*;
 
 use self::attention::KvPool;
 use self::linear::Dense;
-use crate::{Buffer, Capacity, Device, Result, Sample, Step};
+use crate::{Buffer, Capacity, Device, Result, Sample, Sink, Step};
 
 pub struct Scalar {
     shape: Shape,
@@ -61,9 +61,9 @@ impl Device for Scalar {
         let mut outputs = mem::take(&mut self.buffers[to as usize]);
         let inputs = self.buffers[from as usize].par_chunks(from.width(&self.shape)).take(self.rows);
         let epsilon = role.is_normed().then_some(self.shape.norm_epsilon);
-        inputs
-            .zip(outputs.par_chunks_mut(to.width(&self.shape)))
-            .for_each(|(input, out)| linear::deliver(&matrix.multiply(input, epsilon), to, out));
+        inputs.zip(outputs.par_chunks_mut(to.width(&self.shape))).for_each(|(input, out)| {
+            linear::deliver(&matrix.multiply(input, epsilon), Sink::of(role, &self.shape), out)
+        });
         self.buffers[to as usize] = outputs;
         Ok(())
     }

@@ -5,7 +5,7 @@ mod linear;
 mod sampling;
 
 use fastrand::Rng;
-use mkml_flywheel::{Rope, Shape};
+use mkml_flywheel::{Family, Rope, Shape};
 
 use crate::{BLOCK_TOKENS, BlockId, Capacity, Device, Result, Scalar, Step};
 
@@ -30,6 +30,7 @@ pub const CAPACITY: Capacity = Capacity { rows: 160, outputs: 160, context: 1024
 /// Small shapes that between them reach every kernel variant and the 24B model's row lengths.
 pub fn shapes() -> Vec<Shape> {
     let base = Shape {
+        family: Family::Llama,
         layers: 2,
         hidden: 320,
         intermediate: 704,
@@ -47,7 +48,7 @@ pub fn shapes() -> Vec<Shape> {
         Shape { heads: 10, kv_heads: 2, sliding_window: Some(48), ..base.clone() },
         Shape { hidden: 128, intermediate: 32_768, heads: 2, kv_heads: 2, vocabulary: 131_072, ..base.clone() },
         Shape { hidden: 128, intermediate: 5120, heads: 32, kv_heads: 8, head_dim: 128, ..base.clone() },
-        base,
+        Shape { family: Family::Gpt2, ..base },
     ]
 }
 

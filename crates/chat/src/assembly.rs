@@ -1,0 +1,195 @@
+//! Fits a conversation into a budget of tokens.
+//!
+//! Pieces may tokenize differently when joined, so their own counts only suggest where to cut. What decides is
+//! the count of the whole.
+
+use mkml_loader::{Marked, TextEncoder};
+use serde::Deserialize;
+use utoipa::ToSchema;
+
+use crate::formatter::render;
+use crate::{Formatter, Invalid, Result, TokenCounts};
+
+/// No token is longer, so text beyond this many bytes for each token of the budget need not be looked at.
+const LONGEST_TOKEN_BYTES: usize = 256;
+const MAX_NAME_BYTES: usize = 256;
+/// Stable truncation drops this share of the budget at a time. The window is then about 85% full on average.
+const STABLE_STEP: f64 = 0.3;
+
+#[derive(Clone, Default, Deserialize, ToSchema)]
+pub struct Conversation {
+    /// Who the bot is.
+    #[serde(default)]
+    pub memory: String,
+    /// What comes before the history.
+    #[serde(default)]
+    pub prompt: String,
+    /// Oldest first.
+    #[serde(default)]
+    pub chat_history: Vec<Message>,
+    pub bot_name: String,
+    pub user_name: String,
+}
+
+#[derive(Clone, Deserialize, ToSchema)]
+pub struct Message {
+    /// The bot's name, or any other for the user.
+    pub sender: String,
+    pub message: String,
+}
+
+pub struct Prompt {
+    pub text: Marked,
+    pub ids: Vec<u32>,
+}
+
+pub struct Assembly<'a> {
+    pub conversation: &'a Conversation,
+    pub formatter: &'a Formatter,
+    pub encoder: &'a TextEncoder,
+    pub counts: &'a TokenCounts,
+    pub budget: usize,
+    /// The setting that gave the budget, for errors.
+    pub budget_field: &'a str,
+}
+
+/// A template, and the users' text that goes in it.
+#[derive(Clone, Copy)]
+struct Piece<'a>(&'a str, &'a str);
+
+impl Assembly<'_> {
+    pub fn prompt(&self) -> Result<Prompt> {
+        let Conversation { prompt, chat_history, bot_name, user_name, .. } = self.conversation;
+        if let Some((field, _)) =
+            [("bot_name", bot_name), ("user_name", user_name)].iter().find(|(_, name)| name.len() > MAX_NAME_BYTES)
+        {
+            return Err(Invalid::new(field, format!("may have up to {MAX_NAME_BYTES} bytes")).into());
+        }
+        let Formatter { prompt_template, bot_template, user_template, truncate_by_message, stable_truncation, .. } =
+            self.formatter;
+        let messages = chat_history
+            .iter()
+            .map(|m| Piece(if m.sender == *bot_name { bot_template } else { user_template }, &m.message));
+        let pieces: Vec<_> =
+            [Piece(prompt_template, prompt)].into_iter().chain(messages).filter(|piece| !piece.0.is_empty()).collect();
+        let memory = self.memory()?;
+        let attempt = |cut: Option<Piece>, whole: &[Piece]| {
+            let response = Piece(&self.formatter.response_template, "");
+            self.within(self.budget, [memory].into_iter().chain(cut).chain(whole.iter().copied()).chain([response]))
+        };
+        let newest = |count: usize| &pieces[pieces.len() - count..];
+        let too_small = || {
+            let problem =
+                format!("leaves {} tokens, too few for the templates, the memory and the newest message", self.budget);
+            Invalid::new(self.budget_field, problem)
+        };
+
+        let guess = self.guess_kept(memory, &pieces)?;
+        let (kept, whole) =
+            greatest(pieces.len(), guess, |count| attempt(None, newest(count)))?.ok_or_else(too_small)?;
+        if kept == pieces.len() {
+            return Ok(whole);
+        }
+        if kept > 0 && *stable_truncation {
+            let stable = attempt(None, newest(self.stable_count(&pieces, kept)?))?;
+            return Ok(stable.unwrap_or(whole));
+        } else if kept > 0 && *truncate_by_message {
+            return Ok(whole);
+        }
+
+        let Piece(template, text) = pieces[pieces.len() - kept - 1];
+        let text = &text[text.ceil_char_boundary(text.len().saturating_sub(self.most_bytes()))..];
+        let starts = self.encoder.token_starts(text)?;
+        let guess = (self.budget - whole.ids.len()).saturating_sub(self.count(Piece(template, ""))? + 1);
+        let with_end = |extra: usize| match starts.iter().nth_back(extra) {
+            Some(&start) => attempt(Some(Piece(template, &text[start..])), newest(kept)),
+            None => Ok(None),
+        };
+        match greatest(starts.len(), guess, with_end)? {
+            Some((_, prompt)) => Ok(prompt),
+            None if kept > 0 || chat_history.is_empty() => Ok(whole),
+            None => Err(too_small().into()),
+        }
+    }
+
+    /// Takes at most half the budget, and loses its end.
+    fn memory(&self) -> Result<Piece<'_>> {
+        let (template, memory) = (&self.formatter.memory_template, &self.conversation.memory);
+        let memory = &memory[..memory.floor_char_boundary(self.most_bytes())];
+        if self.count(Piece(template, memory))? < self.budget / 2 {
+            return Ok(Piece(template, memory));
+        }
+        let starts = self.encoder.token_starts(memory)?;
+        let cut = |tokens: usize| Piece(template, starts.get(tokens).map_or(memory, |&end| &memory[..end]));
+        let kept = greatest(starts.len(), self.budget / 2, |tokens| self.within(self.budget / 2, [cut(tokens)]))?;
+        Ok(kept.map_or(Piece(template, ""), |(tokens, _)| cut(tokens)))
+    }
+
+    fn guess_kept(&self, memory: Piece, pieces: &[Piece]) -> Result<usize> {
+        let mut total = self.count(memory)? + self.count(Piece(&self.formatter.response_template, ""))?;
+        for (kept, &piece) in pieces.iter().rev().enumerate() {
+            total += self.count(piece)?;
+            if total >= self.budget {
+                return Ok(kept);
+            }
+        }
+        Ok(pieces.len())
+    }
+
+    /// The most pieces, up to `fitting`, whose first is the first past a multiple of the step. Counted from the
+    /// conversation's start, those places stay where they are as it grows.
+    fn stable_count(&self, pieces: &[Piece], fitting: usize) -> Result<usize> {
+        let (step, mut total) = (((STABLE_STEP * self.budget as f64) as usize).max(1), 0);
+        for (&dropped, left) in pieces.iter().zip((1..pieces.len()).rev()) {
+            let steps_before = total / step;
+            total += self.count(dropped)?;
+            if left <= fitting && total / step > steps_before {
+                return Ok(left);
+            }
+        }
+        Ok(fitting)
+    }
+
+    fn count(&self, piece: Piece) -> Result<usize> {
+        self.rendered([piece]).map_or(Ok(self.budget + 1), |text| self.counts.of(&text, self.encoder))
+    }
+
+    fn within<'p>(&self, tokens: usize, pieces: impl IntoIterator<Item = Piece<'p>>) -> Result<Option<Prompt>> {
+        let Some(text) = self.rendered(pieces) else { return Ok(None) };
+        Ok(Some(Prompt { ids: self.encoder.encode(&text, true)?, text }).filter(|prompt| prompt.ids.len() <= tokens))
+    }
+
+    /// `None` if it is plainly too long.
+    fn rendered<'p>(&self, pieces: impl IntoIterator<Item = Piece<'p>>) -> Option<Marked> {
+        let (mut text, names) = (Marked::default(), [&*self.conversation.bot_name, &*self.conversation.user_name]);
+        for Piece(template, content) in pieces {
+            render(&mut text, template, names, content);
+            (text.as_str().len() <= self.most_bytes()).then_some(())?;
+        }
+        Some(text)
+    }
+
+    fn most_bytes(&self) -> usize {
+        self.budget.saturating_mul(LONGEST_TOKEN_BYTES)
+    }
+}
+
+/// The greatest number up to `most` at which `attempt` succeeds, with its result. A good guess takes two attempts.
+fn greatest<T>(most: usize, guess: usize, attempt: impl Fn(usize) -> Result<Option<T>>) -> Result<Option<(usize, T)>> {
+    let (mut best, mut open, mut next, mut stride) = (None, 0..most + 1, guess.min(most), 1);
+    while !open.is_empty() {
+        let further = match attempt(next)? {
+            Some(result) => {
+                (best, open.start) = (Some((next, result)), next + 1);
+                next + stride
+            }
+            None => {
+                open.end = next;
+                next.wrapping_sub(stride)
+            }
+        };
+        next = if open.contains(&further) { further } else { open.start.midpoint(open.end) };
+        stride *= 2;
+    }
+    Ok(best)
+}

@@ -1,0 +1,132 @@
+//! A model's own chat template, rendered as transformers renders it.
+
+use std::collections::BTreeMap;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::{Kwargs, Serde, ValueKind};
+use minijinja::{Environment, ErrorKind, Value};
+use mkml_loader::{Companions, Marked, TextEncoder};
+use regex::Regex;
+use serde::Serialize;
+
+use crate::{Invalid, Result};
+
+const NAME: &str = "chat";
+/// Template instructions for one request: thousands of messages' worth.
+const FUEL: u64 = 2_000_000;
+
+/// For Mistral's repos that have only `tekken.json`, and so no template.
+const MISTRAL: &str = "{{ '<s>' }}{% for m in messages %}\
+    {% if m.role == 'system' %}[SYSTEM_PROMPT]{{ m.content }}[/SYSTEM_PROMPT]\
+    {% elif m.role == 'assistant' %}{{ m.content }}</s>\
+    {% else %}[INST]{{ m.content }}[/INST]{% endif %}{% endfor %}";
+
+#[derive(Clone, Serialize)]
+pub struct ChatMessage {
+    pub role: String,
+    pub content: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+}
+
+pub struct ChatTemplate {
+    /// Or why there is none. A model without one still serves the other routes.
+    environment: std::result::Result<Environment<'static>, String>,
+}
+
+impl ChatTemplate {
+    pub fn absent() -> Self {
+        Self { environment: Err("the model has no chat template. Use /v1/completions or /chat".into()) }
+    }
+
+    pub fn of(companions: &Companions, encoder: &TextEncoder) -> Result<Self> {
+        let is_mistral =
+            ["[INST]", "[SYSTEM_PROMPT]"].iter().all(|&token| encoder.special_tokens().contains_key(token));
+        let Some(source) = companions.chat_template()?.or(is_mistral.then(|| MISTRAL.into())) else {
+            return Ok(Self::absent());
+        };
+        let environment = environment(&source, companions.named_tokens()?);
+        Ok(Self {
+            environment: environment.map_err(|error| format!("the model's chat template does not compile: {error}")),
+        })
+    }
+
+    /// Ends where the assistant's reply begins.
+    pub fn render(&self, mut messages: Vec<ChatMessage>, encoder: &TextEncoder) -> Result<Marked> {
+        let refuse = |reason: &str| Invalid::new("messages", format!("cannot be rendered: {reason}"));
+        let environment = self.environment.as_ref().map_err(|reason| refuse(reason))?;
+
+        // A flag goes through the template inside each special token that a user spelled, to mark it afterwards.
+        let flag = format!("{:039}", fastrand::u128(..));
+        for text in messages.iter_mut().flat_map(|m| [&mut m.role, &mut m.content].into_iter().chain(&mut m.name)) {
+            let mut places: Vec<_> =
+                encoder.special_spans(text).map(|span| text.ceil_char_boundary(span.start + 1)).collect();
+            places.extend([0, text.len()]);
+            places.sort_unstable();
+            *text = places.windows(2).map(|pair| &text[pair[0]..pair[1]]).collect::<Vec<_>>().join(&flag);
+        }
+        let context = BTreeMap::from([("messages", Value::from(Serde(&messages)))]);
+        let rendered = environment.get_template(NAME).and_then(|template| template.render(Value::from(context)));
+        let rendered = rendered.map_err(|error| refuse(&format!("the model's chat template says: {error}")))?;
+
+        let (mut marked, mut parts) = (Marked::default(), rendered.split(&flag).peekable());
+        while let Some(part) = parts.next() {
+            let flagged =
+                parts.peek().and_then(|_| part.char_indices().next_back()).map_or(part.len(), |(last, _)| last);
+            marked.push_template(&part[..flagged]);
+            marked.push_literal(&part[flagged..]);
+        }
+        Ok(marked)
+    }
+}
+
+fn environment(
+    source: &str,
+    tokens: BTreeMap<String, String>,
+) -> std::result::Result<Environment<'static>, minijinja::Error> {
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_fuel(Some(FUEL));
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    let failure = |message: String| minijinja::Error::new(ErrorKind::InvalidOperation, message);
+    environment.add_function("raise_exception", move |message: String| Err::<String, _>(failure(message)));
+    environment.add_function("strftime_now", move |format: String| {
+        let now = jiff::Timestamp::now().to_zoned_datetime(jiff::tz::TimeZone::UTC);
+        jiff::fmt::strtime::format(format, &now).map_err(|error| failure(error.to_string()))
+    });
+    environment
+        .add_filter("tojson", |value: Value, options: Kwargs| Ok(python_json(&value, options.get("indent")?, 0)));
+    tokens.into_iter().for_each(|(name, spelling)| environment.add_global(name, spelling));
+    environment.add_global("add_generation_prompt", true);
+    ["tools", "documents"].into_iter().for_each(|name| environment.add_global(name, ()));
+
+    // These tags mark the assistant's text for training, and change nothing else.
+    let generation = Regex::new(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})").expect("a valid pattern");
+    environment.add_template_owned(
+        NAME,
+        generation.replace_all(&source.replace("\r\n", "\n"), "${1}${2}with${3}").into_owned(),
+    )?;
+    Ok(environment)
+}
+
+/// As Python's `json.dumps` spaces it, with nothing escaped for HTML.
+fn python_json(value: &Value, indent: Option<usize>, depth: usize) -> String {
+    let inner = |item: &Value| python_json(item, indent, depth + 1);
+    let items = value.try_iter().into_iter().flatten();
+    let (open, items, close): (_, Vec<_>, _) = match value.kind() {
+        ValueKind::Map => (
+            '{',
+            items.map(|key| format!("{}: {}", inner(&key), inner(&value.get_item(&key).unwrap_or_default()))).collect(),
+            '}',
+        ),
+        ValueKind::Seq | ValueKind::Iterable => ('[', items.map(|item| inner(&item)).collect(), ']'),
+        _ => return serde_json::to_string(value).unwrap_or_default(),
+    };
+    match indent.filter(|_| !items.is_empty()) {
+        None => format!("{open}{}{close}", items.join(", ")),
+        Some(indent) => {
+            let [outer, line] = [depth, depth + 1].map(|depth| format!("\n{}", " ".repeat(indent.min(16) * depth)));
+            format!("{open}{line}{}{outer}{close}", items.join(&format!(",{line}")))
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Reads JSON as people and their tools write it, with errors that name the field.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+#[derive(Debug, thiserror::Error)]
+#[error("{field} {problem}")]
+pub struct Invalid {
+    /// A path, such as `generation_params.top_k`.
+    pub field: String,
+    pub problem: String,
+}
+
+impl Invalid {
+    pub fn new(field: &str, problem: impl ToString) -> Self {
+        Self { field: field.into(), problem: problem.to_string() }
+    }
+}
+
+/// Drops the keys that are null, which means the default, and makes 64.0 the integer 64.
+pub fn tidy(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, value| !value.is_null());
+            fields.values_mut().for_each(tidy);
+        }
+        Value::Array(items) => items.iter_mut().for_each(tidy),
+        Value::Number(number) if number.is_f64() => {
+            if let Some(whole) = number.as_f64().filter(|float| float.fract() == 0.0 && float.abs() < 1e15) {
+                *value = (whole as i64).into();
+            }
+        }
+        _ => {}
+    }
+}
+
+pub fn parse<T: DeserializeOwned>(value: &Value) -> Result<T, Invalid> {
+    serde_path_to_error::deserialize(value).map_err(|error| {
+        let (path, message) = (error.path().to_string(), error.into_inner().to_string());
+        let quoted = || message.split('`').skip(1).step_by(2);
+        if let Some(name) = quoted().next().filter(|_| message.starts_with("missing field")) {
+            return Invalid::new(format!("{path}.{name}").trim_start_matches('.'), "is required");
+        }
+        let unknown = message.strip_prefix("unknown field `").and_then(|rest| rest.rsplit_once("`, expected "));
+        let nearest = unknown.and_then(|(name, known)| {
+            let likeness = |known: &&str| (1e6 * strsim::jaro_winkler(name, known)) as u32;
+            known.split('`').skip(1).step_by(2).max_by_key(likeness)
+        });
+        match nearest {
+            Some(nearest) => Invalid::new(&path, format!("is not a known key. Did you mean {nearest}?")),
+            None => Invalid::new(&path, format!("is not valid: {message}")),
+        }
+    })
+}
+
+/// `base` with some of its keys changed. `field` is where the changes came from.
+pub fn overridden<T: Clone + Serialize + DeserializeOwned>(
+    base: &T,
+    changes: Map<String, Value>,
+    field: &str,
+) -> Result<T, Invalid> {
+    let Ok(Value::Object(mut fields)) = serde_json::to_value(base) else { unreachable!("settings are plain structs") };
+    fields.extend(changes);
+    parse(&fields.into()).map_err(|error| Invalid { field: format!("{field}.{}", error.field), ..error })
+}

@@ -1,0 +1,27 @@
+//! Turns conversations into prompts: by a submission's formatter, or by a model's own chat template.
+
+mod assembly;
+mod counts;
+mod formatter;
+mod jinja;
+mod lenient;
+mod submission;
+
+pub use assembly::{Assembly, Conversation, Message, Prompt};
+pub use counts::TokenCounts;
+pub use formatter::Formatter;
+pub use jinja::{ChatMessage, ChatTemplate};
+pub use lenient::{Invalid, overridden, parse, tidy};
+pub use submission::{GenerationParams, Submission};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Load(#[from] mkml_loader::Error),
+    #[error(transparent)]
+    Invalid(#[from] Invalid),
+    #[error("{path}: {problem}")]
+    Submission { path: std::path::PathBuf, problem: String },
+}
+
+type Result<T> = std::result::Result<T, Error>;

@@ -1,0 +1,81 @@
+//! A submission file, as Chaiverse's users write it.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use crate::{Error, Formatter, Result, lenient};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Submission {
+    pub model_repo: String,
+    pub model_name: Option<String>,
+    pub profile: Option<String>,
+    #[serde(default)]
+    pub generation_params: GenerationParams,
+    #[serde(default)]
+    pub formatter: Formatter,
+    pub reward_repo: Option<String>,
+    #[serde(default)]
+    pub reward_formatter: Formatter,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct GenerationParams {
+    pub temperature: f32,
+    pub top_p: f32,
+    pub min_p: f32,
+    /// 0 or -1 keeps every token.
+    pub top_k: i64,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    pub repetition_penalty: f32,
+    pub stopping_words: Vec<String>,
+    pub max_input_tokens: usize,
+    pub best_of: usize,
+    pub max_output_tokens: usize,
+    /// The tokens of context that the reward model sees.
+    pub reward_max_token_input: usize,
+}
+
+impl Default for GenerationParams {
+    fn default() -> Self {
+        Self {
+            temperature: 1.0,
+            top_p: 1.0,
+            min_p: 0.0,
+            top_k: 40,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            repetition_penalty: 1.0,
+            stopping_words: vec!["\n".into()],
+            max_input_tokens: 1024,
+            best_of: 8,
+            max_output_tokens: 64,
+            reward_max_token_input: 256,
+        }
+    }
+}
+
+impl Submission {
+    pub fn read(path: &Path) -> Result<Self> {
+        let refuse = |problem: String| Error::Submission { path: path.into(), problem };
+        let mut value: Value =
+            serde_json::from_str(&mkml_loader::read_text(path)?).map_err(|e| refuse(format!("it is not JSON: {e}")))?;
+        if !value.is_object() {
+            return Err(refuse("it must hold a JSON object".into()));
+        }
+        lenient::tidy(&mut value);
+        let submission: Self = lenient::parse(&value).map_err(|invalid| refuse(invalid.to_string()))?;
+        let formatters = [("formatter", &submission.formatter), ("reward_formatter", &submission.reward_formatter)];
+        formatters
+            .into_iter()
+            .try_for_each(|(field, formatter)| formatter.check(field))
+            .map_err(|invalid| refuse(invalid.to_string()))?;
+        Ok(submission)
+    }
+}

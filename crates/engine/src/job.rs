@@ -1,0 +1,60 @@
+//! A request, with the ties to its client.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Instant;
+
+use crate::{Event, Request};
+
+/// Dropping it cancels the request, wherever that has got to.
+#[must_use]
+pub struct Ticket(Arc<AtomicBool>);
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+pub(crate) struct Job {
+    pub request: Request,
+    pub submitted: Instant,
+    pub place: Option<QueuePlace>,
+    cancelled: Arc<AtomicBool>,
+    listener: Box<dyn Fn(Event) + Send>,
+}
+
+impl Job {
+    pub fn new(request: Request, listener: impl Fn(Event) + Send + 'static) -> (Self, Ticket) {
+        let cancelled = Arc::<AtomicBool>::default();
+        let ticket = Ticket(cancelled.clone());
+        (Self { request, submitted: Instant::now(), cancelled, place: None, listener: Box::new(listener) }, ticket)
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.cancelled.load(Relaxed)
+    }
+
+    pub fn tell(&self, event: Event) {
+        if !self.is_cancelled() {
+            (self.listener)(event);
+        }
+    }
+}
+
+/// Counts towards the queue's length until dropped.
+pub(crate) struct QueuePlace(Arc<AtomicUsize>);
+
+impl QueuePlace {
+    pub fn take(queued: &Arc<AtomicUsize>, most: usize) -> Option<Self> {
+        let taken = queued.fetch_update(Relaxed, Relaxed, |count| (count < most).then_some(count + 1));
+        taken.ok().map(|_| Self(queued.clone()))
+    }
+}
+
+impl Drop for QueuePlace {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}

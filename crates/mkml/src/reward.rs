@@ -1,0 +1,29 @@
+//! Loads a reward model.
+
+use anyhow::{Context, Result};
+use mkml_loader::{Source, SourceOptions, Tokenizer};
+use mkml_scorer::{Blueprint, RewardModel, Scorer};
+
+use crate::backend::{Backend, Quantizes, with_device};
+
+/// With `random_vocabulary`, only its config is read, and it takes that many placeholder tokens.
+pub fn load(name: &str, backend: &Backend, random_vocabulary: Option<usize>) -> Result<Scorer> {
+    let load = || -> Result<Scorer> {
+        let source = Source::open(name, &SourceOptions::default())?;
+        let model = match random_vocabulary {
+            Some(size) => RewardModel::random(&source, Tokenizer::placeholder(size)?.into_encoder())?,
+            None => RewardModel::open(&source)?,
+        };
+        match model {
+            RewardModel::Ready(scorer) => Ok(scorer),
+            RewardModel::NeedsDevice(blueprint) => {
+                backend.gpu().map_or(Ok(()), |gpu| mkml_cuda::checks::before_serving(gpu, &blueprint.shape))?;
+                with_device!(backend, &blueprint.shape, Blueprint::CAPACITY, |device| {
+                    let encoder = device.encoder()?;
+                    Ok(blueprint.load(device, encoder)?)
+                })
+            }
+        }
+    };
+    load().with_context(|| format!("cannot load the reward model {name}"))
+}

@@ -1,0 +1,54 @@
+//! The flags of the commands that start a service, and what a submission file adds to them.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow};
+use clap::builder::BoolishValueParser;
+use mkml_chat::Submission;
+use mkml_server::Service;
+
+use crate::limits::LimitArgs;
+use crate::model::ModelArgs;
+
+#[derive(Clone, clap::Args)]
+pub struct ServiceArgs {
+    /// A submission file, which gives /chat its defaults, and the model, profile and reward model unless flags do
+    #[arg(long, env = "MKML_SUBMISSION", value_name = "FILE")]
+    submission: Option<PathBuf>,
+    /// A sequence classifier that ranks the candidates: a Hugging Face repo or a checkpoint folder
+    #[arg(long, env = "MKML_REWARD_MODEL", value_name = "SOURCE")]
+    reward_model: Option<String>,
+    /// The model's name in requests and responses [default: its source's]
+    #[arg(long, env = "MKML_SERVED_MODEL_NAME")]
+    served_model_name: Option<String>,
+    /// Have /chat drop old messages in large steps, so that most turns find their prompt in the cache
+    #[arg(long, env = "MKML_STABLE_TRUNCATION", value_parser = BoolishValueParser::new())]
+    stable_truncation: bool,
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    pub limits: LimitArgs,
+}
+
+impl ServiceArgs {
+    pub fn start(mut self, model: Option<&str>) -> Result<Service> {
+        let submission = self.submission.as_deref().map(Submission::read).transpose()?;
+        let file = self.submission.unwrap_or_default();
+        let Submission { model_repo, model_name, profile, reward_repo, .. } = submission.clone().unwrap_or_default();
+        self.model.default_profile = profile
+            .map(|name| name.parse())
+            .transpose()
+            .map_err(|e| anyhow!("{}: profile is not valid: {e}", file.display()))?;
+
+        let model = self.model.open(model.unwrap_or(&model_repo))?;
+        let mut service = model.start(
+            self.served_model_name.or(model_name),
+            self.reward_model.or(reward_repo).as_deref(),
+            &self.limits,
+        )?;
+        if let Some(submission) = submission {
+            service = service.with_submission(submission).with_context(|| file.display().to_string())?;
+        }
+        Ok(if self.stable_truncation { service.with_stable_truncation() } else { service })
+    }
+}

@@ -1,0 +1,268 @@
+//! `/chat` and the routes around it.
+
+use std::fs;
+
+use reqwest::StatusCode;
+use serde_json::{Value, json};
+
+use crate::checkpoint::{EOS, Fixture, random_tokens};
+use crate::process::{ROOT, Served, mkml};
+use crate::real_model;
+
+fn serve(flags: &[&str]) -> (Fixture, Served) {
+    let fixture = Fixture::edited(json!({ "max_position_embeddings": 4096 }), |_, _| {});
+    let server = Served::start(&fixture.quantized("s0"), flags);
+    (fixture, server)
+}
+
+pub fn body(extra: Value) -> Value {
+    let history = [("Ann", "Hi"), ("Rook", "Yes?"), ("Ann", "Tea?")]
+        .map(|(sender, message)| json!({ "sender": sender, "message": message }));
+    let mut body = json!({ "memory": "A robot.", "prompt": "A bar.", "chat_history": history, "bot_name": "Rook", "user_name": "You", "seed": 1 });
+    body.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
+    body
+}
+
+async fn refusal(server: &Served, route: &str, body: Value) -> String {
+    let response = server.post(route, body).await;
+    assert_eq!(response.status(), StatusCode::BAD_REQUEST);
+    response.json::<Value>().await.unwrap()["error"]["message"].as_str().unwrap().into()
+}
+
+#[tokio::test]
+async fn chat_formats_by_default_and_ranks_its_candidates_with_blanks_last() {
+    let (_fixture, server) = serve(&["--served-model-name", "acme/rook"]);
+    // With so many stop words, some replies are blank.
+    let stops: Vec<_> = ('A'..='z').map(String::from).collect();
+    let request = body(json!({ "generation_params": { "best_of": 24.0, "top_k": null, "stopping_words": stops } }));
+    let answer = server.ask("/chat", request.clone()).await;
+    assert_eq!(
+        answer["model_input"],
+        "Rook's Persona: A robot.\n####\nA bar.\n<START>\nYou: Hi\nRook: Yes?\nYou: Tea?\nRook:"
+    );
+    let candidates = answer["candidates"].as_array().unwrap();
+    let order: Vec<_> =
+        candidates.iter().map(|candidate| (candidate["text"] == "", -candidate["score"].as_f64().unwrap())).collect();
+    assert!(order.len() == 24 && order.is_sorted() && !order[0].0 && order[23].0, "{order:?}");
+    assert_eq!([&answer["model_output"], &answer["model_name"]], [&candidates[0]["text"], &json!("acme/rook")]);
+
+    assert_eq!(server.ask("/models/acme/rook/chat", request.clone()).await["candidates"], answer["candidates"]);
+    assert_eq!(server.post("/models/other/chat", &request).await.status(), StatusCode::NOT_FOUND);
+    let model: Value = server.get("/v1/models/acme/rook").await.json().await.unwrap();
+    assert_eq!([&model["name"], &model["ready"]], [&json!("acme/rook"), &json!(true)]);
+    let instances = json!({ "instances": [request, { "text": "a", "max_tokens": 3 }] });
+    let predictions = server.ask("/v1/models/acme/rook:predict", instances).await["predictions"].clone();
+    assert_eq!(
+        [&predictions[0]["candidates"], &predictions[1]["responses"][0]["generated_tokens"]],
+        [&answer["candidates"], &json!(3)]
+    );
+}
+
+#[tokio::test]
+async fn chat_names_what_is_wrong_in_its_own_words() {
+    let (_fixture, server) = serve(&[]);
+    let cases = [
+        (
+            json!({ "generation_params": { "temprature": 1 } }),
+            "generation_params.temprature is not a known key. Did you mean temperature?",
+        ),
+        (json!({ "generation_params": { "top_p": 2 } }), "generation_params.top_p must be from 0 to 1"),
+        (
+            json!({ "generation_params": { "max_input_tokens": 20 } }),
+            "generation_params.max_input_tokens leaves 20 tokens",
+        ),
+        (
+            json!({ "generation_params": { "max_output_tokens": 5000 } }),
+            "generation_params.max_output_tokens leaves 0 tokens",
+        ),
+        (json!({ "formatter": { "bot_template": "{bot}: {message}" } }), "formatter.bot_template has {bot}"),
+        (json!({ "chat_history": [{ "sender": "a" }] }), "chat_history[0].message is required"),
+        (json!({ "bot_name": null }), "bot_name is required"),
+    ];
+    for (extra, expected) in cases {
+        let message = refusal(&server, "/chat", body(extra)).await;
+        assert!(message.starts_with(expected), "{message}");
+    }
+    let message = refusal(
+        &server,
+        "/v1/models/tiny:predict",
+        json!({ "instances": [body(json!({})), { "text": "a", "num_samples": 0 }] }),
+    )
+    .await;
+    assert!(message.starts_with("instances[1].num_samples"), "{message}");
+    assert!(
+        refusal(&server, "/v1/completions", json!({ "prompt": "a", "stream": true, "best_of": 2 }))
+            .await
+            .starts_with("best_of")
+    );
+    assert!(
+        refusal(&server, "/v1/chat/completions", json!({ "messages": [{ "role": "user", "content": "a" }] }))
+            .await
+            .contains("no chat template")
+    );
+}
+
+#[tokio::test]
+async fn every_submission_in_models_serves_and_a_faulty_one_is_refused_at_the_start() {
+    let fixture = Fixture::edited(json!({ "max_position_embeddings": 4096 }), |_, _| {});
+    let (model, long) = (
+        fixture.quantized("q4"),
+        vec![json!({ "sender": "You", "message": "forty bytes of chat, more or less, here" }); 90],
+    );
+    let endings = [
+        ("l40s-long-context", "\n####\nRook:"),
+        ("l40s-chatml", "assistant\nRook:"),
+        ("a100-plain", "here\nRook:"),
+        ("laptop", "\nRook:"),
+    ];
+    for (name, ending) in endings {
+        let file = format!("{ROOT}/models/{name}.json");
+        let params = serde_json::from_slice::<Value>(&fs::read(&file).unwrap()).unwrap()["generation_params"].clone();
+        let answer =
+            Served::start(&model, &["--submission", &file]).ask("/chat", body(json!({ "chat_history": long }))).await;
+        let share = answer["usage"]["prompt_tokens"].as_f64().unwrap() / params["max_input_tokens"].as_f64().unwrap();
+        assert!(answer["model_input"].as_str().unwrap().ends_with(ending) && (0.6..=1.0).contains(&share), "{answer}");
+        assert_eq!(json!(answer["candidates"].as_array().unwrap().len()), params["best_of"]);
+    }
+
+    let file = fixture.path("submission.json");
+    let with = |key: &str, value: Value| {
+        fs::write(&file, json!({ "model_repo": model, key: value }).to_string()).unwrap();
+        mkml("serve").arg("--submission").arg(&file)
+    };
+    assert_eq!(with("model_name", "mine".into()).listening().ask("/chat", body(json!({}))).await["model_name"], "mine");
+    assert!(
+        with("reward_rep", "x".into())
+            .arg("--port=0")
+            .fails()
+            .contains("reward_rep is not a known key. Did you mean reward_repo?")
+    );
+    assert!(
+        with("generation_params", json!({ "best_of": 999 }))
+            .arg("--port=0")
+            .fails()
+            .contains("generation_params.best_of must be")
+    );
+}
+
+#[tokio::test]
+async fn generate_cuts_its_input_and_ends_only_at_the_tokens_given() {
+    let (_fixture, server) = serve(&[]);
+    let ask = async |text: &str, extra: Value| {
+        let mut body =
+            json!({ "text": text, "max_tokens": 400, "num_samples": 8, "seed": 1, "temperature": 5, "top_k": 0 });
+        body.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
+        server.ask("/generate", body).await
+    };
+    let each = |answer: &Value, key: &str| {
+        answer["responses"].as_array().unwrap().iter().map(|sample| sample[key].clone()).collect::<Vec<_>>()
+    };
+    let (cut, short) = (ask("long ago", json!({ "max_input_tokens": 4 })).await, ask("ago", json!({})).await);
+    assert_eq!((&cut["prompt_tokens"], each(&cut, "text")), (&json!(4), each(&short, "text")));
+    assert_eq!(each(&short, "generated_tokens"), [400; 8]);
+    assert!([&short["created"], &each(&short, "finished")[0], &short["finished"]].map(Value::as_f64).is_sorted());
+    assert!(each(&ask("ago", json!({ "eos_token_ids": [EOS] })).await, "finish_reason").contains(&"stop".into()));
+}
+
+#[tokio::test]
+async fn a_cache_hit_gives_the_same_bits_and_scoring_a_prompt_bypasses_it() {
+    let (fixture, server) = serve(&[]);
+    let uncached = Served::start(&fixture.path("s0"), &["--no-prefix-cache"]);
+    let request = |length: usize, echo: bool| json!({ "prompt": random_tokens(200, 1)[..length], "n": 2, "seed": 1, "logprobs": 2, "echo": echo });
+    for (length, echo, cached) in
+        [(100, false, 0), (200, false, 96), (192, false, 160), (200, false, 192), (200, true, 0)]
+    {
+        let (ours, theirs) =
+            (server.complete(request(length, echo)).await, uncached.complete(request(length, echo)).await);
+        assert_eq!(ours["choices"], theirs["choices"]);
+        assert_eq!(
+            [&ours, &theirs].map(|answer| &answer["usage"]["prompt_tokens_details"]["cached_tokens"]),
+            [cached, 0]
+        );
+    }
+    let metrics = server.get("/metrics").await.text().await.unwrap();
+    for line in [
+        "mkml_cached_prompt_tokens_total 448",
+        "mkml_prompt_tokens_total 892",
+        "mkml_queue_seconds_count 5",
+        "vllm:num_requests_running 0",
+    ] {
+        assert!(metrics.contains(line), "{line} in {metrics}");
+    }
+}
+
+#[test]
+#[ignore = "downloads SmolLM2-135M; scripts/test runs it"]
+fn stable_truncation_keeps_most_of_a_long_conversation_cached_and_the_window_full() {
+    // Counts of tokens, and no timing. One candidate of one token keeps it short.
+    let flags = [
+        "--conversation",
+        "--batch-sizes=1",
+        "--requests=60",
+        "--best-of=1",
+        "--output-tokens=1",
+        "--stable-truncation",
+    ];
+    let level = mkml("bench").arg(real_model::MODEL).args(flags).json()["latencies"][0].clone();
+    assert!(level["cached_share"].as_f64() >= Some(0.7) && level["window_fill"].as_f64() >= Some(0.8), "{level}");
+}
+
+#[tokio::test]
+async fn a_key_guards_all_but_the_open_routes_and_logs_hold_no_text() {
+    let fixture = Fixture::new();
+    let mut server =
+        mkml("serve").arg(fixture.quantized("q4")).env("MKML_API_KEY", "sesame").arg("--log-format=json").listening();
+    let schema: Value = server.get("/openapi.json").await.json().await.unwrap();
+    for (path, methods) in schema["paths"].as_object().unwrap() {
+        let path = path.replace("{name}", "tiny");
+        let response =
+            if methods["post"].is_object() { server.post(&path, "{}").await } else { server.get(&path).await };
+        assert_eq!(
+            response.status().as_u16(),
+            if path.starts_with("/health") || path == "/metrics" { 200 } else { 401 },
+            "{path}"
+        );
+    }
+    for (key, status) in [("sesam", 401), ("sesame", 200)] {
+        server.api_key = Some(key);
+        assert_eq!(server.post("/chat", body(json!({}))).await.status().as_u16(), status);
+    }
+    let mut lines = server
+        .later_lines
+        .iter()
+        .inspect(|line| assert!(["Rook", "Tea", "sesam"].iter().all(|secret| !line.contains(secret))));
+    let answered = lines.find(|line| line.contains(r#""route":"/chat","status":200"#)).unwrap();
+    assert!(serde_json::from_str::<Value>(&answered).unwrap()["prompt_tokens"] == 80 && !server.log.contains("sesam"));
+}
+
+#[tokio::test]
+async fn extreme_but_legal_parameters_give_an_answer() {
+    let (_fixture, server) = serve(&[]);
+    let cases = json!([
+        { "temperature": 1e-45 }, { "temperature": 1e300 }, { "top_p": 0 }, { "top_p": 1e-30 }, { "min_p": 1 }, { "top_k": i64::MAX },
+        { "repetition_penalty": 1e-30 }, { "repetition_penalty": 1e38 }, { "seed": u64::MAX }, { "seed": i64::MIN },
+        { "frequency_penalty": -2, "presence_penalty": -2, "temperature": 1e-9 }, { "stop": null, "n": null, "logit_bias": null },
+    ]);
+    for mut case in cases.as_array().unwrap().clone() {
+        (case["prompt"], case["logprobs"], case["ignore_eos"]) = ("aab".into(), 1.into(), true.into());
+        let logprobs = server.complete(case.clone()).await["choices"][0]["logprobs"]["token_logprobs"].clone();
+        assert_eq!(logprobs.as_array().unwrap().iter().filter(|logprob| logprob.is_f64()).count(), 16, "{case}");
+    }
+}
+
+#[tokio::test]
+async fn a_sentencepiece_continuation_keeps_its_leading_space() {
+    let fixture = Fixture::new();
+    let tokenizer = json!({
+        "version": "1.0",
+        "normalizer": { "type": "Sequence", "normalizers": [{ "type": "Prepend", "prepend": "▁" }, { "type": "Replace", "pattern": { "String": " " }, "content": "▁" }] },
+        "decoder": { "type": "Sequence", "decoders": [
+            { "type": "Replace", "pattern": { "String": "▁" }, "content": " " }, { "type": "ByteFallback" }, { "type": "Fuse" },
+            { "type": "Strip", "content": " ", "start": 1, "stop": 0 },
+        ] },
+        "model": { "type": "BPE", "vocab": { "▁": 0, "e": 1, "▁e": 2 }, "merges": [["▁", "e"]] },
+    });
+    fs::write(fixture.source().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    let request = json!({ "prompt": "e", "max_tokens": 2, "logit_bias": { "2": 100 } });
+    assert_eq!(Served::start(&fixture.quantized("q4"), &[]).complete(request).await["choices"][0]["text"], " e e");
+}

@@ -1,0 +1,88 @@
+//! Reward models: Hugging Face sequence classifiers that score replies to a context.
+//!
+//! GPT-2, Llama and Mistral classifiers run on a [`Device`](mkml_model::Device) at s0. BERT and its kin run on
+//! candle, on the CPU.
+
+mod bert;
+mod causal;
+mod gpt2;
+mod llama;
+mod scorer;
+
+use mkml_loader::{Companions, Marked, Source, TextEncoder};
+use serde_json::Value;
+
+pub use self::causal::Blueprint;
+pub use self::scorer::Scorer;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Load(#[from] mkml_loader::Error),
+    #[error(transparent)]
+    Quantize(#[from] mkml_quantizer::Error),
+    #[error(transparent)]
+    Device(#[from] mkml_model::Error),
+    #[error(transparent)]
+    Candle(#[from] candle_core::Error),
+    #[error("{0}")]
+    Unsupported(String),
+    #[error("the reward model's scores are not finite")]
+    NotFinite,
+    #[error("the reward model has stopped")]
+    Stopped,
+}
+
+type Result<T> = std::result::Result<T, Error>;
+
+trait Classifier: Send {
+    /// In a context and a reply together.
+    fn max_tokens(&self) -> usize;
+
+    /// For each reply, a logit for each label.
+    fn logits(&mut self, encoder: &TextEncoder, context: &Marked, replies: &[String]) -> Result<Vec<Vec<f32>>>;
+}
+
+pub enum RewardModel {
+    Ready(Scorer),
+    NeedsDevice(Box<Blueprint>),
+}
+
+impl RewardModel {
+    pub fn open(source: &Source) -> Result<Self> {
+        let config: Value = source.config()?;
+        let encoder = || TextEncoder::new(&Companions::of(source)?);
+        Ok(match config["model_type"].as_str().unwrap_or("absent") {
+            "gpt2" => Self::NeedsDevice(gpt2::stored(source, encoder()?)?.into()),
+            "llama" | "mistral" => Self::NeedsDevice(llama::open(source)?.into()),
+            "bert" | "distilbert" | "roberta" | "xlm-roberta" => {
+                Self::Ready(Scorer::start(bert::Bert::open(source)?, encoder()?)?)
+            }
+            other => {
+                let known = "gpt2, llama, mistral, bert, distilbert, roberta or xlm-roberta";
+                return Err(Error::Unsupported(format!(
+                    "its model_type is {other}. Choose a sequence classifier of type {known}"
+                )));
+            }
+        })
+    }
+
+    /// A GPT-2 classifier of the source's shape, for timing.
+    pub fn random(source: &Source, encoder: TextEncoder) -> Result<Self> {
+        if source.config::<Value>()?["model_type"] != "gpt2" {
+            return Err(Error::Unsupported("only a gpt2 reward model can have random weights".into()));
+        }
+        Ok(Self::NeedsDevice(gpt2::random(source, encoder)?.into()))
+    }
+}
+
+/// The rows of a classifier's last matrix.
+fn label_count(tensor: Option<&mkml_loader::Tensor>, name: &str) -> Result<usize> {
+    match tensor.map(mkml_loader::Tensor::dims) {
+        Some(&[labels @ 1..=2, _]) => Ok(labels),
+        Some(dims) => {
+            Err(Error::Unsupported(format!("tensor {name} is {dims:?}, and a reward model has one label or two")))
+        }
+        None => Err(Error::Unsupported(format!("it has no {name}, and so is not a sequence classifier"))),
+    }
+}

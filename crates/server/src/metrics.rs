@@ -1,0 +1,111 @@
+//! `/metrics`, for Prometheus.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::http::header;
+use axum::response::IntoResponse;
+use mkml_engine::Completion;
+use prometheus_client::encoding::text::encode;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::{Metric, Registry};
+
+use crate::{ApiError, Server, Service};
+
+const BUCKETS: [f64; 18] =
+    [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0, 3.7, 5.0, 10.0, 20.0, 60.0];
+
+pub(crate) struct Metrics {
+    registry: Registry,
+    requests: Family<[(&'static str, String); 2], Counter>,
+    prompt_tokens: Counter,
+    cached_tokens: Counter,
+    generated_tokens: Counter,
+    queue_time: Histogram,
+    first_token_time: Histogram,
+    request_time: Histogram,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        fn registered<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+            registry.register(name, help, metric.clone());
+            metric
+        }
+        let mut registry = Registry::with_prefix("mkml");
+        let requests = registered(&mut registry, "requests", "Requests, by route and status", Family::default());
+        let [prompt_tokens, cached_tokens, generated_tokens] = [
+            ("prompt_tokens", "Tokens in the prompts of finished requests"),
+            ("cached_prompt_tokens", "Those of them that came from the cache"),
+            ("generated_tokens", "Tokens generated, over all candidates"),
+        ]
+        .map(|(name, help)| registered(&mut registry, name, help, Counter::default()));
+        let [queue_time, first_token_time, request_time] = [
+            ("queue_seconds", "From reaching the engine to being admitted"),
+            ("first_token_seconds", "From reaching the engine to the first token"),
+            ("request_seconds", "From a request's arrival to its last byte, for those that generate"),
+        ]
+        .map(|(name, help)| registered(&mut registry, name, help, Histogram::new(BUCKETS)));
+        Self {
+            registry,
+            requests,
+            prompt_tokens,
+            cached_tokens,
+            generated_tokens,
+            queue_time,
+            first_token_time,
+            request_time,
+        }
+    }
+}
+
+impl Metrics {
+    pub fn add_completion(&self, completion: &Completion) {
+        self.prompt_tokens.inc_by(completion.prompt_tokens as u64);
+        self.cached_tokens.inc_by(completion.cached_tokens as u64);
+        self.generated_tokens.inc_by(completion.generated_tokens() as u64);
+        self.queue_time.observe(completion.queue_time.as_secs_f64());
+        self.first_token_time.observe((completion.queue_time + completion.prefill_time).as_secs_f64());
+    }
+
+    pub fn add_request(&self, route: &str, status: u16, time: Option<Duration>) {
+        self.requests.get_or_create(&[("route", route.into()), ("status", status.to_string())]).inc();
+        time.inspect(|time| self.request_time.observe(time.as_secs_f64()));
+    }
+}
+
+/// The load now. Autoscalers and the Kubernetes inference gateway know it by vLLM's names.
+fn gauges(service: Option<&Service>) -> Registry {
+    let load = service.map(|service| service.engine.load()).unwrap_or_default();
+    let gauges = [
+        (["mkml_requests_waiting", "vllm:num_requests_waiting"], "Requests in the queue", load.waiting as f64),
+        (["mkml_requests_running", "vllm:num_requests_running"], "Requests being answered", load.running as f64),
+        (
+            ["mkml_kv_cache_usage", "vllm:kv_cache_usage_perc"],
+            "The share of the KV cache that requests hold",
+            load.kv_usage,
+        ),
+    ];
+    let mut registry = Registry::default();
+    for (names, help, value) in gauges {
+        let gauge = Gauge::<f64, AtomicU64>::default();
+        gauge.set(value);
+        names.into_iter().for_each(|name| registry.register(name, help, gauge.clone()));
+    }
+    registry
+}
+
+/// Queue, cache, token and latency metrics, in the OpenMetrics text format.
+#[utoipa::path(get, path = "/metrics", responses((status = 200, description = "The metrics", content_type = "application/openmetrics-text")))]
+pub(crate) async fn scrape(State(server): State<Arc<Server>>) -> Result<impl IntoResponse, ApiError> {
+    let mut text = String::new();
+    prometheus_client::encoding::text::encode_registry(&mut text, &gauges(server.service()))
+        .map_err(ApiError::internal)?;
+    encode(&mut text, &server.metrics.registry).map_err(ApiError::internal)?;
+    Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text))
+}

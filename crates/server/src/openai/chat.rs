@@ -1,0 +1,184 @@
+//! `/v1/chat/completions`, through the model's own chat template.
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use mkml_chat::ChatMessage;
+use mkml_engine::{Event, Finish, Growth, Scores};
+use mkml_loader::Tokenizer;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use super::logprobs::ChatLogprobs;
+use super::parameters::{Parameters, Settings};
+use super::{Answer, Header, Usage, stream};
+use crate::error::ErrorBody;
+use crate::json::Body;
+use crate::{ApiError, Call, Options};
+
+/// Room for all of a reply is reserved when it is admitted, so the default is not the whole context.
+const DEFAULT_MAX_TOKENS: usize = 1024;
+
+#[derive(Deserialize, ToSchema)]
+struct Dialogue {
+    messages: Vec<Turn>,
+    /// The same as `max_tokens`.
+    max_completion_tokens: Option<usize>,
+    #[serde(default)]
+    logprobs: bool,
+    #[serde(default)]
+    top_logprobs: usize,
+    /// Not supported here.
+    #[serde(default)]
+    echo: bool,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct Turn {
+    role: String,
+    content: Option<Content>,
+    name: Option<String>,
+    /// Not supported.
+    #[serde(default)]
+    tool_calls: Vec<Value>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a string or a list of text parts. Images, audio and files are not supported")]
+enum Content {
+    Text(String),
+    Parts(Vec<TextPart>),
+}
+
+#[derive(Deserialize, ToSchema)]
+struct TextPart {
+    text: String,
+}
+
+/// Only for the schema.
+#[derive(Deserialize, ToSchema)]
+#[expect(dead_code)]
+struct ChatCompletionRequest {
+    #[serde(flatten)]
+    dialogue: Dialogue,
+    #[serde(flatten)]
+    parameters: Parameters,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ChatChoice {
+    index: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    message: Option<Speech>,
+    /// In a stream, this takes the place of `message`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    delta: Option<Speech>,
+    finish_reason: Option<&'static str>,
+    logprobs: Option<ChatLogprobs>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Speech {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<&'static str>,
+    content: String,
+}
+
+#[derive(Clone, Copy)]
+struct Style {
+    logprobs: bool,
+    token_ids: bool,
+}
+
+impl Style {
+    /// Has yet to be given its text.
+    fn choice(self, tokenizer: &Tokenizer, index: usize, scores: Scores, finish: Option<Finish>) -> ChatChoice {
+        let (logprobs, finish_reason) =
+            (self.logprobs.then(|| ChatLogprobs::of(tokenizer, &scores)), finish.map(Finish::name));
+        ChatChoice {
+            index,
+            message: None,
+            delta: None,
+            finish_reason,
+            logprobs,
+            token_ids: self.token_ids.then_some(scores.tokens),
+        }
+    }
+}
+
+/// Gives the assistant's next message. `max_tokens` is 1,024 by default, or what the context leaves.
+#[utoipa::path(
+    post, path = "/v1/chat/completions", operation_id = "complete_chat", request_body = ChatCompletionRequest,
+    responses((status = 200, content((Answer<ChatChoice> = "application/json"), ("text/event-stream"))), (status = "default", body = ErrorBody))
+)]
+pub(crate) async fn create(call: Call, body: Body) -> Result<Response, ApiError> {
+    let (Settings { options, n, max_tokens, stream, return_token_ids }, dialogue): (_, Dialogue) =
+        (Settings::read(&call, &body)?, body.read()?);
+    let (style, top_logprobs) =
+        (Style { logprobs: dialogue.logprobs, token_ids: return_token_ids }, dialogue.top_logprobs);
+    let (max_tokens, messages) = (dialogue.max_completion_tokens.or(max_tokens), dialogue.checked()?);
+    let prompt = call.off_thread(move |service| Ok(service.template.render(messages, &service.tokenizer)?)).await?;
+    let tokens = call.encode(prompt.clone(), true).await?;
+    let room = call.service.engine.limits().reply_room(tokens.len(), options.candidates);
+    let options =
+        Options { max_tokens: max_tokens.unwrap_or(room.clamp(1, DEFAULT_MAX_TOKENS)), top_logprobs, ..options };
+    let own_name = |error: ApiError| {
+        error.renamed(|field| field.replace("prompt", "messages").replace("logprobs", "top_logprobs"))
+    };
+
+    if let Some(stream_options) = stream {
+        let (generation, mut is_open) = (call.stream(tokens, options).map_err(own_name)?, vec![false; n]);
+        let header = Header::new(&call, "chatcmpl", "chat.completion.chunk");
+        return Ok(stream::respond(header, stream_options, vec![generation], move |_, event| {
+            let Event::Grew(Growth { candidate, text, scores, finish }) = event else { return Vec::new() };
+            let role = (!std::mem::replace(&mut is_open[candidate], true)).then_some("assistant");
+            vec![ChatChoice {
+                delta: Some(Speech { role, content: text }),
+                ..style.choice(&call.service.tokenizer, candidate, scores, finish)
+            }]
+        }));
+    }
+    let completion = call.complete(tokens, options).await.map_err(own_name)?;
+    let usage = Some(Usage::of([&completion]));
+    let choices =
+        super::best(&call, || prompt, completion.replies, n).await?.into_iter().enumerate().map(|(index, reply)| {
+            ChatChoice {
+                message: Some(Speech { role: Some("assistant"), content: reply.text }),
+                ..style.choice(&call.service.tokenizer, index, reply.scores, Some(reply.finish))
+            }
+        });
+    Ok(Json(Answer { header: Header::new(&call, "chatcmpl", "chat.completion"), choices: choices.collect(), usage })
+        .into_response())
+}
+
+impl Dialogue {
+    fn checked(self) -> Result<Vec<ChatMessage>, ApiError> {
+        let rules = [
+            (self.messages.is_empty(), "messages", "is empty"),
+            (self.top_logprobs > 0 && !self.logprobs, "top_logprobs", "needs logprobs to be true"),
+            (self.echo, "echo", "is not supported on this route"),
+        ];
+        if let Some((_, field, problem)) = rules.into_iter().find(|(is_broken, ..)| *is_broken) {
+            return Err(ApiError::invalid(field, problem));
+        }
+        let message = |(index, turn): (usize, Turn)| {
+            let refuse =
+                |key: &str, problem: &str| Err(ApiError::invalid(&format!("messages[{index}].{key}"), problem));
+            let role = match &*turn.role {
+                _ if !turn.tool_calls.is_empty() => return refuse("tool_calls", "is not supported"),
+                "developer" => "system".into(),
+                "system" | "user" | "assistant" => turn.role,
+                _ => return refuse("role", "must be system, developer, user or assistant"),
+            };
+            let content = match turn.content {
+                None => return refuse("content", "is required"),
+                Some(Content::Text(text)) => text,
+                Some(Content::Parts(parts)) => parts.into_iter().map(|part| part.text).collect::<Vec<_>>().join("\n"),
+            };
+            Ok(ChatMessage { role, content, name: turn.name })
+        };
+        self.messages.into_iter().enumerate().map(message).collect()
+    }
+}

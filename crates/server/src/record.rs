@@ -1,0 +1,62 @@
+//! One log line for each request, and its share of the metrics. Users' text is in neither.
+
+use std::sync::atomic::AtomicU16;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use axum::extract::{MatchedPath, Request, State};
+use axum::middleware::Next;
+use axum::response::Response;
+use mkml_engine::Completion;
+
+use crate::Server;
+use crate::metrics::Metrics;
+use crate::openai::Usage;
+
+/// As nginx logs a client that left before its answer.
+const CLIENT_LEFT: u16 = 499;
+/// Machines ask for these every few seconds.
+const QUIET_ROUTES: [&str; 3] = ["/health", "/health/live", "/metrics"];
+
+/// Is written when it is dropped, which for a stream is when the stream ends.
+pub(crate) struct Record {
+    metrics: Arc<Metrics>,
+    route: String,
+    start: Instant,
+    status: AtomicU16,
+    usage: Mutex<Usage>,
+}
+
+pub(crate) async fn keep(State(server): State<Arc<Server>>, mut request: Request, next: Next) -> Response {
+    // The route's pattern, since a path is users' text.
+    let route = request.extensions().get::<MatchedPath>().map_or("unknown", MatchedPath::as_str).into();
+    let (metrics, status) = (server.metrics.clone(), CLIENT_LEFT.into());
+    let record = Arc::new(Record { metrics, route, start: Instant::now(), status, usage: Mutex::default() });
+    request.extensions_mut().insert(record.clone());
+    let response = next.run(request).await;
+    record.status.store(response.status().as_u16(), Relaxed);
+    response
+}
+
+impl Record {
+    pub fn add(&self, completion: &Completion) {
+        self.metrics.add_completion(completion);
+        self.usage.lock().expect("nothing panics while holding it").add(completion);
+    }
+}
+
+impl Drop for Record {
+    fn drop(&mut self) {
+        let (route, status, elapsed) = (&*self.route, *self.status.get_mut(), self.start.elapsed());
+        let Ok(usage) = self.usage.get_mut() else { return };
+        if QUIET_ROUTES.contains(&route) {
+            return tracing::debug!(route, status, "request");
+        }
+        self.metrics.add_request(route, status, (usage.prompt_tokens > 0).then_some(elapsed));
+        let (Usage { prompt_tokens, completion_tokens, .. }, cached_tokens) =
+            (*usage, usage.prompt_tokens_details.cached_tokens);
+        let milliseconds = elapsed.as_millis() as u64;
+        tracing::info!(route, status, milliseconds, prompt_tokens, cached_tokens, completion_tokens, "request");
+    }
+}

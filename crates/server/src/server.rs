@@ -1,0 +1,87 @@
+//! The server's life, from loading to draining, and the probes that tell of it.
+
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use axum::Json;
+use axum::extract::{FromRequestParts, State};
+use axum::http::StatusCode;
+use axum::http::request::Parts;
+use axum::serve::ListenerExt;
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+
+use crate::metrics::Metrics;
+use crate::{ApiError, Call, Service};
+
+/// Listens from the start, so that probes get an answer while the model loads.
+pub struct Server {
+    service: OnceLock<Arc<Service>>,
+    draining: AtomicBool,
+    pub(crate) api_key: Option<String>,
+    pub(crate) metrics: Arc<Metrics>,
+}
+
+impl Server {
+    pub fn new(api_key: Option<String>) -> Arc<Self> {
+        Arc::new(Self { service: OnceLock::new(), draining: false.into(), api_key, metrics: Arc::default() })
+    }
+
+    /// Ends the loading phase. Only the first service counts.
+    pub fn provide(&self, service: Service) {
+        self.service.get_or_init(|| service.into());
+    }
+
+    /// Serves until `shutdown`, then finishes what it has accepted.
+    pub async fn run(
+        self: Arc<Self>,
+        listener: TcpListener,
+        shutdown: impl Future<Output = ()> + Send + 'static,
+    ) -> io::Result<()> {
+        let router = crate::routes::router(self.clone());
+        let drain = async move {
+            shutdown.await;
+            self.draining.store(true, Ordering::Relaxed);
+        };
+        // Failing to turn Nagle's algorithm off costs only latency.
+        let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
+        axum::serve(listener, router).with_graceful_shutdown(drain).await
+    }
+
+    pub(crate) fn service(&self) -> Option<&Service> {
+        self.service.get().map(Arc::as_ref)
+    }
+
+    fn check_alive(&self) -> Result<(), ApiError> {
+        let broken = || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the engine has stopped");
+        self.service().is_none_or(Service::is_running).then_some(()).ok_or_else(broken)
+    }
+}
+
+/// Succeeds if the server can take a request.
+impl FromRequestParts<Arc<Server>> for Call {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self, ApiError> {
+        server.check_alive()?;
+        let reason = match server.service.get() {
+            None => "the model is loading",
+            Some(_) if server.draining.load(Ordering::Relaxed) => "the server is shutting down",
+            Some(service) => return Ok(Self { service: service.clone(), record: parts.extensions.remove() }),
+        };
+        Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, reason))
+    }
+}
+
+/// The readiness probe.
+#[utoipa::path(get, path = "/health", responses((status = 200, description = "Ready"), (status = 503, description = "Loading, draining or broken")))]
+pub(crate) async fn ready(_: Call) -> Json<Value> {
+    Json(json!({ "status": "ready" }))
+}
+
+/// The liveness probe.
+#[utoipa::path(get, path = "/health/live", responses((status = 200, description = "Alive"), (status = 503, description = "Broken")))]
+pub(crate) async fn live(State(server): State<Arc<Server>>) -> Result<Json<Value>, ApiError> {
+    server.check_alive().map(|()| Json(json!({ "status": "alive" })))
+}

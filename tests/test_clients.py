@@ -1,0 +1,105 @@
+"""The official OpenAI package, lm-eval and Prometheus's parser, on a trained model."""
+
+import json
+import subprocess
+import sys
+
+import openai
+import pytest
+from conftest import SMOL, serving
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
+
+QUESTION = [{"role": "user", "content": [{"type": "text", "text": "What is the capital of France?"}]}]
+
+
+@pytest.fixture
+def client(smol):
+    return openai.OpenAI(base_url=f"{smol.url}/v1", api_key="unused", max_retries=0)
+
+
+def test_a_chat_completion_has_its_text_logprobs_and_usage(client):
+    answer = client.chat.completions.create(model=SMOL, messages=QUESTION, temperature=0, logprobs=True, top_logprobs=3)
+    [choice], usage = answer.choices, answer.usage
+    assert "Paris" in choice.message.content and (choice.message.role, choice.finish_reason) == ("assistant", "stop")
+    positions = choice.logprobs.content
+    assert all(len(at.top_logprobs) == 3 and at.top_logprobs[0].token == at.token for at in positions)
+    assert b"".join(bytes(at.bytes) for at in positions[:-1]).decode() == choice.message.content
+    assert (usage.completion_tokens, usage.total_tokens) == (len(positions), usage.prompt_tokens + len(positions))
+    assert client.models.retrieve(SMOL).id == SMOL == next(iter(client.models.list())).id
+
+
+def test_a_streamed_chat_equals_the_unstreamed_one_for_each_choice(client):
+    request = {"model": SMOL, "messages": QUESTION, "n": 3, "seed": 4, "max_completion_tokens": 30, "stop": " the c"}
+    whole = client.chat.completions.create(**request, logprobs=True)
+    with client.chat.completions.stream(**request, logprobs=True, stream_options={"include_usage": True}) as stream:
+        streamed = stream.until_done().current_completion_snapshot
+    for ours, theirs in zip(streamed.choices, whole.choices, strict=True):
+        assert (ours.message.content, ours.finish_reason) == (theirs.message.content, theirs.finish_reason)
+        assert ours.logprobs.content == theirs.logprobs.content
+    assert streamed.usage.completion_tokens == whole.usage.completion_tokens
+    assert streamed.usage.prompt_tokens_details.cached_tokens == 32
+
+
+def test_a_streamed_completion_equals_the_unstreamed_one_for_each_prompt(client):
+    request = {"model": SMOL, "prompt": ["你好，", "Emoji: 😀😀"], "n": 2, "seed": 1, "echo": True, "logprobs": 1}
+    texts, offsets = [""] * 4, [[] for _ in range(4)]
+    for chunk in client.completions.create(**request, stream=True):
+        [choice] = chunk.choices
+        texts[choice.index] += choice.text
+        offsets[choice.index] += choice.logprobs.text_offset
+    whole = client.completions.create(**request).choices
+    assert texts == [choice.text for choice in whole] and "\ufffd" not in "".join(texts)
+    assert offsets == [choice.logprobs.text_offset for choice in whole]
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"tools": [{"type": "function", "function": {"name": "f"}}]},
+        {"response_format": {"type": "json_object"}},
+        {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
+        {"top_logprobs": 21, "logprobs": True},
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(client, extra):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        client.chat.completions.create(**{"model": SMOL, "messages": QUESTION, **extra})
+    assert refusal.value.param == next(iter(extra))
+
+
+def test_a_wrong_key_or_model_raises_the_packages_own_error():
+    with serving(SMOL, "--profile=s0", "--api-key=sesame") as server:
+        for key, model, error in [("guess", SMOL, openai.AuthenticationError), ("sesame", "x", openai.NotFoundError)]:
+            with pytest.raises(error):
+                openai.OpenAI(base_url=f"{server.url}/v1", api_key=key).completions.create(model=model, prompt="a")
+
+
+def test_prometheus_can_parse_the_metrics(smol):
+    smol.post("/v1/completions", prompt="a")
+    samples = {s.name: s.value for f in text_string_to_metric_families(smol.get("/metrics")) for s in f.samples}
+    assert samples["mkml_first_token_seconds_count"] >= 1 and samples["vllm:kv_cache_usage_perc"] == 0
+
+
+def test_lm_eval_runs_a_local_task_through_local_completions(smol, tmp_path):
+    facts = [("The capital of France is", "Paris"), ("Dogs bark and cats", "meow"), ("The opposite of hot is", "cold")]
+    answers = [answer for _, answer in facts]
+    rows = [{"question": question, "choices": answers, "label": index} for index, (question, _) in enumerate(facts)]
+    (tmp_path / "facts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    task = {
+        "task": "facts",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(tmp_path / "facts.jsonl")}, "cache_dir": str(tmp_path)},
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "question",
+        "doc_to_choice": "choices",
+        "doc_to_target": "label",
+        "metric_list": [{"metric": "acc"}],
+    }
+    (tmp_path / "facts.yaml").write_text(json.dumps(task))
+    settings = f"model={SMOL},base_url={smol.url}/v1/completions,tokenizer_backend=huggingface"
+    flags = ["--model=local-completions", f"--model_args={settings}", "--tasks=facts", f"--include_path={tmp_path}"]
+    command = ["env", "HF_DATASETS_OFFLINE=1", sys.executable, "-m", "lm_eval", *flags, f"--output_path={tmp_path}/out"]
+    subprocess.run(command, check=True)
+    [results] = tmp_path.glob("out/**/results*.json")
+    assert json.loads(results.read_text())["results"]["facts"]["acc,none"] == 1
