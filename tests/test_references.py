@@ -17,7 +17,7 @@ CONVERSATION = {
         for turn in range(14)
         for sender, text in [("Ysolde", "The storm is getting worse."), ("You", "Then what should we do tonight?")]
     ],
-    "generation_params": {"max_output_tokens": 24},
+    "generation_params": {"max_output_tokens": 24, "temperature": 2.5},
     "seed": 3,
 }
 

@@ -136,13 +136,13 @@ impl Assembly<'_> {
         Ok(pieces.len())
     }
 
-    /// The most pieces, up to `fitting`, whose first is the first past a multiple of the step. Counted from the
+    /// The most pieces, up to `fitting`, whose first holds a multiple of the step. Counted from the
     /// conversation's start, those places stay where they are as it grows.
     fn stable_count(&self, pieces: &[Piece], fitting: usize) -> Result<usize> {
         let (step, mut total) = (((STABLE_STEP * self.budget as f64) as usize).max(1), 0);
-        for (&dropped, left) in pieces.iter().zip((1..pieces.len()).rev()) {
+        for (&first, left) in pieces.iter().zip((1..=pieces.len()).rev()) {
             let steps_before = total / step;
-            total += self.count(dropped)?;
+            total += self.count(first)?;
             if left <= fitting && total / step > steps_before {
                 return Ok(left);
             }

@@ -45,7 +45,13 @@ impl ChatTemplate {
         let Some(source) = companions.chat_template()?.or(is_mistral.then(|| MISTRAL.into())) else {
             return Ok(Self::absent());
         };
-        let environment = environment(&source, companions.named_tokens()?);
+        // Mistral's own repos may name neither.
+        let usual = [("bos_token", "<s>"), ("eos_token", "</s>")]
+            .into_iter()
+            .filter(|(_, token)| encoder.special_tokens().contains_key(*token));
+        let mut tokens: BTreeMap<_, _> = usual.map(|(name, token)| (name.into(), token.into())).collect();
+        tokens.extend(companions.named_tokens()?);
+        let environment = environment(&source, tokens);
         Ok(Self {
             environment: environment.map_err(|error| format!("the model's chat template does not compile: {error}")),
         })

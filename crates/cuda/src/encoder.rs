@@ -40,7 +40,11 @@ struct Scratch(Option<Memory>);
 
 impl Scratch {
     fn at_least(&mut self, stream: &Stream, bytes: usize) -> Result<Address> {
-        let memory = self.0.take().filter(|memory| memory.bytes >= bytes);
+        if self.0.as_ref().is_some_and(|memory| memory.bytes < bytes) {
+            stream.synchronize()?;
+            self.0 = None;
+        }
+        let memory = self.0.take();
         Ok(self.0.insert(memory.map_or_else(|| Memory::new(stream.context, bytes), Ok)?).address)
     }
 }

@@ -44,6 +44,8 @@ impl Gpu {
         let remedy =
             "Install NVIDIA's driver, 525 or later. A container also needs its GPU: --gpus all, or nvidia.com/gpu";
         let version = Card::driver_version().ok_or_else(|| absent(format!("libcuda.so.1 was not found. {remedy}")))?;
+        let version =
+            version.map_err(|error| absent(format!("{error}. Keep the toolkit's stubs folder off LD_LIBRARY_PATH")))?;
         if version < OLDEST_DRIVER {
             return Err(present(format!("the driver supports only CUDA {}. {remedy}", version / 1000)));
         }

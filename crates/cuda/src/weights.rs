@@ -1,5 +1,7 @@
 //! A matrix on the card, in the layout that it has on disk.
 
+use std::sync::Arc;
+
 use bytemuck::cast_slice;
 use mkml_flywheel::Matrix;
 use mkml_model::Result;
@@ -23,10 +25,11 @@ pub struct Weights {
     pub(crate) bytes: Address,
     /// One allocation for all, since the driver rounds each up to 2 MB.
     _memory: Memory,
+    stream: Arc<Stream>,
 }
 
 impl Weights {
-    pub(crate) fn upload(matrix: &Matrix, stream: &Stream, uploader: &mut Uploader) -> Result<Self> {
+    pub(crate) fn upload(matrix: &Matrix, stream: &Arc<Stream>, uploader: &mut Uploader) -> Result<Self> {
         let Matrix { gains, lookup_gains, scales, biases, nibbles, headers, bytes } = matrix;
         let parts: [&[u8]; 7] = [
             cast_slice(gains),
@@ -56,6 +59,14 @@ impl Weights {
             headers,
             bytes,
             _memory: memory,
+            stream: stream.clone(),
         })
+    }
+}
+
+impl Drop for Weights {
+    fn drop(&mut self) {
+        // Queued kernels may still read it. A failure here is met again by the next call.
+        let _ = self.stream.synchronize();
     }
 }

@@ -28,6 +28,12 @@ impl Staging {
         let destination = fs::canonicalize(destination)
             .or_else(|_| path::absolute(destination))
             .map_err(Error::io("resolve", destination))?;
+        let disk = |path: &Path| fs::metadata(path).ok().map(|metadata| metadata.dev());
+        let is_mount_point = disk(&destination).is_some_and(|own| Some(own) != destination.parent().and_then(disk));
+        if is_mount_point || std::env::current_dir().is_ok_and(|current| current == destination) {
+            let reason = "a finished folder cannot be renamed onto a mount point or the working directory. Name a folder within it";
+            return Err(Error::Occupied { path: destination, reason: reason.into() });
+        }
         let name = [".".as_ref(), destination.file_name().unwrap_or_default(), ".partial".as_ref()];
         let scratch = destination.with_file_name(OsString::from_iter(name));
         let lock = lock(&scratch).map_err(Error::io("create", &scratch))?;

@@ -10,7 +10,7 @@ use crate::{Result, Source, tekken, vocab_files};
 
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 
-const NAMES: [&str; 7] = [
+pub(crate) const NAMES: [&str; 7] = [
     "config.json",
     "generation_config.json",
     TOKENIZER,

@@ -24,7 +24,7 @@ pub(crate) struct Repo {
     api: HFRepositorySync<RepoTypeModel>,
     /// A commit, once `open` has returned.
     revision: String,
-    offline: bool,
+    pub offline: bool,
 }
 
 impl Repo {

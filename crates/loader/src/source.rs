@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::hub::Repo;
 use crate::tensors::{Adapter, has_full_weights};
 use crate::text::read_json;
-use crate::{Error, Pattern, Result, config};
+use crate::{Error, Pattern, Result, companions, config};
 
 #[derive(Clone, Debug, Default)]
 pub struct SourceOptions {
@@ -34,7 +34,8 @@ impl Source {
     /// A folder if one has this name, and otherwise a hub repo, pinned to the commit that its revision names now.
     pub fn open(name: &str, options: &SourceOptions) -> Result<Self> {
         let source = Self { pattern: options.pattern, ..Self::locate(name, options.revision.as_deref())? };
-        let adapter = match source.fetch(Adapter::FILE)? {
+        // A hub that is out of reach need not stop a model that is cached. If one is needed, that shows later.
+        let adapter = match source.fetch(Adapter::FILE).ok().flatten() {
             // A merged model may have its adapter's files left beside it.
             Some(path) if !has_full_weights(&source)? => Adapter::read(&path)?,
             _ if options.base.is_some() => {
@@ -99,7 +100,11 @@ impl Source {
     fn version(&self) -> Result<String> {
         let folder = match &self.place {
             Place::Folder(folder) => folder,
-            Place::Hub(repo) => return Ok(repo.commit().into()),
+            // Offline, a file that was never downloaded looks absent. What is made without it must not pass for whole.
+            Place::Hub(repo) => {
+                let present = companions::NAMES.map(|name| repo.fetch(name).is_ok_and(|found| found.is_some()));
+                return Ok(format!("{} {present:?}", repo.commit()));
+            }
         };
         let mut files = Vec::new();
         for entry in fs::read_dir(folder).map_err(Error::io(folder))? {
@@ -157,9 +162,11 @@ impl Source {
     }
 
     pub(crate) fn require(&self, file: &str) -> Result<PathBuf> {
-        self.fetch(file)?.ok_or_else(|| {
-            self.error(format!("it has no {file}. Check that the whole checkpoint was saved and copied"))
-        })
+        let remedy = match &self.place {
+            Place::Hub(repo) if repo.offline => "Unset HF_HUB_OFFLINE, so that it can be downloaded",
+            _ => "Check that the whole checkpoint was saved and copied",
+        };
+        self.fetch(file)?.ok_or_else(|| self.error(format!("it has no {file}. {remedy}")))
     }
 
     pub(crate) fn error(&self, problem: String) -> Error {

@@ -76,7 +76,8 @@ impl LimitArgs {
         let spare_bytes = match backend.gpu() {
             Some(gpu) => {
                 let (free, total) = gpu.free_and_total_bytes()?;
-                let kept_free = total as f64 * (1.0 - self.gpu_memory_utilization.unwrap_or(0.9));
+                // The driver needs some for the graphs, whatever the flag says.
+                let kept_free = total as f64 * (1.0 - self.gpu_memory_utilization.unwrap_or(0.9).min(0.99));
                 (free as u64).saturating_sub(kept_free as u64)
             }
             None => memory::host_bytes().map_or(4 << 30, |bytes| bytes.saturating_sub(weight_bytes) / 2),

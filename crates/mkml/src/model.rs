@@ -102,6 +102,8 @@ impl Model {
         with_device!(&self.backend, shape, capacity, |device| {
             phases.end(&format!("prepared the device ({})", device.describe()));
             if let Some(gpu) = self.backend.gpu() {
+                // Again, now that the buffers have taken their share.
+                self.check_fit(gpu)?;
                 mkml_cuda::checks::before_serving(gpu, shape)?;
                 phases.end("checked the kernels against the scalar reference");
             }

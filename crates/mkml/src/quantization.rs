@@ -45,7 +45,13 @@ pub struct Quantization<'a> {
 impl Quantization<'_> {
     pub fn run(&self, backend: &Backend) -> Result<Flywheel> {
         let (name, profile) = (self.source.name(), self.profile);
-        let recipe = mkml_quantizer::recipe(&self.source.fingerprint()?, profile, self.calibration);
+        // The cache is looked up by source alone, but a folder of the user's should be cut as they asked.
+        let inputs = format!(
+            "{} {}",
+            self.source.fingerprint()?,
+            self.out.map_or(DEFAULT_MAX_SHARD_BYTES, |_| self.max_shard_bytes)
+        );
+        let recipe = mkml_quantizer::recipe(&inputs, profile, self.calibration);
         let folder = match self.out {
             Some(folder) => folder.into(),
             None => {
@@ -69,6 +75,8 @@ impl Quantization<'_> {
 
         let checkpoint = Checkpoint::open(self.source)?;
         let (shape, start) = (&checkpoint.shape, Instant::now());
+        // Again, since the download may have taken the room.
+        staging.check_room(mkml_quantizer::expected_bytes(shape, profile))?;
         let origin = Origin { name: name.into(), commit: self.source.commit().map(Into::into), recipe };
         let writer = Writer::new(staging, shape.clone(), profile, origin);
         let mut writer = writer.with_max_shard_bytes(self.max_shard_bytes);

@@ -83,8 +83,12 @@ impl Client {
 
     /// Runs `clients` at once, each sending its next request when the last returns, until `requests` are done.
     pub async fn measure(&self, workload: Workload, clients: usize, requests: usize) -> Result<Level, Error> {
-        let begin = async |_| {
-            if workload.conversation { Conversation::begin(self, workload).await.map(Some) } else { Ok(None) }
+        let begin = async |index| {
+            if workload.conversation {
+                Conversation::begin(self, workload, index as u64).await.map(Some)
+            } else {
+                Ok(None)
+            }
         };
         let conversations = try_join_all((0..clients).map(begin)).await?;
         let (sent, start) = (AtomicUsize::new(0), Instant::now());

@@ -25,6 +25,8 @@ pub(crate) struct Conversation {
     workload: Workload,
     memory: String,
     history: Vec<Value>,
+    /// Seeded, so that a run's token counts can be repeated. The words are not, so that no run finds another's cached.
+    lengths: fastrand::Rng,
 }
 
 fn words(count: usize) -> String {
@@ -33,8 +35,13 @@ fn words(count: usize) -> String {
 
 impl Conversation {
     /// Goes on, unmeasured, until the next turn might overflow the window.
-    pub async fn begin(client: &Client, workload: Workload) -> Result<Self, Error> {
-        let mut conversation = Self { workload, memory: words(MEMORY_TOKENS), history: Vec::new() };
+    pub async fn begin(client: &Client, workload: Workload, seed: u64) -> Result<Self, Error> {
+        let mut conversation = Self {
+            workload,
+            memory: words(MEMORY_TOKENS),
+            history: Vec::new(),
+            lengths: fastrand::Rng::with_seed(seed),
+        };
         let mut longest = 0;
         loop {
             let tokens = conversation.ask(client, 1, 0).await?.usage.prompt_tokens;
@@ -54,7 +61,7 @@ impl Conversation {
         struct Response {
             usage: Usage,
         }
-        self.history.push(json!({ "sender": "You", "message": words(fastrand::usize(MESSAGE_TOKENS)) }));
+        self.history.push(json!({ "sender": "You", "message": words(self.lengths.usize(MESSAGE_TOKENS)) }));
         let params = json!({
             "max_input_tokens": self.workload.input_tokens, "best_of": best_of, "max_output_tokens": output_tokens, "stopping_words": [],
         });
@@ -63,7 +70,7 @@ impl Conversation {
         });
         let start = Instant::now();
         let Response { usage } = send(client.request(Method::POST, "chat").json(&body)).await?;
-        self.history.push(json!({ "sender": "Bot", "message": words(fastrand::usize(REPLY_TOKENS)) }));
+        self.history.push(json!({ "sender": "Bot", "message": words(self.lengths.usize(REPLY_TOKENS)) }));
         Ok(Sample { latency: start.elapsed().as_secs_f64(), usage })
     }
 }

@@ -15,7 +15,7 @@ use crate::metrics::Metrics;
 use crate::openai::Usage;
 
 /// As nginx logs a client that left before its answer.
-const CLIENT_LEFT: u16 = 499;
+pub(crate) const CLIENT_LEFT: u16 = 499;
 /// Machines ask for these every few seconds.
 const QUIET_ROUTES: [&str; 3] = ["/health", "/health/live", "/metrics"];
 
@@ -24,6 +24,7 @@ pub(crate) struct Record {
     metrics: Arc<Metrics>,
     route: String,
     start: Instant,
+    /// Zero until it is known.
     status: AtomicU16,
     usage: Mutex<Usage>,
 }
@@ -31,15 +32,20 @@ pub(crate) struct Record {
 pub(crate) async fn keep(State(server): State<Arc<Server>>, mut request: Request, next: Next) -> Response {
     // The route's pattern, since a path is users' text.
     let route = request.extensions().get::<MatchedPath>().map_or("unknown", MatchedPath::as_str).into();
-    let (metrics, status) = (server.metrics.clone(), CLIENT_LEFT.into());
+    let (metrics, status) = (server.metrics.clone(), 0.into());
     let record = Arc::new(Record { metrics, route, start: Instant::now(), status, usage: Mutex::default() });
     request.extensions_mut().insert(record.clone());
     let response = next.run(request).await;
-    record.status.store(response.status().as_u16(), Relaxed);
+    // A stream keeps its own status, since its headers go out before its fate is known.
+    let _ = record.status.compare_exchange(0, response.status().as_u16(), Relaxed, Relaxed);
     response
 }
 
 impl Record {
+    pub fn set_status(&self, status: u16) {
+        self.status.store(status, Relaxed);
+    }
+
     pub fn add(&self, completion: &Completion) {
         self.metrics.add_completion(completion);
         self.usage.lock().expect("nothing panics while holding it").add(completion);
@@ -49,6 +55,7 @@ impl Record {
 impl Drop for Record {
     fn drop(&mut self) {
         let (route, status, elapsed) = (&*self.route, *self.status.get_mut(), self.start.elapsed());
+        let status = if status == 0 { CLIENT_LEFT } else { status };
         let Ok(usage) = self.usage.get_mut() else { return };
         if QUIET_ROUTES.contains(&route) {
             return tracing::debug!(route, status, "request");

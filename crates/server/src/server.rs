@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use axum::Json;
 use axum::extract::{FromRequestParts, State};
@@ -43,6 +44,10 @@ impl Server {
         let drain = async move {
             shutdown.await;
             self.draining.store(true, Ordering::Relaxed);
+            // The port stays open, so that probes and metrics answer, while any call holds the service.
+            while self.service.get().is_some_and(|service| Arc::strong_count(service) > 1) {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
         };
         // Failing to turn Nagle's algorithm off costs only latency.
         let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));

@@ -8,8 +8,9 @@ use mkml_model::{BLOCK_TOKENS, Group, Span, Step};
 
 const STRETCH_QUERIES: usize = 64;
 
-/// A prompt is cut finely, so that one request alone keeps the card busy. Tails are many already.
-const PROMPT: Cutting = Cutting { shortest: 64, most: 16 };
+/// A prompt is cut finely, so that one request alone keeps the card busy, but not so finely that the partial results
+/// outweigh its keys. Tails are many already.
+const PROMPT: Cutting = Cutting { shortest: 128, most: 16 };
 const TAIL: Cutting = Cutting { shortest: 256, most: 4 };
 pub(super) const MAX_PARTIALS: usize = PROMPT.most + TAIL.most;
 

@@ -1,6 +1,6 @@
 //! What a card can do at best, by measurement, and the latency that follows from it.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mkml_flywheel::{Role, Shape};
 use mkml_model::Result;
@@ -15,6 +15,8 @@ const BUFFER_BYTES: usize = 2 << 30;
 const CHAINS: usize = 8;
 const MMA_OPERATIONS: usize = 2 * 16 * 8 * 32;
 const ENOUGH_TIME: Duration = Duration::from_millis(2);
+/// A burst runs at a boost clock that the card cannot hold.
+const WARM_UP: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Serialize)]
 pub struct Ceilings {
@@ -76,5 +78,11 @@ fn rate(stream: &Stream, mut amount: usize, most: usize, work: impl Fn(usize) ->
     while amount < most && stream.time(|| work(amount))? < ENOUGH_TIME {
         amount *= 2;
     }
-    Ok(amount as f64 / stream.time(|| work(amount))?.as_secs_f64())
+    let (start, mut times) = (Instant::now(), Vec::new());
+    while times.len() < 2 || start.elapsed() < 2 * WARM_UP {
+        times.push(stream.time(|| work(amount))?);
+    }
+    let mut settled = times.split_off(times.len() / 2);
+    settled.sort_unstable();
+    Ok(amount as f64 / settled[settled.len() / 2].as_secs_f64())
 }

@@ -18,11 +18,13 @@ pub(crate) struct Card {
 
 impl Card {
     /// The CUDA version of the driver, as 12040 for 12.4. `None` without a driver, where any other call would panic.
-    pub fn driver_version() -> Option<i32> {
+    pub fn driver_version() -> Option<Result<i32>> {
         let mut version = 0;
         // SAFETY: loading the driver's library has no other effect, and the pointer is to a local.
-        unsafe { sys::is_culib_present() && check("", sys::cuDriverGetVersion(&mut version)).is_ok() }
-            .then_some(version)
+        unsafe {
+            sys::is_culib_present()
+                .then(|| check("cuDriverGetVersion", sys::cuDriverGetVersion(&mut version)).map(|()| version))
+        }
     }
 
     pub fn count() -> Result<usize> {

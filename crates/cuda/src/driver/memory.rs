@@ -49,7 +49,7 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        // SAFETY: the driver waits for work in flight. A failure here repeats one that was reported.
+        // SAFETY: nothing else holds the allocation. A failure here repeats one that was reported.
         let _ = unsafe { call!(self.context, cuMemFree_v2(self.address)) };
     }
 }

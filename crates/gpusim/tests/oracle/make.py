@@ -2,7 +2,7 @@
 """Writes cases beside this file: PTX from Triton's compiler, with inputs and NumPy's answers.
 
 Triton lays out the fragments, swizzles and copies, so the cases catch a misreading of the PTX manual that our
-kernels and our simulator might share. It needs no GPU: pip install triton numpy ml_dtypes
+kernels and our simulator might share. It needs no GPU: pip install triton numpy
 """
 
 import json
@@ -12,14 +12,13 @@ from typing import Any
 
 os.environ["TRITON_DISABLE_LINE_INFO"] = "1"
 
-import ml_dtypes
 import numpy as np
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-POINTERS = {"float16": "*fp16", "bfloat16": "*bf16", "float32": "*fp32", "int8": "*i8", "uint8": "*i8", "int32": "*i32"}
+POINTERS = {"float16": "*fp16", "float32": "*fp32", "int8": "*i8", "uint8": "*i8", "int32": "*i32"}
 
 
 @triton.jit  # type: ignore[untyped-decorator]

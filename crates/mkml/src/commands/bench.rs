@@ -3,7 +3,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use mkml_profiler::{Client, Report, Workload};
+use mkml_profiler::{Client, Level, Report, Workload};
 use mkml_server::Server;
 use tokio::net::TcpListener;
 
@@ -24,6 +24,9 @@ pub struct Args {
     /// The numbers of clients to measure
     #[arg(long, value_delimiter = ',', default_value = "1,2,4")]
     batch_sizes: Vec<NonZeroUsize>,
+    /// Skip the remaining batch sizes once the mean latency is above this
+    #[arg(long, value_name = "SECONDS")]
+    stop_above: Option<f64>,
     /// Requests at each batch size, and at least one a client [default: 3 a client]
     #[arg(long)]
     requests: Option<NonZeroUsize>,
@@ -80,8 +83,12 @@ async fn measure(url: &str, args: &Args) -> Result<Report> {
     let mut levels = Vec::new();
     for clients in args.batch_sizes.iter().map(|size| size.get()) {
         let level = client.measure(workload, clients, args.requests.map_or(3 * clients, NonZeroUsize::get)).await?;
-        tracing::info!("batch size {clients}: {:.3} s", level.latency_mean);
+        let Level { throughput, latency_mean, .. } = level;
+        tracing::info!("batch size {clients}: {latency_mean:.3} s, {throughput:.3} requests/s");
         levels.push(level);
+        if args.stop_above.is_some_and(|seconds| latency_mean > seconds) {
+            break;
+        }
     }
     Ok(Report::new(client.model().into(), workload, levels))
 }

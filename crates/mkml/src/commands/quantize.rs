@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use mkml_flywheel::Profile;
 use mkml_loader::Source;
@@ -38,6 +38,10 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    ensure!(
+        !args.out.as_ref().is_some_and(|out| out.to_string_lossy().contains("://")),
+        "--out takes a folder, and not a URL"
+    );
     let calibration = args.calibration.as_deref().map(super::read_text).transpose()?;
     let quantization = Quantization {
         source: &Source::open(&args.source, &args.options.options())?,

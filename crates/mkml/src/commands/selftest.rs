@@ -61,14 +61,20 @@ pub fn run(args: Args) -> Result<()> {
         args.bench.then(|| backend.gpu().context("--bench times GPU kernels, and needs --device cuda")).transpose()?;
     let (mut report, depth) = (Report::default(), if args.quick { Depth::Quick } else { Depth::Thorough });
     for shape in selftest::shapes() {
-        let mut checks = with_device!(&backend, &shape, selftest::CAPACITY, |mut device| {
-            report.device = device.describe();
-            selftest::run(&mut device, &shape, depth)?
-        });
-        if let Some(gpu) = backend.gpu() {
-            checks.extend(mkml_cuda::checks::tilings(gpu, &shape, depth)?);
-        }
-        let heads = format!("{} heads of {} on {} KV heads", shape.heads, shape.head_dim, shape.kv_heads);
+        let heads =
+            format!("{:?}, {} heads of {} on {} KV heads", shape.family, shape.heads, shape.head_dim, shape.kv_heads);
+        let mut check = || -> Result<_> {
+            let mut checks = with_device!(&backend, &shape, selftest::CAPACITY, |mut device| {
+                report.device = device.describe();
+                selftest::run(&mut device, &shape, depth)?
+            });
+            if let Some(gpu) = backend.gpu() {
+                checks.extend(mkml_cuda::checks::tilings(gpu, &shape, depth)?);
+                checks.push(mkml_cuda::checks::graphs(gpu, &shape)?);
+            }
+            Ok(checks)
+        };
+        let checks = check().with_context(|| format!("while checking {heads}"))?;
         report.checks.extend(checks.into_iter().map(|check| {
             let (passed, Check { name, error, tolerance }) = (check.passed(), check);
             Outcome { shape: heads.clone(), name, error, tolerance, passed }

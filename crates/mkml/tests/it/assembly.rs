@@ -71,6 +71,14 @@ fn the_oldest_text_goes_first_and_templates_stay_whole() {
 }
 
 #[test]
+fn stable_truncation_keeps_a_long_recent_message_that_fits() {
+    let messages = [vec!["short".to_owned(); 9], vec!["l".repeat(70), "so?".into()]].concat();
+    let formatter = Formatter { stable_truncation: true, ..terse(true) };
+    let prompt = assemble(&bytes(), &conversation("", "", &messages), &formatter, 100).unwrap();
+    assert!(prompt.text.as_str().contains(&messages[9]), "{}", prompt.text.as_str());
+}
+
+#[test]
 fn an_empty_template_drops_its_field_at_no_cost() {
     let formatter = Formatter { memory_template: String::new(), prompt_template: String::new(), ..terse(false) };
     let prompt =

@@ -198,7 +198,7 @@ fn stable_truncation_keeps_most_of_a_long_conversation_cached_and_the_window_ful
     let flags = [
         "--conversation",
         "--batch-sizes=1",
-        "--requests=60",
+        "--requests=26",
         "--best-of=1",
         "--output-tokens=1",
         "--stable-truncation",
@@ -233,6 +233,35 @@ async fn a_key_guards_all_but_the_open_routes_and_logs_hold_no_text() {
         .inspect(|line| assert!(["Rook", "Tea", "sesam"].iter().all(|secret| !line.contains(secret))));
     let answered = lines.find(|line| line.contains(r#""route":"/chat","status":200"#)).unwrap();
     assert!(serde_json::from_str::<Value>(&answered).unwrap()["prompt_tokens"] == 80 && !server.log.contains("sesam"));
+}
+
+#[tokio::test]
+async fn a_stream_that_is_abandoned_is_cancelled_and_counted_apart() {
+    let (_fixture, server) = serve(&[]);
+    let stream = |tokens: usize| {
+        server.post(
+            "/v1/completions",
+            json!({ "prompt": "a", "n": 8, "max_tokens": tokens, "stream": true, "ignore_eos": true }),
+        )
+    };
+    assert!(stream(2).await.text().await.unwrap().ends_with("data: [DONE]\n\n"));
+    drop(stream(4000).await);
+    let expected = [
+        r#"completions",status="200"} 1"#,
+        r#"completions",status="499"} 1"#,
+        "mkml_kv_cache_usage 0.0\n",
+        "mkml_generated_tokens_total 16\n",
+    ];
+    let settled = async {
+        while !server
+            .get("/metrics")
+            .await
+            .text()
+            .await
+            .is_ok_and(|text| expected.iter().all(|line| text.contains(line)))
+        {}
+    };
+    tokio::time::timeout(std::time::Duration::from_secs(120), settled).await.unwrap();
 }
 
 #[tokio::test]

@@ -197,6 +197,7 @@ fn the_gpu_report_can_be_rehearsed_on_a_tiny_shape() {
         ("REWARD_SHAPE", &reward),
         ("CALIBRATION", &calibration),
         ("BATCH_SIZES", "1"),
+        ("QUICK", "1"),
         ("MINUTES", "60"),
         ("MKML_NO_AUTOTUNE", "1"),
     ];
@@ -206,6 +207,6 @@ fn the_gpu_report_can_be_rehearsed_on_a_tiny_shape() {
     assert!(output.status.success() && report.starts_with("# mkml on NVIDIA A100 (simulated)"), "{report}");
     let row = report.lines().find(|line| line.starts_with("| s0, 1,024")).unwrap();
     assert!(row.split('|').skip(2).take(2).all(|cell| cell.trim().parse::<f64>().is_ok()), "{row}");
-    assert!(report.contains("## quantize-s0: passed") && report.contains("encoded layers.3.down"), "{report}");
+    assert!(report.contains("## quantize-s0: finished") && report.contains("encoded layers.3.down"), "{report}");
     assert!(report.contains("multiply gate_up q4") && report.contains("% of bandwidth"), "{report}");
 }

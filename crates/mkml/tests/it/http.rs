@@ -161,6 +161,8 @@ async fn sigterm_finishes_what_was_accepted_and_exits_cleanly() {
         if response.status() == StatusCode::TOO_MANY_REQUESTS {
             // SAFETY: the child has not been waited for, so the id is still its own.
             unsafe { libc::kill(server.child.id() as i32, libc::SIGTERM) };
+            while server.get("/health").await.status() == StatusCode::OK {}
+            assert_eq!(server.get("/health/live").await.status(), StatusCode::OK);
         }
         response.json::<Value>().await.unwrap()["usage"]["completion_tokens"].as_u64()
     };

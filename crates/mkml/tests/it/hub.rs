@@ -83,7 +83,7 @@ fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
     let fixture = Fixture::edited(json!({ "attention_bias": true }), |_, _| {});
     let (url, asked) = hub(fixture.source(), Vec::new());
     assert!(inspect(&fixture, &url, "secret").args(["--revision", "v1"]).fails().contains("attention_bias"));
-    assert!(asked.lock().unwrap().iter().all(|file| file.ends_with("config.json")));
+    assert!(asked.lock().unwrap().iter().all(|file| !file.contains("safetensors")));
 }
 
 #[test]

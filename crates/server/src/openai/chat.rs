@@ -86,6 +86,13 @@ struct Speech {
     content: String,
 }
 
+impl ChatChoice {
+    fn opening(index: usize) -> Self {
+        let delta = Some(Speech { role: Some("assistant"), content: String::new() });
+        Self { index, message: None, delta, finish_reason: None, logprobs: None, token_ids: None }
+    }
+}
+
 #[derive(Clone, Copy)]
 struct Style {
     logprobs: bool,
@@ -129,15 +136,18 @@ pub(crate) async fn create(call: Call, body: Body) -> Result<Response, ApiError>
     };
 
     if let Some(stream_options) = stream {
-        let (generation, mut is_open) = (call.stream(tokens, options).map_err(own_name)?, vec![false; n]);
+        let generation = call.stream(tokens, options).map_err(own_name)?;
         let header = Header::new(&call, "chatcmpl", "chat.completion.chunk");
-        return Ok(stream::respond(header, stream_options, vec![generation], move |_, event| {
-            let Event::Grew(Growth { candidate, text, scores, finish }) = event else { return Vec::new() };
-            let role = (!std::mem::replace(&mut is_open[candidate], true)).then_some("assistant");
-            vec![ChatChoice {
-                delta: Some(Speech { role, content: text }),
-                ..style.choice(&call.service.tokenizer, candidate, scores, finish)
-            }]
+        return Ok(stream::respond(call.record.clone(), header, stream_options, vec![generation], move |_, event| {
+            match event {
+                // The role comes alone, as at OpenAI: its client counts the first chunk's log-probabilities twice.
+                Event::Prefilled(_) => (0..n).map(ChatChoice::opening).collect(),
+                Event::Grew(Growth { candidate, text, scores, finish }) => {
+                    let choice = style.choice(&call.service.tokenizer, candidate, scores, finish);
+                    vec![ChatChoice { delta: Some(Speech { role: None, content: text }), ..choice }]
+                }
+                Event::Finished(_) => Vec::new(),
+            }
         }));
     }
     let completion = call.complete(tokens, options).await.map_err(own_name)?;

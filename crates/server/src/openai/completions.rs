@@ -25,6 +25,8 @@ struct Prompting {
     echo: bool,
     /// How many of the likeliest tokens to report at each position.
     logprobs: Option<usize>,
+    /// Whether a text starts with the model's BOS. True by default.
+    add_special_tokens: Option<bool>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -119,17 +121,28 @@ impl TextChoice {
     responses((status = 200, content((Answer<TextChoice> = "application/json"), ("text/event-stream"))), (status = "default", body = ErrorBody))
 )]
 pub(crate) async fn create(call: Call, body: Body) -> Result<Response, ApiError> {
-    let (Settings { options, n, max_tokens, stream, return_token_ids }, Prompting { prompt, echo, logprobs }) =
-        (Settings::read(&call, &body)?, body.read()?);
+    let (
+        Settings { options, n, max_tokens, stream, return_token_ids },
+        Prompting { prompt, echo, logprobs, add_special_tokens },
+    ) = (Settings::read(&call, &body)?, body.read()?);
     let style = Style { echo, logprobs: logprobs.is_some(), token_ids: return_token_ids };
     let (max_tokens, top_logprobs) = (max_tokens.unwrap_or(DEFAULT_MAX_TOKENS), logprobs.unwrap_or(0));
     let options = Options { max_tokens, top_logprobs, score_prompt: echo && style.logprobs, ..options };
-    let (inputs, header) = (inputs(&call, prompt).await?, Header::new(&call, "cmpl", "text_completion"));
+    let (inputs, header) = (
+        inputs(&call, prompt, add_special_tokens.unwrap_or(true)).await?,
+        Header::new(&call, "cmpl", "text_completion"),
+    );
 
     if let Some(stream_options) = stream {
         let generations =
             inputs.iter().map(|input| call.stream(input.tokens.clone(), options.clone())).collect::<Result<_, _>>()?;
-        return Ok(stream::respond(header, stream_options, generations, streamed(call, style, inputs, n)));
+        return Ok(stream::respond(
+            call.record.clone(),
+            header,
+            stream_options,
+            generations,
+            streamed(call, style, inputs, n),
+        ));
     }
     let mut completions =
         try_join_all(inputs.iter().map(|input| call.complete(input.tokens.clone(), options.clone()))).await?;
@@ -144,7 +157,7 @@ pub(crate) async fn create(call: Call, body: Body) -> Result<Response, ApiError>
     Ok(Json(Answer { header, choices, usage: Some(usage) }).into_response())
 }
 
-async fn inputs(call: &Call, prompts: Prompts) -> Result<Vec<Input>, ApiError> {
+async fn inputs(call: &Call, prompts: Prompts, add_bos: bool) -> Result<Vec<Input>, ApiError> {
     let prompts = match prompts {
         Prompts::One(prompt) => vec![prompt],
         Prompts::Many(prompts) => prompts,
@@ -153,7 +166,7 @@ async fn inputs(call: &Call, prompts: Prompts) -> Result<Vec<Input>, ApiError> {
     let input = async |prompt| match prompt {
         Prompt::Tokens(tokens) => Ok(Input { tokens, text: None }),
         Prompt::Text(text) => {
-            call.encode(Marked::template(&text), true).await.map(|tokens| Input { tokens, text: Some(text) })
+            call.encode(Marked::template(&text), add_bos).await.map(|tokens| Input { tokens, text: Some(text) })
         }
     };
     try_join_all(prompts.into_iter().map(input)).await

@@ -105,6 +105,7 @@ fn refuse_unsupported(body: &Value) -> Result<(), ApiError> {
         "response_format": [{ "type": "text" }], "modalities": [["text"]], "audio": [], "web_search_options": [],
         "reasoning_effort": ["none"], "suffix": [""],
         "guided_json": [], "guided_regex": [], "guided_choice": [], "guided_grammar": [], "structured_outputs": [],
+        "grammar": [""], "json_schema": [],
         "use_beam_search": [false], "length_penalty": [1], "typical_p": [1], "bad_words": [[]], "allowed_token_ids": [],
         "truncate_prompt_tokens": [], "prompt_logprobs": [], "prompt_embeds": [], "logits_processors": [[]],
         "include_stop_str_in_output": [false], "skip_special_tokens": [true], "documents": [[]],
