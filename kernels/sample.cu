@@ -198,8 +198,8 @@ INLINE void apply_edits(const Step* step, const Draw& draw, const float* raw, fl
   __syncthreads();
 }
 
-// Each block has a row of both scratch buffers.
-extern "C" __global__ void __launch_bounds__(THREADS)
+// Each block has a row of both scratch buffers. Asking for one block a multiprocessor keeps sm_90 from spilling.
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
 sample(const Step* __restrict__ step, const float* logits, float* edited_logits, u32* shortlists, Sample* __restrict__ samples) {
   float* edited = edited_logits + u64(blockIdx.x) * WIDTH;
   u32* scratch = shortlists + u64(blockIdx.x) * WIDTH;

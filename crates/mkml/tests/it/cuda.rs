@@ -61,9 +61,13 @@ async fn concurrent_requests_run_as_graphs_and_give_the_bits_that_they_give_alon
     let fixture = Fixture::edited(json!({ "sliding_window": 100 }), |_, _| {});
     let (model, counters) = (fixture.quantized("q4"), fixture.path("counters"));
     let server = on_gpu("serve").arg(&model).env("GPUSIM_COUNTERS", &counters).listening();
+    let at_start = launches(&counters).len();
     let alone = server.complete(probe()).await["choices"].clone();
-    let replays: BTreeSet<_> = launches(&counters).iter().filter_map(|launch| launch["replay"].as_u64()).collect();
+    let replays: BTreeSet<_> =
+        launches(&counters)[at_start..].iter().filter_map(|launch| launch["replay"].as_u64()).collect();
     assert_eq!(replays.len(), 39, "one graph launch for each token after the first");
+    let conflicts = launches(&counters).into_iter().filter(|launch| launch["bank_conflicts"] != 0);
+    assert_eq!(conflicts.map(|launch| launch["kernel"].clone()).next(), None);
 
     let tuned = on_gpu("serve").arg(&model).args(["--max-num-batched-tokens", "33"]).env("MKML_NO_AUTOTUNE", "0");
     let server = tuned.env("GPUSIM_DEVICE", "l40s").env("GPUSIM_SEED", "1").listening();
