@@ -124,8 +124,7 @@ struct Warp {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-attend(const Step* __restrict__ step, const f16* __restrict__ queries, const u8* __restrict__ pool, float* __restrict__ attended,
-       float* __restrict__ partial_sums, float2* __restrict__ partial_weights) {
+attend(const Step* __restrict__ step, const f16* queries, const u8* pool, float* attended, float* partial_sums, float2* partial_weights) {
   for (u32 index = blockIdx.y; index < step->stretches.count; index += gridDim.y) {
     const Stretch stretch = step->stretches[index];
     const u32* table = &step->blocks[stretch.table];
@@ -141,6 +140,7 @@ attend(const Step* __restrict__ step, const f16* __restrict__ queries, const u8*
       }
       commit_copies();
     };
+    await_earlier_kernels();
     UNROLL for (int ahead = 0; ahead < STAGES - 1; ahead++) fetch(first + ahead);
 
     const u32 first_query = threadIdx.x / 32 * 16;

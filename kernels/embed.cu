@@ -24,8 +24,7 @@ embed(const Step* __restrict__ step, const u8* __restrict__ table, const float* 
     if (column < HIDDEN) {
       load_run(gains, lookup_gains + column);
       UNROLL for (int i = 0; i < RUN; i++) values[i] *= gains[i] * scale;
-      float4* out = (float4*)(residual + u64(blockIdx.x) * HIDDEN + column);
-      UNROLL for (int i = 0; i < RUN; i += 4) out[i / 4] = make_float4(values[i], values[i + 1], values[i + 2], values[i + 3]);
+      store_run(residual + u64(blockIdx.x) * HIDDEN + column, values);
     }
   }
 }

@@ -13,8 +13,9 @@ macro_rules! source {
     };
 }
 
-pub const HEADERS: [Source; 5] = [
+pub const HEADERS: [Source; 6] = [
     source!("ptx.cuh"),
+    source!("quantize.cuh"),
     source!("reduce.cuh"),
     source!("rotate.cuh"),
     source!("step.cuh"),

@@ -1,30 +1,56 @@
-// Merges a decode row's partial softmax results, in order. A thread takes four dimensions of one head.
+// Merges each decode row's partial softmax results, in order, and quantizes every row for the next product.
 //
-// Macros: HEADS, HEAD_DIM, THREADS.
-#include "step.cuh"
+// Macros: HEADS, HEAD_DIM, COLUMNS (their product), THREADS.
+#include "quantize.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-merge(const Step* __restrict__ step, const float4* __restrict__ partial_sums, const float2* __restrict__ partial_weights,
-      float4* __restrict__ attended) {
-  constexpr u32 ROW_THREADS = HEADS * HEAD_DIM / 4;
-  const u32 index = blockIdx.y * THREADS + threadIdx.x, head = index / (HEAD_DIM / 4);
-  if (blockIdx.x >= step->rows.count || index >= ROW_THREADS) return;
-  const Span partials = step->partials[blockIdx.x];
-  if (partials.start == partials.end) return;
+// Partial results that a thread has in flight.
+constexpr int BATCH = 5;
 
-  // A partial's weights are its largest score, and its total relative to that.
-  float largest = -INFINITY, total = 0;
-#pragma unroll 4
-  for (u64 i = partials.start; i < partials.end; i++) largest = fmaxf(largest, partial_weights[i * HEADS + head].x);
-  float4 sum = {};
-#pragma unroll 4
-  for (u64 i = partials.start; i < partials.end; i++) {
-    const float2 weights = partial_weights[i * HEADS + head];
-    const float4 part = partial_sums[i * ROW_THREADS + index];
-    const float scale = fast_exp2(weights.x - largest);
-    total = fmaf(weights.y, scale, total);
-    sum = make_float4(fmaf(part.x, scale, sum.x), fmaf(part.y, scale, sum.y), fmaf(part.z, scale, sum.z), fmaf(part.w, scale, sum.w));
+// A partial's weights are its largest score, and its total relative to that.
+INLINE void merge_run(Run& sum, int column, Span partials, const float* partial_sums, const float2* partial_weights) {
+  float largest = -1e30f, total = 0;
+  UNROLL for (int i = 0; i < 8; i++) sum[i] = 0;
+#pragma unroll 1
+  for (u32 first = partials.start; first < partials.end; first += BATCH) {
+    Run parts[BATCH] = {};
+    float2 weights[BATCH];
+    UNROLL for (int b = 0; b < BATCH; b++) {
+      weights[b] = make_float2(-INFINITY, 0);
+      if (first + b >= partials.end) continue;
+      weights[b] = partial_weights[u64(first + b) * HEADS + column / HEAD_DIM];
+      load_run(parts[b], partial_sums + u64(first + b) * COLUMNS + column);
+    }
+    const float before = largest;
+    UNROLL for (int b = 0; b < BATCH; b++) largest = fmaxf(largest, weights[b].x);
+    const float rescale = fast_exp2(before - largest);
+    total *= rescale;
+    UNROLL for (int i = 0; i < 8; i++) sum[i] *= rescale;
+    UNROLL for (int b = 0; b < BATCH; b++) {
+      const float scale = fast_exp2(weights[b].x - largest);
+      total = fmaf(weights[b].y, scale, total);
+      UNROLL for (int i = 0; i < 8; i++) sum[i] = fmaf(parts[b][i], scale, sum[i]);
+    }
   }
   const float inverse = 1.0f / total;
-  attended[u64(blockIdx.x) * ROW_THREADS + index] = make_float4(sum.x * inverse, sum.y * inverse, sum.z * inverse, sum.w * inverse);
+  UNROLL for (int i = 0; i < 8; i++) sum[i] *= inverse;
+}
+
+// Without gains, the merged rows go to `attended` instead, where a prompt's are already.
+extern "C" __global__ void __launch_bounds__(THREADS)
+merge(const Step* __restrict__ step, const float* partial_sums, const float2* partial_weights, float* attended, const float* gains,
+      u8* quantized, TokenSummary* summaries) {
+  if (blockIdx.x >= step->rows.count) return;
+  const Span partials = step->partials[blockIdx.x];
+  float* row = attended + u64(blockIdx.x) * COLUMNS;
+  await_earlier_kernels();
+  auto load = [=](Run& run, int column) {
+    if (partials.start == partials.end) return load_run(run, row + column);
+    merge_run(run, column, partials, partial_sums, partial_weights);
+  };
+  if (gains) return quantize_token(load, gains, 0, quantized, summaries);
+  for (int run = 0; run_column(run) < COLUMNS; run++) {
+    Run values;
+    load(values, run_column(run));
+    store_run(row + run_column(run), values);
+  }
 }

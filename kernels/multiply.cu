@@ -114,20 +114,27 @@ template <int BITS> struct Operands {
     }
   }
 
-  // No legal header carries from one byte to the next, so one multiply-add expands four weights.
-  static INLINE void expand(u32 nibbles, u32 header, u32& low, u32& high) {
-    const u32 step = (header & 15) + 1, zero = (header >> 4) + 23;
-    const u32 base = 0x80808080 - (step * zero >> 2) * 0x01010101;
-    low = (nibbles & 0x0f0f0f0f) * step + base;
-    high = (nibbles >> 4 & 0x0f0f0f0f) * step + base;
+  // A weight is step × nibble + 128 − floor(step × zero / 4), and no legal header carries from one byte to the next.
+  // So one multiply-add expands four. The offset is the second byte of 0x80e0 − 64 × step × zero, which is worked out
+  // for both rows in the halves of a word: 0x80c0 would be exact, and the rest absorbs the carry between the halves.
+  static INLINE FragA expand(uint2 nibbles, u32 two_headers) {
+    const u32 halves = __byte_perm(two_headers, 0, 0x4140);
+    const u32 minus_zeros = (0x10000 - 64 * 23) * 0x10001u - 4 * (halves & 0x00f000f0);
+    const u32 steps[2] = {(two_headers & 15) + 1, (two_headers >> 8 & 15) + 1}, rows[2] = {nibbles.x, nibbles.y};
+    FragA a;
+    UNROLL for (int row = 0; row < 2; row++) {
+      const u32 offsets = __byte_perm(steps[row] * minus_zeros + 0x80e080e0, 0, row ? 0x3333 : 0x1111);
+      a.x[row] = (rows[row] & 0x0f0f0f0f) * steps[row] + offsets;
+      a.x[row + 2] = (rows[row] >> 4 & 0x0f0f0f0f) * steps[row] + offsets;
+    }
+    return a;
   }
 
   INLINE void multiply(Sums& sums) const {
     UNROLL for (int tile = 0; tile < WARP_TILES; tile++) {
       FragA a;
       if constexpr (BITS == 4) {
-        expand(weights[tile][0].x, headers[tile] & 0xff, a.x[0], a.x[2]);
-        expand(weights[tile][0].y, headers[tile] >> 8, a.x[1], a.x[3]);
+        a = expand(weights[tile][0], headers[tile]);
       } else {
         a = {{weights[tile][0].x, weights[tile][0].y, weights[tile][1].x, weights[tile][1].y}};
       }
@@ -145,20 +152,25 @@ template <int BITS> INLINE void accumulate(const Product& p, const Patch& patch,
   Copier<TILES, 32> headers(p.headers, first_tile, tiles, row_steps, patch.first_step);
   Copier<TOKENS, STEP_COLUMNS> activations(p.activations, patch.first_token, p.tokens - patch.first_token, row_steps, patch.first_step);
 
-  u32 filling = 0, reading = 0;
-  auto fetch = [&](u32 step) {
-    if (step < patch.steps) {
-      const u32 stage = shared_address(shared) + filling;
-      weights.copy_next(stage + S::weight_chunk(threadIdx.x) * 16);
-      activations.copy_next(stage + S::ACTIVATIONS + S::activation_chunk(threadIdx.x) * 16);
-      if (BITS == 4) headers.copy_next(stage + S::HEADERS + threadIdx.x * 16);
-    }
-    // Committed even if empty, so that a wait always counts the same number of groups.
-    commit_copies();
-    filling = S::after(filling);
+  auto fetch_weights = [&](u32 stage) {
+    weights.copy_next(shared_address(shared) + stage + S::weight_chunk(threadIdx.x) * 16);
+    if (BITS == 4) headers.copy_next(shared_address(shared) + stage + S::HEADERS + threadIdx.x * 16);
+  };
+  auto fetch_activations = [&](u32 stage) {
+    activations.copy_next(shared_address(shared) + stage + S::ACTIVATIONS + S::activation_chunk(threadIdx.x) * 16);
   };
 
-  UNROLL for (int step = 0; step < S::COUNT - 1; step++) fetch(step);
+  // The first weights are on their way before the activations exist.
+  UNROLL for (int step = 0; step < S::COUNT - 1; step++) {
+    if (step < patch.steps) fetch_weights(step * S::BYTES);
+  }
+  await_earlier_kernels();
+  UNROLL for (int step = 0; step < S::COUNT - 1; step++) {
+    if (step < patch.steps) fetch_activations(step * S::BYTES);
+    // Committed even if empty, so that a wait always counts the same number of groups.
+    commit_copies();
+  }
+  u32 filling = (S::COUNT - 1) * S::BYTES, reading = 0;
   await_copies<S::COUNT - 2>();
   __syncthreads();
   Operands<BITS> first, second;
@@ -167,11 +179,12 @@ template <int BITS> INLINE void accumulate(const Product& p, const Patch& patch,
 #pragma unroll 1
   for (u32 step = 0; step < patch.steps; step++) {
     second.load(reading, 1);
-    fetch(step + S::COUNT - 1);
+    if (step + S::COUNT - 1 < patch.steps) fetch_weights(filling), fetch_activations(filling);
+    commit_copies();
     first.multiply(sums);
     await_copies<S::COUNT - 2>();
     __syncthreads();
-    reading = S::after(reading);
+    filling = reading, reading = S::after(reading);
     // After the last step this reads a stale stage, and nothing uses it.
     first.load(reading, 0);
     second.multiply(sums);

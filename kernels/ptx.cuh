@@ -21,6 +21,20 @@ struct FragA { u32 x[4]; };                        // rows g and g + 8, in the l
 struct FragB { u32 x[2]; };                        // column g, in the low half of k and then the high
 template <typename T> struct FragC { T x[4]; };    // columns 2t and 2t + 1, of row g and then row g + 8
 
+// From sm_90, a kernel that calls this may start while the one before it runs. Until it returns, only the weights and
+// the step may be read. Anything else must not be marked __restrict__, which would let its loads move above the call.
+INLINE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+#if XEARLY
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#else
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+#endif
+}
+
 INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
 // Goes around L1, since nothing that is copied is read twice by a block.

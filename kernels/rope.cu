@@ -24,11 +24,11 @@ INLINE uint2 narrow(float4 values, float scale) {
 
 // A layer's pool is ordered by block, KV head, key or value, token and dimension.
 extern "C" __global__ void __launch_bounds__(THREADS)
-rope(const Step* __restrict__ step, const float* __restrict__ qkv, const float* __restrict__ frequencies,
-     f16* __restrict__ queries, f16* __restrict__ pool) {
+rope(const Step* __restrict__ step, const float* qkv, const float* __restrict__ frequencies, f16* queries, f16* pool) {
   const u32 index = blockIdx.y * THREADS + threadIdx.x, head = index / (HALF / 4), dim = index % (HALF / 4) * 4;
   if (blockIdx.x >= step->rows.count || head >= HEADS + 2 * KV_HEADS) return;
-  const Row& row = step->rows[blockIdx.x];
+  const Row row = step->rows[blockIdx.x];
+  await_earlier_kernels();
   const float* from = qkv + (u64(blockIdx.x) * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM + dim;
   float4 low = *(const float4*)from, high = *(const float4*)(from + HALF);
 

@@ -9,7 +9,7 @@
 
 constexpr int THREADS = 1024, WARPS = 32;
 // Loads that each thread keeps in flight.
-constexpr int BATCH = 4;
+constexpr int BATCH = 16;
 constexpr int ID_BITS = VOCABULARY <= 1 << 17 ? 17 : 22;
 
 // Unsigned integers in the order of the floats. Adding zero makes -0 equal to +0.

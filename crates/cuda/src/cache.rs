@@ -21,10 +21,15 @@ impl Cache {
         Self { folder, salt, warning: Once::new() }
     }
 
+    /// A hash of a key and the salt.
+    pub fn name(&self, key: &str) -> String {
+        format!("{:032x}", xxh3_128([&self.salt, key].concat().as_bytes()))
+    }
+
     /// An entry starts with its checksum, and a damaged one is made again.
     pub fn get_or_make(&self, kind: &str, key: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
         let Some(folder) = &self.folder else { return make() };
-        let path = folder.join(format!("{:032x}.{kind}", xxh3_128([&self.salt, key].concat().as_bytes())));
+        let path = folder.join(format!("{}.{kind}", self.name(key)));
         if let Some((checksum, content)) = fs::read(&path).unwrap_or_default().split_first_chunk()
             && *checksum == xxh3_128(content).to_le_bytes()
         {

@@ -156,7 +156,11 @@ impl Device for Cuda {
     }
 
     fn linear(&mut self, role: Role, matrix: &Weights) -> Result<()> {
-        self.multiplier.quantize(&self.frame, role, matrix)?;
+        if role == Role::AttentionOut && self.attention.is_unmerged {
+            self.attention.merge_and_quantize(&self.frame, matrix.gains, self.multiplier.input())?;
+        } else {
+            self.multiplier.quantize(&self.frame, role, matrix)?;
+        }
         self.multiplier.multiply(&self.frame, role, matrix)
     }
 
@@ -166,10 +170,14 @@ impl Device for Cuda {
     }
 
     fn keep_outputs(&mut self, step: &Step) -> Result<()> {
+        let first_moved = (0u32..).zip(&step.outputs).position(|(to, &from)| to != from);
+        if first_moved.is_some() {
+            self.attention.merge(&self.frame)?;
+        }
         if !self.frame.is_captured {
             self.frame.rows = step.outputs.len();
         }
-        let Some(first_moved) = (0u32..).zip(&step.outputs).position(|(to, &from)| to != from) else { return Ok(()) };
+        let Some(first_moved) = first_moved else { return Ok(()) };
         let [(residual, residual_width), (attended, attended_width)] = [Buffer::Residual, Buffer::Attended]
             .map(|buffer| (self.frame.buffer(buffer), buffer.width(&self.shape) as u32 / 4));
         let grid = [(residual_width.max(attended_width) as usize).div_ceil(self.keep_outputs.threads()), 2];
@@ -194,11 +202,13 @@ impl Device for Cuda {
     }
 
     fn read(&mut self, buffer: Buffer, rows: usize) -> Result<Vec<f32>> {
+        self.attention.merge(&self.frame)?;
         self.frame.stream.download(self.frame.buffer(buffer), rows * buffer.width(&self.shape))
     }
 
     fn write(&mut self, buffer: Buffer, values: &[f32]) -> Result<()> {
         assert!(values.len() <= buffer.len(&self.shape, self.capacity), "the buffer is too small");
+        self.attention.merge(&self.frame)?;
         self.uploader.upload(&self.frame.stream, self.frame.buffer(buffer), values)
     }
 }

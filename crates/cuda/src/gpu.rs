@@ -1,12 +1,13 @@
 //! A card that is fit to use, with the compiler and the kernels that its devices share.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use mkml_model::{Error, Result};
 use rayon::prelude::*;
+use serde_json::Value;
 
 use crate::cache::Cache;
 use crate::driver::{Card, Kernel};
@@ -16,6 +17,9 @@ use crate::variant::Variant;
 /// cp.async and the int8 mma shape came with Ampere.
 const OLDEST_ARCHITECTURE: u32 = 80;
 const OLDEST_DRIVER: i32 = 12_000;
+/// Kernels can overlap from Hopper, and within a graph from CUDA 12.3.
+const OVERLAP_ARCHITECTURE: u32 = 90;
+const OVERLAP_DRIVER: i32 = 12_030;
 
 /// Why a GPU cannot be used, with the remedy.
 #[derive(Debug, thiserror::Error)]
@@ -31,6 +35,9 @@ pub struct Gpu {
     pub(crate) cache: Cache,
     /// Whether tilings are timed, or picked by rule.
     pub(crate) autotunes: bool,
+    overlaps_kernels: bool,
+    /// Plans by their name in the cache: those that were adopted, and those in use.
+    tilings: Mutex<BTreeMap<String, Value>>,
     nvrtc: Nvrtc,
     kernels: Mutex<HashMap<Variant, Arc<Kernel>>>,
     /// Set once the driver has refused a cubin.
@@ -68,11 +75,27 @@ impl Gpu {
         let salt =
             format!("{name} {architecture} {multiprocessors} {} {:?} {headers:?}", nvrtc.version, nvrtc::OPTIONS);
         let cache = Cache::new(cache_folder, salt);
-        Ok(Self { card, cache, autotunes, nvrtc, kernels: Mutex::default(), cubin_refusal: OnceLock::new() })
+        let overlaps_kernels =
+            nvrtc.architecture_for(*architecture) >= OVERLAP_ARCHITECTURE && version >= OVERLAP_DRIVER;
+        let (tilings, kernels, cubin_refusal) = Default::default();
+        Ok(Self { card, cache, autotunes, overlaps_kernels, tilings, nvrtc, kernels, cubin_refusal })
     }
 
     pub fn free_and_total_bytes(&self) -> Result<(usize, usize)> {
         self.card.context.free_and_total_bytes()
+    }
+
+    /// Takes what [`tilings_json`](Self::tilings_json) gave elsewhere. What does not suit this card is only passed on.
+    pub fn adopt_tilings(&self, json: &[u8]) {
+        self.tilings().extend(serde_json::from_slice::<BTreeMap<_, _>>(json).unwrap_or_default());
+    }
+
+    pub fn tilings_json(&self) -> Vec<u8> {
+        serde_json::to_vec(&*self.tilings()).expect("plain data")
+    }
+
+    pub(crate) fn tilings(&self) -> MutexGuard<'_, BTreeMap<String, Value>> {
+        self.tilings.lock().expect("nothing panics while holding it")
     }
 
     /// Compiles on every core, so that [`kernel`](Self::kernel) finds these ready.
@@ -85,8 +108,11 @@ impl Gpu {
         if let Some(kernel) = kernels().get(variant) {
             return Ok(kernel.clone());
         }
-        let kernel = Arc::new(self.load(variant)?);
-        Ok(kernels().entry(variant.clone()).or_insert(kernel).clone())
+        let mut kernel = self.load(variant)?;
+        if self.overlaps_kernels && variant.can_overlap() {
+            kernel.allow_overlap();
+        }
+        Ok(kernels().entry(variant.clone()).or_insert(kernel.into()).clone())
     }
 
     /// A cubin is tried first, because a driver that is older than NVRTC rejects its PTX.

@@ -5,9 +5,6 @@ use std::fmt;
 use mkml_flywheel::Shape;
 use mkml_kernels::{self as kernels, Source};
 
-/// The values that a thread takes in `embed` and `quantize`.
-const RUN: usize = 16;
-
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Variant {
     pub source: Source,
@@ -30,8 +27,13 @@ impl Variant {
         self.source.file.trim_end_matches(".cu")
     }
 
+    /// Whether it may start before the kernel ahead of it has finished.
+    pub fn can_overlap(&self) -> bool {
+        self.source.text.contains("await_earlier_kernels()")
+    }
+
     pub fn embed(shape: &Shape) -> Self {
-        Self::new(kernels::EMBED, (shape.hidden / RUN).next_multiple_of(32).min(512), &[("HIDDEN", shape.hidden)])
+        Self::new(kernels::EMBED, threads_for(shape.hidden, 16, 512), &[("HIDDEN", shape.hidden)])
     }
 
     pub fn keep_outputs() -> Self {
@@ -39,7 +41,7 @@ impl Variant {
     }
 
     pub fn quantize(columns: usize) -> Self {
-        Self::new(kernels::QUANTIZE, (columns / RUN).next_power_of_two().clamp(32, 1024), &[("COLUMNS", columns)])
+        Self::new(kernels::QUANTIZE, threads_for(columns, 8, 1024), &[("COLUMNS", columns)])
     }
 
     pub fn rope(shape: &Shape) -> Self {
@@ -54,7 +56,8 @@ impl Variant {
     }
 
     pub fn merge(shape: &Shape) -> Self {
-        Self::new(kernels::MERGE, 128, &heads(shape))
+        let columns = shape.query_width();
+        Self::new(kernels::MERGE, threads_for(columns, 8, 512), &[&heads(shape)[..], &[("COLUMNS", columns)]].concat())
     }
 
     pub fn sample(vocabulary: usize, width: usize) -> Self {
@@ -71,6 +74,11 @@ impl Variant {
         let products = crate::product::TILINGS.map(|tiling| tiling.variant());
         products.into_iter().chain(others).chain(attention).chain(quantizers).collect()
     }
+}
+
+/// Whole warps, whose threads each take a run of the columns at a time.
+fn threads_for(columns: usize, run: usize, most: usize) -> usize {
+    (columns / run).next_multiple_of(32).min(most)
 }
 
 fn heads(shape: &Shape) -> [(&'static str, usize); 3] {

@@ -12,6 +12,17 @@ static DRIVER: Mutex<Option<Driver>> = Mutex::new(None);
 thread_local!(static HAS_CONTEXT: Cell<bool> = const { Cell::new(false) });
 
 const PRIMARY_CONTEXT: Handle = usize::MAX;
+const OVERLAP_ATTRIBUTE: u32 = 6;
+
+/// `CUlaunchConfig`.
+#[repr(C)]
+struct LaunchConfig {
+    geometry: Geometry,
+    stream: Handle,
+    /// Each starts with its number.
+    attributes: *const u32,
+    attribute_count: u32,
+}
 
 /// Defines entry points that `$needs` gives a driver to.
 macro_rules! entry_points {
@@ -121,6 +132,13 @@ entry_points! { in_context, |driver|
     ) => {
         require(extra == 0, Code::NotSupported, "`extra` is not simulated")?;
         let geometry = Geometry { grid: [grid_x, grid_y, grid_z], block: [block_x, block_y, block_z], dynamic_shared_bytes };
+        driver.launch(function, geometry, stream, |index, out| out.as_mut_ptr().copy_from(*arguments.add(index), out.len()))?
+    };
+    cuLaunchKernelEx(config: *const LaunchConfig, function: Handle, arguments: *const *const u8, extra: usize) => {
+        let LaunchConfig { geometry, stream, attributes, attribute_count } = *config;
+        let only_overlaps = attribute_count == 0 || attribute_count == 1 && *attributes == OVERLAP_ATTRIBUTE;
+        require(extra == 0 && only_overlaps, Code::NotSupported, "only programmatic stream serialization is simulated")?;
+        require(attribute_count == 0 || driver.profile().architecture >= 90, Code::NotSupported, "overlap needs sm_90")?;
         driver.launch(function, geometry, stream, |index, out| out.as_mut_ptr().copy_from(*arguments.add(index), out.len()))?
     };
 

@@ -9,6 +9,7 @@ pub mod random;
 mod scalar;
 pub mod selftest;
 mod step;
+pub mod typical;
 
 pub use decoder::{Decoder, Runner};
 pub use device::{Buffer, Capacity, Device, Sink, kv_block_bytes};

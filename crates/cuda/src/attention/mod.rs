@@ -12,6 +12,7 @@ pub(crate) use self::plan::Plan;
 use crate::Gpu;
 use crate::device::Frame;
 use crate::driver::{Address, Context, Kernel, Memory, Stream};
+use crate::product::Quantized;
 use crate::transfer::Uploader;
 use crate::variant::Variant;
 
@@ -29,6 +30,8 @@ pub(crate) struct Attention {
     partial_capacity: usize,
     pool: Option<Memory>,
     pub plan: Plan,
+    /// Whether the decode rows' results are still in parts. Merging waits, to share a launch with quantizing.
+    pub is_unmerged: bool,
 }
 
 impl Attention {
@@ -46,6 +49,7 @@ impl Attention {
             partial_capacity,
             pool: None,
             plan: Plan::default(),
+            is_unmerged: false,
         })
     }
 
@@ -57,6 +61,7 @@ impl Attention {
 
     pub fn prepare(&mut self, step: &Step) {
         self.plan.make(&self.shape, step);
+        self.is_unmerged = false;
         assert!(self.plan.partial_count <= self.partial_capacity, "more decode rows than outputs");
     }
 
@@ -73,18 +78,33 @@ impl Attention {
         }
     }
 
-    pub fn attend(&self, frame: &Frame, layer: usize) -> Result<()> {
+    pub fn attend(&mut self, frame: &Frame, layer: usize) -> Result<()> {
         let (step, attended, pool) = (frame.step, frame.buffer(Buffer::Attended), self.pool(layer)?);
         let (queries, sums, weights) = (self.queries.address, self.partial_sums.address, self.partial_weights.address);
         // A graph's grid must suit any step of its size. This is what requests of eight candidates need; blocks loop.
         let stretches = if frame.is_captured { 3 * frame.rows } else { self.plan.stretches.len() };
-        let merged_rows = if self.plan.partial_count > 0 { frame.rows } else { 0 };
-        let merge_grid = [merged_rows, (self.shape.query_width() / 4).div_ceil(self.merge.threads())];
-        // SAFETY: the arguments are those of attend.cu and merge.cu, and the plan's partials fit.
+        let grid = [self.shape.kv_heads, stretches.min(MAX_GRID_Y)];
+        self.is_unmerged = self.plan.partial_count > 0;
+        // SAFETY: the arguments are those of attend.cu, and the plan's partials fit.
+        unsafe { self.attend.launch(&frame.stream, grid, [&step, &queries, &pool, &attended, &sums, &weights]) }
+    }
+
+    /// Leaves every row's whole result in [`Buffer::Attended`].
+    pub fn merge(&mut self, frame: &Frame) -> Result<()> {
+        if self.is_unmerged { self.merge_and_quantize(frame, 0, Quantized::default()) } else { Ok(()) }
+    }
+
+    pub fn merge_and_quantize(&mut self, frame: &Frame, gains: Address, out: Quantized) -> Result<()> {
+        let (attended, sums, weights) =
+            (frame.buffer(Buffer::Attended), self.partial_sums.address, self.partial_weights.address);
+        self.is_unmerged = false;
+        // SAFETY: the arguments are those of merge.cu, and the buffers hold the frame's rows.
         unsafe {
-            let grid = [self.shape.kv_heads, stretches.min(MAX_GRID_Y)];
-            self.attend.launch(&frame.stream, grid, [&step, &queries, &pool, &attended, &sums, &weights])?;
-            self.merge.launch(&frame.stream, merge_grid, [&step, &sums, &weights, &attended])
+            self.merge.launch(
+                &frame.stream,
+                [frame.rows, 1],
+                [&frame.step, &sums, &weights, &attended, &gains, &out.activations, &out.summaries],
+            )
         }
     }
 

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use mkml_flywheel::{Role, Shape};
-use mkml_model::{BLOCK_TOKENS, BlockId, Buffer, Capacity, Device, Draw, Result, Step, kv_block_bytes, random};
+use mkml_model::typical::{CANDIDATES, PROMPT_TOKENS, REQUEST_BLOCKS, decode, prefill};
+use mkml_model::{Buffer, Capacity, Device, Result, Step, kv_block_bytes, random};
 use serde::Serialize;
 
 #[cfg(test)]
@@ -15,12 +16,8 @@ pub(crate) use self::ceilings::variants;
 pub use self::ceilings::{Ceilings, Floor};
 use crate::{Cuda, Gpu};
 
-const PROMPT_TOKENS: usize = 1024;
-const CANDIDATES: usize = 8;
-const REPLY: [u32; BLOCK_TOKENS] = [0; BLOCK_TOKENS];
 /// Decode steps are timed with this many requests in flight.
 const REQUESTS: [usize; 3] = [1, 8, 32];
-const REQUEST_BLOCKS: usize = PROMPT_TOKENS / BLOCK_TOKENS + CANDIDATES;
 /// Copies of a matrix take turns until they add up to this, which no L2 holds.
 const ROTATION_BYTES: usize = 400 << 20;
 const ENOUGH_TIME: Duration = Duration::from_millis(5);
@@ -87,7 +84,10 @@ impl Bench<'_> {
             bytes: step.blocks.len() * kv_block_bytes(shape) / shape.layers,
             operations: 8 * keys * shape.query_width(),
         };
-        self.time("attend and merge", step, cost, |device, turn| device.attention.attend(&device.frame, layer(turn)))?;
+        self.time("attend and merge", step, cost, |device, turn| {
+            device.attention.attend(&device.frame, layer(turn))?;
+            device.attention.merge(&device.frame)
+        })?;
         if step.draws.is_empty() {
             return Ok(());
         }
@@ -150,26 +150,4 @@ impl Bench<'_> {
         });
         Ok(())
     }
-}
-
-fn blocks(request: usize) -> Vec<BlockId> {
-    (request * REQUEST_BLOCKS..(request + 1) * REQUEST_BLOCKS).map(|block| BlockId(block as u32)).collect()
-}
-
-fn prefill() -> Step {
-    let mut step = Step::default();
-    step.push_prefill(&[0; PROMPT_TOKENS], 0..PROMPT_TOKENS, &blocks(0)[CANDIDATES..]);
-    step
-}
-
-fn decode(requests: usize) -> Step {
-    let mut step = Step::default();
-    for blocks in (0..requests).map(blocks) {
-        let (tails, prompt) = blocks.split_at(CANDIDATES);
-        for row in step.push_decode(PROMPT_TOKENS, prompt, tails.chunks(1).map(|tail| (&REPLY[..], tail))) {
-            let output = step.push_output(row);
-            step.draws.push(Draw { top_k: 40, ..Draw::unfiltered(output, 0.5) });
-        }
-    }
-    step
 }

@@ -20,6 +20,7 @@ pub(crate) struct Kernel {
     function: Raw<sys::CUfunc_st>,
     threads: u32,
     shared_bytes: u32,
+    overlaps: bool,
 }
 
 impl Kernel {
@@ -30,12 +31,17 @@ impl Kernel {
         // SAFETY: the image is NVRTC's and ends in a zero, and the other pointers are to locals.
         unsafe {
             call!(context, cuModuleLoadData(&mut module.0, image.as_ptr().cast()))?;
-            let mut kernel = Self { context, module, function, threads, shared_bytes };
+            let mut kernel = Self { context, module, function, threads, shared_bytes, overlaps: false };
             call!(context, cuModuleGetFunction(&mut kernel.function.0, kernel.module.0, name.as_ptr()))?;
             let limit = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             call!(context, cuFuncSetAttribute(kernel.function.0, limit, shared_bytes as i32))?;
             Ok(kernel)
         }
+    }
+
+    /// Lets launches start early, by programmatic dependent launch. The kernel itself must then wait for its inputs.
+    pub fn allow_overlap(&mut self) {
+        self.overlaps = true;
     }
 
     pub fn threads(&self) -> usize {
@@ -69,26 +75,26 @@ impl Kernel {
             return Ok(());
         }
         let mut pointers = arguments.map(|argument| ptr::from_ref(argument).cast::<c_void>().cast_mut());
-        let ([x, y], pointers) = (grid.map(|size| size as u32), pointers.as_mut_ptr());
-        let Self { context, threads, shared_bytes, .. } = *self;
+        let mut overlap = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: Default::default(),
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: grid[0] as u32,
+            gridDimY: grid[1] as u32,
+            gridDimZ: 1,
+            blockDimX: self.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.shared_bytes,
+            hStream: stream.raw.0,
+            attrs: &mut overlap,
+            numAttrs: self.overlaps.into(),
+        };
         // SAFETY: the caller's promise.
         unsafe {
-            call!(
-                context,
-                cuLaunchKernel(
-                    self.function.0,
-                    x,
-                    y,
-                    1,
-                    threads,
-                    1,
-                    1,
-                    shared_bytes,
-                    stream.raw.0,
-                    pointers,
-                    ptr::null_mut()
-                )
-            )
+            call!(self.context, cuLaunchKernelEx(&config, self.function.0, pointers.as_mut_ptr(), ptr::null_mut()))
         }
     }
 }

@@ -43,6 +43,13 @@ struct Product {
     splits: u32,
 }
 
+/// Where the next product finds its input.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Quantized {
+    pub activations: Address,
+    pub summaries: Address,
+}
+
 pub(crate) struct Multiplier {
     shape: Shape,
     /// Indexed by [`Role`].
@@ -90,13 +97,18 @@ impl Multiplier {
         self.plans.as_flattened_mut().fill(plan);
     }
 
+    pub fn input(&self) -> Quantized {
+        Quantized { activations: self.activations.address, summaries: self.summaries.address }
+    }
+
     pub fn quantize(&self, frame: &Frame, role: Role, weights: &Weights) -> Result<()> {
         let (input, epsilon) =
             (frame.buffer(Buffer::input_of(role)), if role.is_normed() { self.shape.norm_epsilon } else { 0.0 });
-        let (kernel, out, summaries) =
-            (&self.quantizers[role as usize], self.activations.address, self.summaries.address);
+        let (kernel, Quantized { activations, summaries }) = (&self.quantizers[role as usize], self.input());
         // SAFETY: the arguments are those of quantize.cu, and the buffers hold the frame's rows.
-        unsafe { kernel.launch(&frame.stream, [frame.rows, 1], [&input, &weights.gains, &epsilon, &out, &summaries]) }
+        unsafe {
+            kernel.launch(&frame.stream, [frame.rows, 1], [&input, &weights.gains, &epsilon, &activations, &summaries])
+        }
     }
 
     pub fn multiply(&self, frame: &Frame, role: Role, weights: &Weights) -> Result<()> {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use mkml_flywheel::Role;
 use mkml_model::{Error, Result};
+use serde::Deserialize;
 
 use super::tiling::{BUCKETS, Plan, TILINGS, bucket};
 use super::{Multiplier, Plans};
@@ -41,12 +42,21 @@ impl Multiplier {
         let variants = TILINGS.map(|tiling| tiling.variant().to_string());
         let source = mkml_kernels::MULTIPLY.text;
         let key = format!("{role} {rows} {four_bit_rows} {columns} {most_tokens} {BUCKETS:?} {variants:?} {source}");
+        let name = gpu.cache.name(&key);
+        // They come from a file of the user's, and the scratch space is sized for these waves.
+        let fits = |plan: &Plan| self.waves.get(plan.tiling).is_some_and(|most| (1..=*most).contains(&plan.wave));
+        let adopted = gpu.tilings().get(&name).and_then(|plans| Plans::deserialize(plans).ok());
+        if let Some(plans) = adopted.filter(|plans| plans.iter().all(fits)) {
+            self.plans[role as usize] = plans;
+            return Ok(());
+        }
         let plans = gpu.cache.get_or_make("tilings", &key, || {
             let (mut plans, mut matrices) = (by_rule(&self.waves), matrices.iter().copied().cycle());
             for (plan, tokens) in plans.iter_mut().zip(BUCKETS).take(bucket(most_tokens) + 1) {
                 let (tokens, mut shortest) = (tokens.min(most_tokens), Duration::MAX);
                 for candidate in self.candidates(gpu, tokens) {
                     let time = self.time(frame, candidate, role, &mut matrices, tokens)?;
+                    tracing::trace!("{role}, {tokens} tokens: {candidate:?} takes {time:.1?}");
                     if time < shortest {
                         (*plan, shortest) = (candidate, time);
                     }
@@ -57,6 +67,7 @@ impl Multiplier {
         })?;
         self.plans[role as usize] =
             serde_json::from_slice(&plans).map_err(|e| Error::Device(format!("cached tilings: {e}")))?;
+        gpu.tilings().insert(name, serde_json::json!(self.plans[role as usize]));
         Ok(())
     }
 

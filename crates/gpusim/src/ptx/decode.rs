@@ -97,6 +97,8 @@ impl<'d, 'a> Decoder<'d, 'a> {
             (["bar", "warp", "sync"], _) => Operation::WarpBarrier { members: self.row(0)? },
             (["bar" | "barrier", "sync"], [Operand::Number(0)]) => Operation::Barrier,
             (["membar", "gl" | "cta"] | ["fence", "sc" | "acq_rel", "gpu" | "cta"], []) => Operation::Fence,
+            // Launches never overlap here.
+            (["griddepcontrol", "wait" | "launch_dependents"], []) => Operation::Fence,
             (["bra"] | ["bra", "uni"], [Operand::Name(label)]) => {
                 Operation::Branch(*self.names.labels.get(label).ok_or(format!("there is no label `{label}`"))?)
             }

@@ -16,6 +16,7 @@ use crate::ptx::{Kernel, WARP};
 use crate::{Code, Error, Result};
 
 #[derive(Clone, Copy, Debug)]
+#[repr(C)]
 pub struct Geometry {
     pub grid: [u32; 3],
     pub block: [u32; 3],
