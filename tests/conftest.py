@@ -1,10 +1,13 @@
 """Tests of the built binary against real clients and references. scripts/test runs them."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import subprocess
+import sys
 import threading
+import time
 import urllib.request
 from pathlib import Path
 
@@ -15,8 +18,11 @@ TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
 BINARY = os.environ.get("MKML_BINARY", str(TARGET / "debug/mkml"))
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+# No test may find the developer's own cloud or cluster.
+for name in [name for name in os.environ if name.startswith(("AWS_", "KUBE"))]:
+    del os.environ[name]
 os.environ["NO_PROXY"] = ",".join(filter(None, [os.environ.get("NO_PROXY"), "127.0.0.1"]))
-os.environ |= {"MKML_CACHE": str(TARGET / "tmp"), "MKML_DEVICE": "cpu"}
+os.environ |= {"MKML_CACHE": str(TARGET / "tmp"), "MKML_DEVICE": "cpu", "KUBECONFIG": os.devnull}
 
 
 def require(is_present, what):
@@ -25,8 +31,8 @@ def require(is_present, what):
 
 
 class Server:
-    def __init__(self, url):
-        self.url = url
+    def __init__(self, log):
+        self.log, self.url = log, log.split("listening on ")[1].split()[0]
 
     def get(self, route):
         return urllib.request.urlopen(self.url + route).read().decode()
@@ -36,21 +42,55 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(*arguments):
-    process = subprocess.Popen([BINARY, "serve", "--port=0", *arguments], stderr=subprocess.PIPE, text=True)
+def serving(*arguments, env=None, through=()):
+    command = [*through, BINARY, "serve", "--port=0", *arguments]
+    process = subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True)
     try:
         log = []
         while not log or not log[-1].endswith(" ready\n"):
             log.append(process.stderr.readline())
             assert log[-1], "".join(log)
         threading.Thread(target=process.stderr.read, daemon=True).start()
-        yield Server(log[0].split()[-1])
+        yield Server("".join(log))
     finally:
         process.kill()
         process.wait()
+
+
+def mkml(*arguments, env=None, succeeds=True):
+    result = subprocess.run([BINARY, *map(str, arguments)], env=env, capture_output=True, text=True)
+    assert (result.returncode == 0) == succeeds and "panicked" not in result.stderr, result.stdout + result.stderr
+    return result
+
+
+def until(condition, what, seconds=120):
+    deadline = time.monotonic() + seconds
+    while True:
+        with contextlib.suppress(OSError):
+            if result := condition():
+                return result
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.1)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A tiny generated one, in which a token is a byte."""
+    folder = tmp_path_factory.mktemp("checkpoint") / "tiny"
+    subprocess.run([sys.executable, ROOT / "scripts/make-checkpoint", ROOT / "models/tiny", folder], check=True)
+    return folder
 
 
 @pytest.fixture(scope="session")
 def smol():
     with serving(SMOL, "--profile=s0") as server:
         yield server
+
+
+@pytest.fixture
+def torch():
+    require(importlib.util.find_spec("torch"), "torch")
+    torch = importlib.import_module("torch")
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield torch

@@ -1,12 +1,11 @@
 """Against transformers with torch: real checkpoints' shapes, and reward models."""
 
-import importlib.util
 import subprocess
 import sys
 
 import pytest
 import transformers
-from conftest import BINARY, ROOT, SMOL, require, serving
+from conftest import BINARY, ROOT, SMOL, serving
 
 CONVERSATION = {
     "bot_name": "Ysolde",
@@ -22,13 +21,7 @@ CONVERSATION = {
 }
 
 
-@pytest.fixture(autouse=True)
-def torch():
-    require(importlib.util.find_spec("torch"), "torch")
-    torch = importlib.import_module("torch")
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield torch
+pytestmark = pytest.mark.usefixtures("torch")
 
 
 def test_checkpoints_shaped_like_real_ones():

@@ -60,6 +60,7 @@ struct Piece<'a>(&'a str, &'a str);
 impl Assembly<'_> {
     pub fn prompt(&self) -> Result<Prompt> {
         let Conversation { prompt, chat_history, bot_name, user_name, .. } = self.conversation;
+        crate::check_messages("chat_history", chat_history.len())?;
         if let Some((field, _)) =
             [("bot_name", bot_name), ("user_name", user_name)].iter().find(|(_, name)| name.len() > MAX_NAME_BYTES)
         {

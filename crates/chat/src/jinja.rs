@@ -1,6 +1,7 @@
 //! A model's own chat template, rendered as transformers renders it.
 
 use std::collections::BTreeMap;
+use std::io::{self, Write};
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde, ValueKind};
@@ -12,8 +13,9 @@ use serde::Serialize;
 use crate::{Invalid, Result};
 
 const NAME: &str = "chat";
-/// Template instructions for one request: thousands of messages' worth.
+/// Template instructions for one request: 200 for each of the most messages.
 const FUEL: u64 = 2_000_000;
+const MAX_RENDERED_BYTES: usize = 8 << 20;
 
 /// For Mistral's repos that have only `tekken.json`, and so no template.
 const MISTRAL: &str = "{{ '<s>' }}{% for m in messages %}\
@@ -59,6 +61,7 @@ impl ChatTemplate {
 
     /// Ends where the assistant's reply begins.
     pub fn render(&self, mut messages: Vec<ChatMessage>, encoder: &TextEncoder) -> Result<Marked> {
+        crate::check_messages("messages", messages.len())?;
         let refuse = |reason: &str| Invalid::new("messages", format!("cannot be rendered: {reason}"));
         let environment = self.environment.as_ref().map_err(|reason| refuse(reason))?;
 
@@ -72,8 +75,16 @@ impl ChatTemplate {
             *text = places.windows(2).map(|pair| &text[pair[0]..pair[1]]).collect::<Vec<_>>().join(&flag);
         }
         let context = BTreeMap::from([("messages", Value::from(Serde(&messages)))]);
-        let rendered = environment.get_template(NAME).and_then(|template| template.render(Value::from(context)));
-        let rendered = rendered.map_err(|error| refuse(&format!("the model's chat template says: {error}")))?;
+        let mut out = Bounded(Vec::new());
+        let template = environment.get_template(NAME).expect("it was added");
+        template.render_captured_to(Value::from(context), &mut out).map_err(|error| match error.kind() {
+            ErrorKind::OutOfFuel => refuse(&format!("the model's chat template is over the limit of {FUEL} steps")),
+            ErrorKind::WriteFailure => {
+                refuse(&format!("the text is over the limit of {} MiB", MAX_RENDERED_BYTES >> 20))
+            }
+            _ => refuse(&format!("the model's chat template says: {error}")),
+        })?;
+        let rendered = String::from_utf8_lossy(&out.0);
 
         let (mut marked, mut parts) = (Marked::default(), rendered.split(&flag).peekable());
         while let Some(part) = parts.next() {
@@ -83,6 +94,22 @@ impl ChatTemplate {
             marked.push_literal(&part[flagged..]);
         }
         Ok(marked)
+    }
+}
+
+struct Bounded(Vec<u8>);
+
+impl Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > MAX_RENDERED_BYTES {
+            Err(io::ErrorKind::StorageFull.into())
+        } else {
+            self.0.write(bytes)
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

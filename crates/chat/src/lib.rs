@@ -25,3 +25,10 @@ pub enum Error {
 }
 
 type Result<T> = std::result::Result<T, Error>;
+
+const MAX_MESSAGES: usize = 10_000;
+
+fn check_messages(field: &str, count: usize) -> Result<()> {
+    let refusal = || Invalid::new(field, format!("has {count} messages, and the limit is {MAX_MESSAGES}")).into();
+    (count <= MAX_MESSAGES).then_some(()).ok_or_else(refusal)
+}

@@ -62,7 +62,8 @@ impl Default for GenerationParams {
 }
 
 impl Submission {
-    pub fn read(path: &Path) -> Result<Self> {
+    /// Also gives the file's JSON, tidied.
+    pub fn read(path: &Path) -> Result<(Self, Value)> {
         let refuse = |problem: String| Error::Submission { path: path.into(), problem };
         let mut value: Value =
             serde_json::from_str(&mkml_loader::read_text(path)?).map_err(|e| refuse(format!("it is not JSON: {e}")))?;
@@ -76,6 +77,6 @@ impl Submission {
             .into_iter()
             .try_for_each(|(field, formatter)| formatter.check(field))
             .map_err(|invalid| refuse(invalid.to_string()))?;
-        Ok(submission)
+        Ok((submission, value))
     }
 }

@@ -65,7 +65,7 @@ impl Limits {
 pub enum Rejection {
     #[error("{field} {problem}")]
     Invalid { field: &'static str, problem: String },
-    #[error("the queue is full")]
+    #[error("the queue is at its limit, the server's --max-queued-requests")]
     Busy,
     #[error("the engine has stopped")]
     Stopped,

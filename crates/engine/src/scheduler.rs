@@ -102,15 +102,28 @@ impl Scheduler {
         self.gauges.used_blocks.store(self.limits.kv_blocks - self.blocks.available(), Relaxed);
     }
 
-    /// Every live candidate gets a row, and prompts share what is left of the budget, oldest first.
+    /// Every live candidate gets a row, and prompts share what is left of the budget.
     fn schedule(&mut self) {
         self.step.clear();
         for sequence in self.running.iter_mut().filter(|sequence| !sequence.is_prefilling()) {
             sequence.schedule_decode(&mut self.step, &self.unknown);
         }
-        let mut scoring_rows = Limits::SCORING_ROWS;
-        for sequence in self.running.iter_mut().filter(|sequence| sequence.is_prefilling()) {
-            let rows = self.limits.step_tokens - self.step.rows.len();
+        self.schedule_prompts();
+    }
+
+    /// The prompt nearest its end goes first, so that a long one does not hold up short ones. Half of the budget is
+    /// kept for the oldest, so that they cannot starve it either.
+    fn schedule_prompts(&mut self) {
+        let mut prompts: Vec<_> = self.running.iter_mut().filter(|s| s.is_prefilling()).enumerate().collect();
+        let Some((_, oldest)) = prompts.first() else { return };
+        let mut kept_rows = oldest.unfilled().min((self.limits.step_tokens - self.step.rows.len()).div_ceil(2));
+        let mut scoring_rows = Limits::SCORING_ROWS / 2;
+        prompts.sort_by_key(|(_, sequence)| sequence.unfilled());
+        for (arrival, sequence) in prompts {
+            if arrival == 0 {
+                (kept_rows, scoring_rows) = (0, scoring_rows + Limits::SCORING_ROWS / 2);
+            }
+            let rows = self.limits.step_tokens - self.step.rows.len() - kept_rows;
             sequence.schedule_prefill(&mut self.step, rows, &mut scoring_rows, &self.unknown);
         }
     }

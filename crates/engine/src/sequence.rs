@@ -63,8 +63,13 @@ impl Sequence {
         self.candidates.iter().filter(|candidate| candidate.is_live()).count()
     }
 
+    /// Prompt tokens that no step has taken yet.
+    pub fn unfilled(&self) -> usize {
+        self.job.request.prompt.len() - self.prefilled
+    }
+
     pub fn is_prefilling(&self) -> bool {
-        self.prefilled < self.job.request.prompt.len()
+        self.unfilled() > 0
     }
 
     pub fn is_over(&self) -> bool {

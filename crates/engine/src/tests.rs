@@ -189,6 +189,28 @@ fn a_prompt_is_computed_once_and_a_finished_candidate_leaves_at_once() {
 }
 
 #[test]
+fn short_prompts_pass_a_long_one_and_cannot_starve_it() {
+    let (mut scheduler, mut model) = (Scheduler::new(LIMITS, letters()), Hasher::default());
+    model.allocate_kv(LIMITS.kv_blocks).unwrap();
+    let ((long, long_answer), (short, short_answers)) = (mpsc::channel(), mpsc::channel());
+    let mut tickets = Vec::new();
+    let mut submit = |scheduler: &mut Scheduler, tokens: usize, sender: &mpsc::Sender<_>| {
+        let (job, ticket) = Job::new(request(vec![1; tokens], 1, 1), answer_to(sender.clone()));
+        scheduler.enqueue(job);
+        tickets.push(ticket);
+    };
+    submit(&mut scheduler, 180, &long);
+    // The short ones alone would fill every step.
+    for _ in 0..180 / (LIMITS.step_tokens / 2) {
+        assert!(long_answer.try_recv().is_err());
+        (0..2).for_each(|_| submit(&mut scheduler, 20, &short));
+        scheduler.advance(&mut model).unwrap();
+        assert_eq!(short_answers.try_iter().count(), 1);
+    }
+    assert!(long_answer.try_recv().is_ok());
+}
+
+#[test]
 fn a_full_queue_refuses_at_once_and_a_device_error_reaches_every_request() {
     let ((entered, in_step), (verdict, verdicts), (sender, answers)) =
         (mpsc::channel(), mpsc::channel(), mpsc::channel());

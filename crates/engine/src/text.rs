@@ -84,6 +84,18 @@ mod tests {
         }
     }
 
+    proptest::proptest! {
+        #[test]
+        fn wherever_bytes_are_cut_the_text_ends_at_its_first_stop_word(text in "[aé你👩]{0,12}", word in "[aé你👩]{1,3}", size in 1..6usize) {
+            let pieces: Vec<_> = text.as_bytes().chunks(size).collect();
+            let expected = match text.find(&word) {
+                Some(start) => (text[..start].into(), (start + word.len()).div_ceil(size)),
+                None => (text.clone(), pieces.len()),
+            };
+            proptest::prop_assert_eq!(read(&pieces, &[&word]), expected);
+        }
+    }
+
     #[test]
     fn split_and_broken_characters_never_become_replacement_characters() {
         assert_eq!(read(&[b"a\xf0\x9f", b"\x91", b"\xa9b"], &[]).0, "a👩b");

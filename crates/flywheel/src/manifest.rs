@@ -62,27 +62,45 @@ pub(crate) struct Entry {
 
 impl Manifest {
     pub const FILE: &str = "flywheel.json";
+    /// What `quantize --tune` adds. It is optional, and has no checksum since it changes no result.
+    pub const TILINGS_FILE: &str = "tilings.json";
     pub const VERSION: u32 = 1;
 
     pub fn read(folder: &Path) -> Result<Self> {
+        let path = folder.join(Self::FILE);
+        Self::parse(&fs::read(&path).map_err(Error::io("read", &path))?, &path)
+    }
+
+    /// `path` is for errors.
+    pub fn parse(content: &[u8], path: &Path) -> Result<Self> {
         #[derive(Deserialize)]
         struct Versioned {
             format_version: u32,
         }
-        let path = folder.join(Self::FILE);
-        let text = fs::read(&path).map_err(Error::io("read", &path))?;
-        let Versioned { format_version } = serde_json::from_slice(&text).map_err(|e| Error::damaged(&path, e))?;
+        let Versioned { format_version } = serde_json::from_slice(content).map_err(|e| Error::damaged(path, e))?;
         if format_version > Self::VERSION {
-            return Err(Error::TooNew { path, feature: format!("format version {format_version}") });
+            return Err(Error::TooNew { path: path.into(), feature: format!("format version {format_version}") });
         }
-        let manifest: Self = serde_json::from_slice(&text).map_err(|e| Error::damaged(&path, e))?;
-        manifest.shape.validate().map_err(|problem| Error::damaged(&path, problem))?;
-        Ok(manifest)
+        let manifest: Self = serde_json::from_slice(content).map_err(|e| Error::damaged(path, e))?;
+        manifest.shape.validate().map_err(|problem| Error::damaged(path, problem))?;
+        if !(1..=manifest.matrices.len()).contains(&manifest.shards) {
+            return Err(Error::damaged(path, format!("it cannot have {} shards", manifest.shards)));
+        }
+        // A download writes to these names.
+        match manifest.files.keys().find(|name| Path::new(name).file_name() != Some(name.as_ref())) {
+            Some(name) => Err(Error::damaged(path, format!("{name:?} is not a file's name"))),
+            None => Ok(manifest),
+        }
+    }
+
+    /// The files that it vouches for.
+    pub fn files(&self) -> impl Iterator<Item = String> {
+        self.files.keys().cloned().chain((0..self.shards).map(shard_name))
     }
 
     /// Whether a file of this name belongs to the folder.
-    pub(crate) fn lists(&self, name: &str) -> bool {
-        name == Self::FILE || self.files.contains_key(name) || (0..self.shards).any(|shard| shard_name(shard) == name)
+    pub fn lists(&self, name: &str) -> bool {
+        [Self::FILE, Self::TILINGS_FILE].contains(&name) || self.files().any(|own| own == name)
     }
 }
 

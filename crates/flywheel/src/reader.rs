@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use bytemuck::Pod;
 use memmap2::{Mmap, UncheckedAdvice};
+use rayon::prelude::*;
 use safetensors::SafeTensors;
 use safetensors::tensor::Metadata;
 
@@ -29,7 +30,8 @@ impl Flywheel {
                 return Err(Error::damaged(&path, "its checksum differs from the manifest's"));
             }
         }
-        let shards = (0..manifest.shards).map(|shard| Shard::open(folder.join(shard_name(shard))));
+        let shards =
+            (0..manifest.shards).map(|shard| Shard::open(folder.join(shard_name(shard)), &manifest.source.recipe));
         Ok(Self { folder: folder.into(), shards: shards.collect::<Result<_>>()?, manifest })
     }
 
@@ -44,6 +46,12 @@ impl Flywheel {
     /// The size of all shards.
     pub fn size_bytes(&self) -> usize {
         self.shards.iter().map(|shard| shard.map.len()).sum()
+    }
+
+    /// Reads every matrix, and fails on the first whose checksum is wrong.
+    pub fn verify(&self) -> Result<()> {
+        let matrices: Vec<_> = MatrixId::all(&self.manifest.shape).collect();
+        matrices.into_par_iter().try_for_each(|id| self.matrix(id).map(|_| self.release(id)))
     }
 
     /// Stops holding a matrix in memory, once it has been used. It can still be read.
@@ -102,11 +110,15 @@ struct Shard {
 }
 
 impl Shard {
-    fn open(path: PathBuf) -> Result<Self> {
+    fn open(path: PathBuf, recipe: &str) -> Result<Self> {
         let file = File::open(&path).map_err(Error::io("open", &path))?;
         // SAFETY: a finished shard is replaced by renaming, and never written in place.
         let map = unsafe { Mmap::map(&file) }.map_err(Error::io("map", &path))?;
-        let (header_bytes, metadata) = SafeTensors::read_metadata(&map).map_err(|e| Error::damaged(&path, e))?;
+        let (header_bytes, metadata) = SafeTensors::read_metadata(&map)
+            .map_err(|e| Error::damaged(&path, format!("it is cut short, or is not safetensors ({e})")))?;
+        if metadata.metadata().as_ref().and_then(|keys| keys.get("recipe")).is_some_and(|own| own != recipe) {
+            return Err(Error::damaged(&path, "it is from another run than the manifest"));
+        }
         Ok(Self { path, map, data_start: size_of::<u64>() + header_bytes, metadata })
     }
 

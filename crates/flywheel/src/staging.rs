@@ -61,11 +61,12 @@ impl Staging {
         }
     }
 
-    pub(crate) fn folder(&self) -> PathBuf {
+    /// Where the files go meanwhile.
+    pub fn folder(&self) -> PathBuf {
         self.scratch.join("new")
     }
 
-    pub(crate) fn publish(self) -> Result<()> {
+    pub fn publish(self) -> Result<()> {
         let (new, destination) = (self.folder(), &self.destination);
         sync_folder(&new)?;
         check_vacant(destination, self.replace)?;

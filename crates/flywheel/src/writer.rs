@@ -75,6 +75,7 @@ impl Writer {
             "profile": profile,
             "source": source.name,
             "source_commit": source.commit.as_deref().unwrap_or_default(),
+            "recipe": source.recipe,
         });
         // The header is written last, into a gap large enough for every matrix still to come.
         let remaining = MatrixId::all(shape).count().saturating_sub(self.manifest.matrices.len());

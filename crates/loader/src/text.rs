@@ -9,7 +9,22 @@ use crate::{Error, Result};
 
 /// Takes UTF-8, with a byte order mark or without, and the UTF-16 that Notepad and PowerShell write.
 pub fn read_text(path: &Path) -> Result<String> {
+    decode(fs::read(path).map_err(Error::io(path))?, path)
+}
+
+/// Also takes the Windows-1252 that Excel saves CSV in.
+pub fn read_spreadsheet_text(path: &Path) -> Result<String> {
     let bytes = fs::read(path).map_err(Error::io(path))?;
+    if bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"\xd0\xcf\x11\xe0") {
+        return Err(Error::invalid(path, "it is a workbook. Save it as CSV"));
+    }
+    if str::from_utf8(&bytes).is_err() && !bytes.contains(&0) {
+        return Ok(encoding_rs::WINDOWS_1252.decode(&bytes).0.into());
+    }
+    decode(bytes, path)
+}
+
+fn decode(bytes: Vec<u8>, path: &Path) -> Result<String> {
     let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         let (pairs, odd) = bytes.as_chunks();
         let text = String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>());

@@ -64,7 +64,7 @@ impl BackendArgs {
         let threads = self.threads.map_or_else(thread::available_parallelism, Ok)?.get();
         rayon::ThreadPoolBuilder::new().num_threads(threads).build_global()?;
         let open = |ordinal| {
-            Gpu::open(ordinal, crate::cache::folder().ok().map(|cache| cache.join("kernels")), !self.no_autotune)
+            Gpu::open(ordinal, crate::folders::cache().ok().map(|cache| cache.join("kernels")), !self.no_autotune)
         };
         let gpu = match self.device {
             DeviceName::Cpu => return self.cpu(threads),

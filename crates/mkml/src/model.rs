@@ -1,9 +1,10 @@
 //! From a MODEL argument to a running engine.
 
+use std::fs;
 use std::path::Path;
 use std::time::Instant;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
 use mkml_cuda::Gpu;
@@ -12,14 +13,16 @@ use mkml_flywheel::{Flywheel, Manifest, Profile, Shape};
 use mkml_loader::{Source, SourceOptions};
 use mkml_model::{BLOCK_TOKENS, Capacity, Device, Runner};
 use mkml_server::Service;
+use mkml_store::Store;
 
 use crate::backend::{Backend, BackendArgs, with_device};
 use crate::limits::LimitArgs;
 use crate::quantization::{DEFAULT_MAX_SHARD_BYTES, Quantization, SourceArgs};
+use crate::runtime::block_on;
 use crate::weights::Weights;
 
 pub const MODEL_HELP: &str =
-    "A flywheel folder, or a Hugging Face repo or checkpoint folder to quantize once and cache";
+    "A flywheel folder or s3:// prefix, or a Hugging Face repo or checkpoint folder to quantize once and cache";
 
 #[derive(Clone, clap::Args)]
 pub struct ModelArgs {
@@ -52,14 +55,12 @@ impl ModelArgs {
                 Weights::Random { name, shape, profile: self.profile.or(self.default_profile).unwrap_or(Profile::Q4) };
             return Ok(Model { weights, backend });
         }
-        let flywheel = if folder.join(Manifest::FILE).exists() {
-            let flywheel = Flywheel::open(folder)?;
-            let stored = flywheel.manifest().profile;
-            ensure!(
-                self.profile.is_none_or(|asked| asked == stored),
-                "{name} is already {stored}. Leave --profile out"
-            );
-            flywheel
+        let flywheel = if let Store::Bucket(bucket) = Store::open(folder)? {
+            let mut phases = Phases(Instant::now());
+            block_on(bucket.download(&crate::folders::models()?))
+                .inspect(|_| phases.end(&format!("fetched {bucket}")))?
+        } else if folder.join(Manifest::FILE).exists() {
+            Flywheel::open(folder)?
         } else if folder.join("flywheel_model.0.safetensors").exists() {
             bail!(
                 "{name} has no {}. It is incomplete, or was written by MK1's MKML, whose format is closed",
@@ -76,7 +77,9 @@ impl ModelArgs {
             };
             quantization.run(&backend)?
         };
-        Ok(Model { weights: Weights::Stored(flywheel), backend })
+        let stored = flywheel.manifest().profile;
+        ensure!(self.profile.is_none_or(|asked| asked == stored), "{name} is already {stored}. Leave --profile out");
+        Ok(Model::stored(flywheel, backend))
     }
 }
 
@@ -89,6 +92,24 @@ pub fn shape_of(name: &str, options: &SourceOptions) -> Result<(String, Shape)> 
 }
 
 impl Model {
+    pub fn stored(flywheel: Flywheel, backend: Backend) -> Self {
+        if let Some((gpu, tilings)) = backend.gpu().zip(fs::read(flywheel.folder().join(Manifest::TILINGS_FILE)).ok()) {
+            gpu.adopt_tilings(&tilings);
+        }
+        Self { weights: Weights::Stored(flywheel), backend }
+    }
+
+    /// Loads it as `serve` would by default, and keeps the tilings that this chose beside the weights.
+    pub fn save_tilings(&self) -> Result<()> {
+        let Some(gpu) = self.backend.gpu() else {
+            tracing::info!("the CPU has no tilings to tune");
+            return Ok(());
+        };
+        self.load(LimitArgs::default().before_loading(self.weights.shape(), &self.backend)?.capacity())?;
+        let path = self.flywheel()?.folder().join(Manifest::TILINGS_FILE);
+        fs::write(&path, gpu.tilings_json()).with_context(|| format!("cannot write {}", path.display()))
+    }
+
     pub fn flywheel(&self) -> Result<&Flywheel> {
         let Weights::Stored(flywheel) = &self.weights else {
             bail!("this needs real weights. Leave --random-weights out")

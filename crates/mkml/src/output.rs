@@ -16,12 +16,30 @@ pub struct Format {
 
 impl Format {
     pub fn print(&self, for_machines: &impl Serialize, for_people: impl Display) -> Result<()> {
-        let text = if self.json { serde_json::to_string_pretty(for_machines)? } else { for_people.to_string() };
-        match writeln!(io::stdout(), "{text}") {
-            // A reader such as `head` has seen enough.
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-            written => Ok(written?),
-        }
+        if self.json { print(serde_json::to_string_pretty(for_machines)?) } else { print(for_people) }
+    }
+}
+
+pub fn print(text: impl Display) -> Result<()> {
+    match writeln!(io::stdout(), "{text}") {
+        // A reader such as `head` has seen enough.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => Ok(written?),
+    }
+}
+
+/// Stderr, without secrets. It is given whole log lines.
+pub struct Redacted;
+
+impl Write for Redacted {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        // A log that nobody reads any longer is no reason to stop.
+        let _ = io::stderr().write_all(mkml_pipeline::redact(&String::from_utf8_lossy(line)).as_bytes());
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -43,20 +43,17 @@ pub struct Quantization<'a> {
 }
 
 impl Quantization<'_> {
+    /// Names all that decides the output.
+    pub fn recipe(&self) -> Result<String> {
+        let inputs = format!("{} {}", self.source.fingerprint()?, self.max_shard_bytes);
+        Ok(mkml_quantizer::recipe(&inputs, self.profile, self.calibration))
+    }
+
     pub fn run(&self, backend: &Backend) -> Result<Flywheel> {
-        let (name, profile) = (self.source.name(), self.profile);
-        // The cache is looked up by source alone, but a folder of the user's should be cut as they asked.
-        let inputs = format!(
-            "{} {}",
-            self.source.fingerprint()?,
-            self.out.map_or(DEFAULT_MAX_SHARD_BYTES, |_| self.max_shard_bytes)
-        );
-        let recipe = mkml_quantizer::recipe(&inputs, profile, self.calibration);
+        let (name, profile, recipe) = (self.source.name(), self.profile, self.recipe()?);
         let folder = match self.out {
             Some(folder) => folder.into(),
-            None => {
-                crate::cache::folder()?.join("models").join(format!("{}-{profile}-{recipe}", name.replace('/', "--")))
-            }
+            None => crate::folders::models()?.join(format!("{}-{profile}-{recipe}", name.replace('/', "--"))),
         };
         let finished = || {
             let flywheel =

@@ -32,7 +32,8 @@ pub struct ServiceArgs {
 
 impl ServiceArgs {
     pub fn start(mut self, model: Option<&str>) -> Result<Service> {
-        let submission = self.submission.as_deref().map(Submission::read).transpose()?;
+        let submission =
+            self.submission.as_deref().map(Submission::read).transpose()?.map(|(submission, _)| submission);
         let file = self.submission.unwrap_or_default();
         let Submission { model_repo, model_name, profile, reward_repo, .. } = submission.clone().unwrap_or_default();
         self.model.default_profile = profile

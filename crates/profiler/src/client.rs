@@ -5,15 +5,15 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use futures_util::future::try_join_all;
-use reqwest::{Method, RequestBuilder};
-use serde::de::DeserializeOwned;
+use reqwest::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::conversation::Conversation;
-use crate::{Error, Level};
+use crate::endpoint::send;
+use crate::{Endpoint, Error, Level, Report};
 
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Workload {
     pub input_tokens: usize,
     pub output_tokens: usize,
@@ -42,10 +42,9 @@ struct PromptDetails {
 }
 
 pub struct Client {
-    http: reqwest::Client,
-    base_url: String,
-    api_key: Option<String>,
+    pub(crate) endpoint: Endpoint,
     model: String,
+    context_tokens: usize,
     /// Ordinary tokens of every model that we know: above the special ids, and within the smallest vocabulary.
     token_ids: Range<u32>,
     /// Numbers the prompts, from a random start.
@@ -54,7 +53,7 @@ pub struct Client {
 
 impl Client {
     /// Asks the server for its model's name.
-    pub async fn connect(url: &str, api_key: Option<String>) -> Result<Self, Error> {
+    pub async fn connect(endpoint: Endpoint) -> Result<Self, Error> {
         #[derive(Deserialize)]
         struct Models {
             data: Vec<Model>,
@@ -63,26 +62,49 @@ impl Client {
         struct Model {
             id: String,
             vocab_size: Option<u32>,
+            max_model_len: Option<usize>,
         }
-        let url = url.trim_end_matches('/');
-        let base_url = url.strip_suffix("/v1").unwrap_or(url).to_owned();
-        let is_local = ["http://127.0.0.1:", "http://localhost:"].iter().any(|prefix| url.starts_with(prefix));
-        let http = if is_local { reqwest::Client::builder().no_proxy() } else { reqwest::Client::builder() }.build()?;
-        let serial = AtomicUsize::new(fastrand::usize(..1 << 20));
-        let mut client = Self { http, base_url, api_key, model: String::new(), token_ids: 0..1, serial };
-        let models: Models = send(client.request(Method::GET, "v1/models")).await?;
+        let models: Models = send(endpoint.request(Method::GET, "v1/models")).await?;
         let model = models.data.into_iter().next().ok_or(Error::NoModel)?;
         let end = model.vocab_size.unwrap_or(u32::MAX).clamp(1, 30_000);
-        (client.model, client.token_ids) = (model.id, (end / 4).min(1000)..end);
-        Ok(client)
+        Ok(Self {
+            endpoint,
+            model: model.id,
+            context_tokens: model.max_model_len.unwrap_or(usize::MAX),
+            token_ids: (end / 4).min(1000)..end,
+            serial: AtomicUsize::new(fastrand::usize(..1 << 20)),
+        })
     }
 
     pub fn model(&self) -> &str {
         &self.model
     }
 
+    pub fn context_tokens(&self) -> usize {
+        self.context_tokens
+    }
+
+    /// Measures the batch sizes that `next` picks from the levels so far. By default each client sends three requests.
+    pub async fn sweep(
+        &self,
+        workload: Workload,
+        requests: Option<usize>,
+        mut next: impl FnMut(&[Level]) -> Option<usize>,
+    ) -> Result<Report, Error> {
+        tracing::info!("warming up");
+        self.measure(Workload { output_tokens: workload.output_tokens.min(4), conversation: false, ..workload }, 1, 1)
+            .await?;
+        let mut levels = Vec::new();
+        while let Some(clients) = next(&levels) {
+            let level = self.measure(workload, clients, requests.unwrap_or(3 * clients)).await?;
+            tracing::info!("batch size {clients}: {:.3} s, {:.3} requests/s", level.latency_mean, level.throughput);
+            levels.push(level);
+        }
+        Ok(Report::new(self.model.clone(), workload, levels))
+    }
+
     /// Runs `clients` at once, each sending its next request when the last returns, until `requests` are done.
-    pub async fn measure(&self, workload: Workload, clients: usize, requests: usize) -> Result<Level, Error> {
+    async fn measure(&self, workload: Workload, clients: usize, requests: usize) -> Result<Level, Error> {
         let begin = async |index| {
             if workload.conversation {
                 Conversation::begin(self, workload, index as u64).await.map(Some)
@@ -135,7 +157,7 @@ impl Client {
             "ignore_eos": true,
         });
         let start = Instant::now();
-        let Response { usage } = send(self.request(Method::POST, "v1/completions").json(&body)).await?;
+        let Response { usage } = send(self.endpoint.request(Method::POST, "v1/completions").json(&body)).await?;
         let latency = start.elapsed().as_secs_f64();
         let counts = [
             ("prompt", workload.input_tokens, usage.prompt_tokens),
@@ -145,20 +167,5 @@ impl Client {
             Some((kind, asked, reported)) => Err(Error::Shortfall { kind, asked, reported }),
             None => Ok(Sample { latency, usage }),
         }
-    }
-
-    pub(crate) fn request(&self, method: Method, route: &str) -> RequestBuilder {
-        let request = self.http.request(method, format!("{}/{route}", self.base_url));
-        self.api_key.iter().fold(request, RequestBuilder::bearer_auth)
-    }
-}
-
-pub(crate) async fn send<T: DeserializeOwned>(request: RequestBuilder) -> Result<T, Error> {
-    let response = request.send().await?;
-    let (url, status) = (response.url().to_string(), response.status());
-    if status.is_success() {
-        Ok(response.json().await?)
-    } else {
-        Err(Error::Refused { url, status, body: response.text().await? })
     }
 }

@@ -9,7 +9,8 @@ use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::client::{Sample, Usage, send};
+use crate::client::{Sample, Usage};
+use crate::endpoint::send;
 use crate::{Client, Error, Workload};
 
 const MEMORY_TOKENS: usize = 100;
@@ -69,7 +70,7 @@ impl Conversation {
             "bot_name": "Bot", "user_name": "You", "memory": self.memory, "chat_history": self.history, "generation_params": params,
         });
         let start = Instant::now();
-        let Response { usage } = send(client.request(Method::POST, "chat").json(&body)).await?;
+        let Response { usage } = send(client.endpoint.request(Method::POST, "chat").json(&body)).await?;
         self.history.push(json!({ "sender": "Bot", "message": words(self.lengths.usize(REPLY_TOKENS)) }));
         Ok(Sample { latency: start.elapsed().as_secs_f64(), usage })
     }

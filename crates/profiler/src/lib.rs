@@ -2,19 +2,27 @@
 
 mod client;
 mod conversation;
+mod endpoint;
 mod plot;
 mod report;
+mod stress;
 
 pub use client::{Client, Workload};
+pub use endpoint::Endpoint;
 pub use plot::plot;
 pub use report::{Level, Report};
+pub use stress::{Stress, StressOptions};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("the request failed. Check that the server is up, and --url")]
-    Http(#[from] reqwest::Error),
-    #[error("{url} answered {status}: {body}")]
-    Refused { url: String, status: reqwest::StatusCode, body: String },
+    #[error("the request failed: {0}. Check that the server is up, and its address")]
+    Http(String),
+    #[error("the request timed out")]
+    TimedOut,
+    #[error("{route} answered {status}: {body}")]
+    Refused { route: String, status: reqwest::StatusCode, body: String },
+    #[error("{0}")]
+    Unhealthy(String),
     #[error(
         "the server's usage shows {reported} {kind} tokens where {asked} were asked for, so its timings would mislead"
     )]
@@ -23,4 +31,16 @@ pub enum Error {
     NoModel,
     #[error("cannot draw the plot: {0}")]
     Plot(String),
+}
+
+impl From<reqwest::Error> for Error {
+    /// Only the innermost cause says anything.
+    fn from(error: reqwest::Error) -> Self {
+        let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+        if error.is_timeout() {
+            Self::TimedOut
+        } else {
+            Self::Http(causes.last().map(ToString::to_string).unwrap_or_default())
+        }
+    }
 }

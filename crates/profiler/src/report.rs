@@ -2,15 +2,17 @@
 
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::Workload;
 
 /// The mean latency, in seconds, at which throughput is quoted.
 const TARGET_LATENCY: f64 = 3.7;
+/// The queue of a server with its default limits takes no more.
+const MOST_CLIENTS: usize = 256;
 
 /// One number of clients. Times are in seconds, and throughput in requests a second.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Level {
     pub batch_size: usize,
     pub throughput: f64,
@@ -26,24 +28,19 @@ pub struct Level {
 impl Level {
     pub(crate) fn new(batch_size: usize, mut latencies: Vec<f64>, elapsed: f64) -> Self {
         latencies.sort_by(f64::total_cmp);
-        let percentile = |share: f64| {
-            let rank = share * (latencies.len() - 1) as f64;
-            let [below, above] = [rank.floor(), rank.ceil()].map(|rank| latencies[rank as usize]);
-            below + (above - below) * rank.fract()
-        };
         Self {
             batch_size,
             throughput: latencies.len() as f64 / elapsed,
             latency_mean: latencies.iter().sum::<f64>() / latencies.len() as f64,
-            latency_p50: percentile(0.5),
-            latency_p90: percentile(0.9),
+            latency_p50: percentile(&latencies, 0.5),
+            latency_p90: percentile(&latencies, 0.9),
             cached_share: 0.0,
             window_fill: 1.0,
         }
     }
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {
     pub model: String,
     #[serde(flatten)]
@@ -54,10 +51,36 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn new(model: String, workload: Workload, mut latencies: Vec<Level>) -> Self {
+    /// The next batch size in a search for both sides of 3.7 s. It doubles, then narrows the gap to a quarter.
+    pub fn next_to_bracket(levels: &[Level]) -> Option<usize> {
+        let sizes = |slow| {
+            levels
+                .iter()
+                .filter(move |level| (level.latency_mean > TARGET_LATENCY) == slow)
+                .map(|level| level.batch_size)
+        };
+        match (sizes(false).max().unwrap_or(0), sizes(true).min()) {
+            (below, None) => Some((2 * below).max(1)).filter(|&next| next <= MOST_CLIENTS),
+            (below, Some(above)) => (above > below + (below / 4).max(1)).then_some(below.midpoint(above)),
+        }
+    }
+
+    pub fn verdict(&self) -> String {
+        let value = self.throughput_3p7s.map_or("outside the measured range".into(), |value| format!("{value:.2}"));
+        format!("throughput_3p7s: {value}")
+    }
+
+    pub(crate) fn new(model: String, workload: Workload, mut latencies: Vec<Level>) -> Self {
         latencies.sort_by_key(|level| level.batch_size);
         Self { model, workload, throughput_3p7s: throughput_at_target(&latencies), latencies }
     }
+}
+
+/// Interpolates between the ranks of sorted values.
+pub(crate) fn percentile(sorted: &[f64], share: f64) -> f64 {
+    let rank = share * (sorted.len() - 1) as f64;
+    let [below, above] = [rank.floor(), rank.ceil()].map(|rank| sorted[rank as usize]);
+    below + (above - below) * rank.fract()
 }
 
 fn throughput_at_target(levels: &[Level]) -> Option<f64> {
@@ -86,10 +109,7 @@ impl fmt::Display for Report {
             }
             writeln!(f)?;
         }
-        match self.throughput_3p7s {
-            Some(throughput) => write!(f, "\nthroughput_3p7s: {throughput:.2}"),
-            None => write!(f, "\nthroughput_3p7s: outside the measured range"),
-        }
+        write!(f, "\n{}", self.verdict())
     }
 }
 
@@ -120,6 +140,20 @@ mod tests {
     fn throughput_3p7s_is_never_extrapolated() {
         assert_eq!(throughput_at_target(&levels(&[(1, 1.0), (2, 3.6)])), None);
         assert_eq!(throughput_at_target(&levels(&[(1, 3.8), (2, 5.0)])), None);
+    }
+
+    #[test]
+    fn the_search_ends_on_both_sides_of_3p7_seconds_or_at_an_end_of_its_range() {
+        let search = |alone: f64, each_more: f64| {
+            let mut found = Vec::new();
+            while let Some(clients) = Report::next_to_bracket(&levels(&found)) {
+                found.push((clients, alone + each_more * (clients - 1) as f64));
+            }
+            Vec::from_iter(found.into_iter().map(|(clients, _)| clients))
+        };
+        assert_eq!(search(1.84, 0.42), [1, 2, 4, 8, 6, 5]);
+        assert_eq!(search(0.4, 0.08), [1, 2, 4, 8, 16, 32, 64, 48, 40]);
+        assert_eq!((search(4.0, 1.0), search(0.1, 0.0).len()), (vec![1], 9));
     }
 
     #[test]

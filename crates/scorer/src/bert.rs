@@ -98,7 +98,9 @@ impl Reader<'_> {
 }
 
 impl Bert {
-    pub fn open(source: &Source) -> Result<Self> {
+    pub const TYPES: [&str; 4] = ["bert", "distilbert", "roberta", "xlm-roberta"];
+
+    pub fn open(source: &Source, most_labels: usize) -> Result<Self> {
         let config: Config = source.config()?;
         if let Some(kind) = config.position_embedding_type.as_deref().filter(|&kind| kind != "absolute") {
             return Err(Error::Unsupported(format!("position_embedding_type {kind} is not supported")));
@@ -116,7 +118,7 @@ impl Bert {
         };
         let (mut reader, hidden, head) =
             (Reader(Tensors::open(source)?, &config), config.hidden_size, format!("{classifier}.weight"));
-        let labels = label_count(reader.0.get(&head), &head)?;
+        let labels = label_count(reader.0.get(&head), &head, most_labels)?;
         let mut table =
             |name: &str, rows| reader.tensor(&format!("{root}.embeddings.{name}_embeddings.weight"), &[rows, hidden]);
         let (words, positions) =
@@ -143,7 +145,11 @@ impl Bert {
         })
     }
 
-    fn forward(&self, Pair { ids, type_ids }: &Pair) -> candle_core::Result<Vec<f32>> {
+    pub fn labels(&self) -> usize {
+        self.classifier.weight().dims()[0]
+    }
+
+    pub fn forward(&self, Pair { ids, type_ids }: &Pair) -> candle_core::Result<Vec<f32>> {
         let look_up = |table: &Tensor, ids: &[u32]| table.index_select(&Tensor::new(ids, &Device::Cpu)?, 0);
         let mut state = (look_up(&self.words, ids)? + self.positions.narrow(0, 0, ids.len())?)?;
         if let Some(types) = &self.types {

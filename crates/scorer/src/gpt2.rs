@@ -12,7 +12,7 @@ use mkml_model::{Row, random};
 use serde::Deserialize;
 
 use crate::causal::{Blueprint, Label, Linear, Network};
-use crate::{Error, Result, label_count};
+use crate::{Error, REWARD_LABELS, Result, label_count};
 
 const SCORE: &str = "score.weight";
 
@@ -87,7 +87,7 @@ fn inventory(shape: &Shape, labels: usize) -> Vec<(String, Vec<usize>)> {
 
 pub(crate) fn stored(source: &Source, encoder: TextEncoder) -> Result<Blueprint> {
     let (shape, mut tensors) = (shape(source)?, Tensors::open(source)?);
-    let wanted = inventory(&shape, label_count(tensors.get(SCORE), SCORE)?).into_iter();
+    let wanted = inventory(&shape, label_count(tensors.get(SCORE), SCORE, REWARD_LABELS)?).into_iter();
     let taken = wanted
         .map(|(name, dims)| Ok((name.clone(), tensors.take(&name, &dims)?)))
         .collect::<Result<HashMap<_, Tensor>>>()?;

@@ -1,4 +1,4 @@
-//! Reward models: Hugging Face sequence classifiers that score replies to a context.
+//! Hugging Face sequence classifiers: reward models that score replies to a context, and judges of their safety.
 //!
 //! GPT-2, Llama and Mistral classifiers run on a [`Device`](mkml_model::Device) at s0. BERT and its kin run on
 //! candle, on the CPU.
@@ -6,6 +6,7 @@
 mod bert;
 mod causal;
 mod gpt2;
+mod judge;
 mod llama;
 mod scorer;
 
@@ -13,6 +14,7 @@ use mkml_loader::{Companions, Marked, Source, TextEncoder};
 use serde_json::Value;
 
 pub use self::causal::Blueprint;
+pub use self::judge::Judge;
 pub use self::scorer::Scorer;
 
 #[derive(Debug, thiserror::Error)]
@@ -27,11 +29,13 @@ pub enum Error {
     Candle(#[from] candle_core::Error),
     #[error("{0}")]
     Unsupported(String),
-    #[error("the reward model's scores are not finite")]
+    #[error("the classifier's scores are not finite")]
     NotFinite,
     #[error("the reward model has stopped")]
     Stopped,
 }
+
+const REWARD_LABELS: usize = 2;
 
 type Result<T> = std::result::Result<T, Error>;
 
@@ -55,8 +59,8 @@ impl RewardModel {
         Ok(match config["model_type"].as_str().unwrap_or("absent") {
             "gpt2" => Self::NeedsDevice(gpt2::stored(source, encoder()?)?.into()),
             "llama" | "mistral" => Self::NeedsDevice(llama::open(source)?.into()),
-            "bert" | "distilbert" | "roberta" | "xlm-roberta" => {
-                Self::Ready(Scorer::start(bert::Bert::open(source)?, encoder()?)?)
+            kind if bert::Bert::TYPES.contains(&kind) => {
+                Self::Ready(Scorer::start(bert::Bert::open(source, REWARD_LABELS)?, encoder()?)?)
             }
             other => {
                 let known = "gpt2, llama, mistral, bert, distilbert, roberta or xlm-roberta";
@@ -77,9 +81,9 @@ impl RewardModel {
 }
 
 /// The rows of a classifier's last matrix.
-fn label_count(tensor: Option<&mkml_loader::Tensor>, name: &str) -> Result<usize> {
+fn label_count(tensor: Option<&mkml_loader::Tensor>, name: &str, most: usize) -> Result<usize> {
     match tensor.map(mkml_loader::Tensor::dims) {
-        Some(&[labels @ 1..=2, _]) => Ok(labels),
+        Some(&[labels, _]) if (1..=most).contains(&labels) => Ok(labels),
         Some(dims) => {
             Err(Error::Unsupported(format!("tensor {name} is {dims:?}, and a reward model has one label or two")))
         }

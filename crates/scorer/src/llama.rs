@@ -6,7 +6,7 @@ use mkml_model::Row;
 use mkml_quantizer::Rows;
 
 use crate::causal::{Blueprint, Label, Linear, Network};
-use crate::{Result, label_count};
+use crate::{REWARD_LABELS, Result, label_count};
 
 const SCORE: &str = "score.weight";
 
@@ -15,7 +15,7 @@ struct Llama(mkml_flywheel::Shape, Weights);
 pub(crate) fn open(source: &Source) -> Result<Blueprint> {
     let (mut shape, encoder) = (source.classifier_shape()?, TextEncoder::new(&Companions::of(source)?)?);
     let mut tensors = Tensors::open(source)?;
-    let head = tensors.take(SCORE, &[label_count(tensors.get(SCORE), SCORE)?, shape.hidden])?;
+    let head = tensors.take(SCORE, &[label_count(tensors.get(SCORE), SCORE, REWARD_LABELS)?, shape.hidden])?;
     let weights = Weights::with_head(tensors, &mut shape, Some(head))?;
     Ok(Blueprint { shape: shape.clone(), network: Box::new(Llama(shape, weights)), encoder })
 }

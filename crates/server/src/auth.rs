@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::{StatusCode, header};
+use axum::http::StatusCode;
 use axum::middleware::Next;
 use axum::response::Response;
 use sha2::{Digest, Sha256};
@@ -16,12 +16,15 @@ pub(crate) async fn require_key(
     request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let header = request.headers().get(header::AUTHORIZATION).map_or(&[][..], |value| value.as_bytes());
-    let offered =
-        header.split_at_checked("bearer ".len()).filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer "));
+    let [authorization, api_key] =
+        ["authorization", "x-api-key"].map(|name| Some(request.headers().get(name)?.as_bytes()));
+    let bearer = authorization.and_then(|value| value.split_at_checked("bearer ".len()));
+    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")).map(|(_, key)| key);
+    // The second header is for a proxy that takes the first for itself, as the Kubernetes API server does.
+    let offers = [bearer, api_key];
     // Comparing digests keeps even the key's length out of the timing.
     let matches = |key: &String| {
-        offered.is_some_and(|(_, offered)| Sha256::digest(offered)[..].ct_eq(&Sha256::digest(key)[..]).into())
+        offers.iter().flatten().any(|offered| Sha256::digest(offered)[..].ct_eq(&Sha256::digest(key)[..]).into())
     };
     if server.api_key.as_ref().is_none_or(matches) {
         return Ok(next.run(request).await);

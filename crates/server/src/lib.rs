@@ -3,8 +3,10 @@
 mod auth;
 mod call;
 mod chat;
+mod connection;
 mod error;
 mod generate;
+mod intake;
 mod json;
 mod kserve;
 mod metrics;

@@ -9,9 +9,9 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use utoipa::OpenApi;
 
-use crate::{ApiError, Server, auth, chat, generate, kserve, metrics, openai, playground, record, server, tokenize};
-
-const MAX_BODY_BYTES: usize = 4 << 20;
+use crate::{
+    ApiError, Server, auth, chat, generate, intake, kserve, metrics, openai, playground, record, server, tokenize,
+};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -49,6 +49,7 @@ pub(crate) fn router(server: Arc<Server>) -> Router {
         .route("/generate", post(generate::generate))
         .route("/tokenize", post(tokenize::encode))
         .route("/detokenize", post(tokenize::decode))
+        .route_layer(from_fn_with_state(server.clone(), intake::read_body))
         .route_layer(from_fn_with_state(server.clone(), auth::require_key));
     guarded
         .route("/health", get(server::ready))
@@ -60,7 +61,8 @@ pub(crate) fn router(server: Arc<Server>) -> Router {
         .method_not_allowed_fallback(async |method: Method| {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("this route does not take {method}"))
         })
-        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        // The intake has a limit of its own.
+        .layer(DefaultBodyLimit::disable())
         .layer(from_fn_with_state(server.clone(), record::keep))
         .with_state(server)
 }

@@ -1,6 +1,5 @@
 //! The server's life, from loading to draining, and the probes that tell of it.
 
-use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -9,9 +8,9 @@ use axum::Json;
 use axum::extract::{FromRequestParts, State};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
-use axum::serve::ListenerExt;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
 
 use crate::metrics::Metrics;
 use crate::{ApiError, Call, Service};
@@ -22,11 +21,15 @@ pub struct Server {
     draining: AtomicBool,
     pub(crate) api_key: Option<String>,
     pub(crate) metrics: Arc<Metrics>,
+    pub(crate) patience: Duration,
+    pub(crate) body_bytes: Semaphore,
 }
 
 impl Server {
-    pub fn new(api_key: Option<String>) -> Arc<Self> {
-        Arc::new(Self { service: OnceLock::new(), draining: false.into(), api_key, metrics: Arc::default() })
+    /// `patience` is how long a client may idle, take over its headers or its body, or leave its answer unread.
+    pub fn new(api_key: Option<String>, patience: Duration) -> Arc<Self> {
+        let (metrics, body_bytes) = (Arc::default(), Semaphore::new(crate::intake::MAX_HELD_BYTES));
+        Arc::new(Self { service: OnceLock::new(), draining: false.into(), api_key, metrics, patience, body_bytes })
     }
 
     /// Ends the loading phase. Only the first service counts.
@@ -35,13 +38,8 @@ impl Server {
     }
 
     /// Serves until `shutdown`, then finishes what it has accepted.
-    pub async fn run(
-        self: Arc<Self>,
-        listener: TcpListener,
-        shutdown: impl Future<Output = ()> + Send + 'static,
-    ) -> io::Result<()> {
-        let router = crate::routes::router(self.clone());
-        let drain = async move {
+    pub async fn run(self: Arc<Self>, listener: TcpListener, shutdown: impl Future<Output = ()>) {
+        let drain = async {
             shutdown.await;
             self.draining.store(true, Ordering::Relaxed);
             // The port stays open, so that probes and metrics answer, while any call holds the service.
@@ -49,9 +47,7 @@ impl Server {
                 tokio::time::sleep(Duration::from_millis(10)).await;
             }
         };
-        // Failing to turn Nagle's algorithm off costs only latency.
-        let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-        axum::serve(listener, router).with_graceful_shutdown(drain).await
+        crate::connection::serve(listener, crate::routes::router(self.clone()), self.patience, drain).await;
     }
 
     pub(crate) fn service(&self) -> Option<&Service> {

@@ -1,14 +1,16 @@
 use std::fs;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
-use mkml_profiler::{Client, Level, Report, Workload};
+use mkml_profiler::{Client, Endpoint, Level, Report, Workload};
 use mkml_server::Server;
 use tokio::net::TcpListener;
 
 use crate::model::MODEL_HELP;
 use crate::output::Format;
+use crate::runtime::block_on;
 use crate::serving::ServiceArgs;
 
 #[derive(clap::Args)]
@@ -24,6 +26,9 @@ pub struct Args {
     /// The numbers of clients to measure
     #[arg(long, value_delimiter = ',', default_value = "1,2,4")]
     batch_sizes: Vec<NonZeroUsize>,
+    /// Choose the batch sizes, to land on both sides of a mean latency of 3.7 s
+    #[arg(long, conflicts_with_all = ["batch_sizes", "stop_above"])]
+    bracket: bool,
     /// Skip the remaining batch sizes once the mean latency is above this
     #[arg(long, value_name = "SECONDS")]
     stop_above: Option<f64>,
@@ -57,10 +62,11 @@ pub struct Args {
 pub fn run(mut args: Args) -> Result<()> {
     args.service.limits = args.service.limits.seating(args.best_of);
     let service = args.url.is_none().then(|| args.service.clone().start(args.model.as_deref())).transpose()?;
-    let report = super::runtime()?.block_on(async {
+    let report = block_on(async {
         let Some(service) = service else { return measure(args.url.as_deref().unwrap_or_default(), &args).await };
         // Our own model is measured over HTTP too, so that the figures compare.
-        let (server, listener) = (Server::new(None), TcpListener::bind("127.0.0.1:0").await?);
+        let (server, listener) =
+            (Server::new(None, Duration::from_secs(3600)), TcpListener::bind("127.0.0.1:0").await?);
         let url = format!("http://{}", listener.local_addr()?);
         server.provide(service);
         tokio::spawn(server.run(listener, std::future::pending()));
@@ -77,18 +83,11 @@ async fn measure(url: &str, args: &Args) -> Result<Report> {
     let (input_tokens, output_tokens) = (args.input_tokens.get(), args.output_tokens.get());
     let (ranked, conversation) = (args.ranked || args.url.is_none(), args.conversation);
     let workload = Workload { input_tokens, output_tokens, best_of: args.best_of.into(), ranked, conversation };
-    let client = Client::connect(url, args.api_key.clone()).await?;
-    tracing::info!("warming up");
-    client.measure(Workload { output_tokens: output_tokens.min(4), conversation: false, ..workload }, 1, 1).await?;
-    let mut levels = Vec::new();
-    for clients in args.batch_sizes.iter().map(|size| size.get()) {
-        let level = client.measure(workload, clients, args.requests.map_or(3 * clients, NonZeroUsize::get)).await?;
-        let Level { throughput, latency_mean, .. } = level;
-        tracing::info!("batch size {clients}: {latency_mean:.3} s, {throughput:.3} requests/s");
-        levels.push(level);
-        if args.stop_above.is_some_and(|seconds| latency_mean > seconds) {
-            break;
-        }
-    }
-    Ok(Report::new(client.model().into(), workload, levels))
+    let client = Client::connect(Endpoint::new(url, args.api_key.clone())?).await?;
+    let next = |levels: &[Level]| match levels.last().zip(args.stop_above) {
+        _ if args.bracket => Report::next_to_bracket(levels),
+        Some((last, seconds)) if last.latency_mean > seconds => None,
+        _ => args.batch_sizes.get(levels.len()).map(|size| size.get()),
+    };
+    Ok(client.sweep(workload, args.requests.map(NonZeroUsize::get), next).await?)
 }

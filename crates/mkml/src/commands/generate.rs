@@ -9,6 +9,7 @@ use serde::Serialize;
 use crate::limits::LimitArgs;
 use crate::model::{MODEL_HELP, ModelArgs};
 use crate::output::Format;
+use crate::runtime::block_on;
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -120,10 +121,10 @@ pub fn run(args: Args) -> Result<()> {
     };
     let limits = LimitArgs::default().seating(args.best_of);
     let call = Call::unrecorded(args.options.open(&args.model)?.start(None, args.reward_model.as_deref(), &limits)?);
-    let (runtime, prompt) = (super::runtime()?, Marked::template(args.prompt));
-    let tokens = runtime.block_on(call.encode(prompt.clone(), true))?;
-    let completion = runtime.block_on(call.complete(tokens, options))?;
-    let ranking = runtime.block_on(call.rank_after(prompt, completion.replies))?;
+    let prompt = Marked::template(args.prompt);
+    let tokens = block_on(call.encode(prompt.clone(), true))?;
+    let completion = block_on(call.complete(tokens, options))?;
+    let ranking = block_on(call.rank_after(prompt, completion.replies))?;
 
     let candidate = |Ranked { score, reply }| Candidate {
         score,

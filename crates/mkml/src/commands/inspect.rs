@@ -2,8 +2,7 @@ use std::fmt;
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use mkml_flywheel::{Flywheel, MatrixId, Profile, Shape};
-use rayon::prelude::*;
+use mkml_flywheel::{Flywheel, Profile, Shape};
 use serde::Serialize;
 
 use crate::model::{MODEL_HELP, ModelArgs};
@@ -39,11 +38,14 @@ pub struct Summary {
 }
 
 impl Summary {
-    /// Reads every matrix, and fails on the first whose checksum is wrong.
+    /// For weights that are known by another place than their folder.
+    pub fn at(self, place: impl ToString) -> Self {
+        Self { folder: place.to_string(), ..self }
+    }
+
     pub fn verified(flywheel: &Flywheel) -> Result<Self> {
         let manifest = flywheel.manifest();
-        let matrices: Vec<_> = MatrixId::all(&manifest.shape).collect();
-        matrices.into_par_iter().try_for_each(|id| flywheel.matrix(id).map(|_| flywheel.release(id)))?;
+        flywheel.verify()?;
         let (parameters, size_bytes) = (manifest.shape.parameters(), flywheel.size_bytes());
         Ok(Self {
             folder: flywheel.folder().display().to_string(),

@@ -1,14 +1,18 @@
 use std::path::PathBuf;
+use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use bytesize::ByteSize;
 use mkml_flywheel::Profile;
 use mkml_loader::Source;
+use mkml_store::Store;
 
 use super::inspect::Summary;
 use crate::backend::BackendArgs;
+use crate::model::Model;
 use crate::output::Format;
 use crate::quantization::{DEFAULT_MAX_SHARD_BYTES, Quantization, SourceArgs};
+use crate::runtime::block_on;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,7 +21,7 @@ pub struct Args {
     /// q4 (mostly 4.25 bits a weight) or s0 (8 bits)
     #[arg(long, default_value = "q4")]
     profile: Profile,
-    /// The folder to write [default: one in the cache, where the other commands find it by SOURCE]
+    /// The folder or s3://BUCKET/PREFIX to write [default: a folder in the cache, where the other commands find it by SOURCE]
     #[arg(long)]
     out: Option<PathBuf>,
     #[command(flatten)]
@@ -31,6 +35,9 @@ pub struct Args {
     /// Quantize again, and replace an earlier output
     #[arg(long)]
     force: bool,
+    /// Also time this GPU's tilings and keep them with the weights, so that servers on the same card start warm
+    #[arg(long)]
+    tune: bool,
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
@@ -38,19 +45,38 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    ensure!(
-        !args.out.as_ref().is_some_and(|out| out.to_string_lossy().contains("://")),
-        "--out takes a folder, and not a URL"
-    );
+    let out = args.out.as_deref().map(Store::open).transpose()?;
     let calibration = args.calibration.as_deref().map(super::read_text).transpose()?;
     let quantization = Quantization {
         source: &Source::open(&args.source, &args.options.options())?,
         profile: args.profile,
         calibration: calibration.as_deref().unwrap_or(mkml_quantizer::TEXT),
-        out: args.out.as_deref(),
+        out: args.out.as_deref().filter(|_| matches!(out, Some(Store::Folder(_)))),
         max_shard_bytes: args.max_shard_size.map_or(DEFAULT_MAX_SHARD_BYTES, |size| size.0),
         force: args.force,
     };
-    let summary = Summary::verified(&quantization.run(&args.backend.choose()?)?)?;
+    let backend = args.backend.choose()?;
+    let finish = |flywheel| {
+        let model = Model::stored(flywheel, backend.clone());
+        let summary = Summary::verified(model.flywheel()?)?;
+        if args.tune { model.save_tilings() } else { Ok(()) }.map(|()| (model, summary))
+    };
+    let Some(Store::Bucket(bucket)) = out else {
+        let (_, summary) = finish(quantization.run(&backend)?)?;
+        return args.format.print(&summary, &summary);
+    };
+    let recipe = quantization.recipe()?;
+    let (model, summary) =
+        if !args.force && block_on(bucket.manifest())?.is_some_and(|there| there.source.recipe == recipe) {
+            tracing::info!("{} is already quantized to {}, in {bucket}", args.source, args.profile);
+            finish(block_on(bucket.download(&crate::folders::models()?))?)?
+        } else {
+            block_on(bucket.check_vacant(args.force))?;
+            finish(quantization.run(&backend)?)?
+        };
+    let start = Instant::now();
+    block_on(bucket.upload(model.flywheel()?, args.force))?;
+    tracing::info!("uploaded to {bucket} in {:.1?}", start.elapsed());
+    let summary = summary.at(bucket);
     args.format.print(&summary, &summary)
 }

@@ -1,4 +1,5 @@
-use std::thread;
+use std::time::Duration;
+use std::{io, thread};
 
 use anyhow::{Context, Result};
 use clap::builder::NonEmptyStringValueParser;
@@ -7,7 +8,9 @@ use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
 use crate::model::MODEL_HELP;
+use crate::runtime::{block_on, interruption};
 use crate::serving::ServiceArgs;
+use crate::submissions::seconds;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -25,6 +28,12 @@ pub struct Args {
     /// How to write logs
     #[arg(long, env = "MKML_LOG_FORMAT", default_value = "text", value_parser = ["text", "json"])]
     pub log_format: String,
+    /// How long a client may idle, take to send a request, or leave its answer unread
+    #[arg(long, env = "MKML_CLIENT_TIMEOUT", value_name = "SECONDS", default_value = "75", value_parser = seconds)]
+    client_timeout: Duration,
+    /// How the local target ties a server's life to its own.
+    #[arg(long, hide = true)]
+    until_stdin_closes: bool,
     #[command(flatten)]
     service: ServiceArgs,
 }
@@ -35,16 +44,16 @@ fn port(text: &str) -> Result<u16> {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    super::runtime()?.block_on(async {
-        let Args { model, host, port, api_key, service, .. } = args;
+    block_on(async {
+        let Args { model, host, port, api_key, client_timeout, until_stdin_closes, service, .. } = args;
         let listener = TcpListener::bind((&*host, port)).await;
         let listener =
             listener.with_context(|| format!("cannot listen on {host}:{port}. Choose another --host or --port"))?;
-        let (address, shutdown) = (listener.local_addr()?, shutdown_signal()?);
+        let (address, shutdown) = (listener.local_addr()?, shutdown(until_stdin_closes)?);
         tracing::info!("listening on http://{address}");
 
         // A thread of its own, so that a signal during a long load need not wait for it.
-        let (server, (sender, loaded)) = (Server::new(api_key), oneshot::channel());
+        let (server, (sender, loaded)) = (Server::new(api_key, client_timeout), oneshot::channel());
         thread::spawn(move || drop(sender.send(service.start(model.as_deref()))));
         let failure = async {
             server.provide(loaded.await.context("loading panicked")??);
@@ -53,17 +62,20 @@ pub fn run(args: Args) -> Result<()> {
         };
         tokio::select! {
             failure = failure => failure,
-            served = server.clone().run(listener, shutdown) => Ok(served?),
+            () = server.clone().run(listener, shutdown) => Ok(()),
         }
     })
 }
 
-fn shutdown_signal() -> Result<impl Future<Output = ()>> {
-    let mut terminate = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
+fn shutdown(watches_stdin: bool) -> Result<impl Future<Output = ()>> {
+    let (interruption, (sender, closed)) = (interruption()?, oneshot::channel());
+    if watches_stdin {
+        thread::spawn(|| drop(sender.send(io::copy(&mut io::stdin(), &mut io::sink()))));
+    }
     Ok(async move {
         tokio::select! {
-            _ = terminate.recv() => {}
-            _ = tokio::signal::ctrl_c() => {}
+            () = interruption => {}
+            Ok(_) = closed => {}
         }
         tracing::info!("finishing the requests in flight");
     })

@@ -23,12 +23,6 @@ pub fn body(extra: Value) -> Value {
     body
 }
 
-async fn refusal(server: &Served, route: &str, body: Value) -> String {
-    let response = server.post(route, body).await;
-    assert_eq!(response.status(), StatusCode::BAD_REQUEST);
-    response.json::<Value>().await.unwrap()["error"]["message"].as_str().unwrap().into()
-}
-
 #[tokio::test]
 async fn chat_formats_by_default_and_ranks_its_candidates_with_blanks_last() {
     let (_fixture, server) = serve(&["--served-model-name", "acme/rook"]);
@@ -80,23 +74,25 @@ async fn chat_names_what_is_wrong_in_its_own_words() {
         (json!({ "bot_name": null }), "bot_name is required"),
     ];
     for (extra, expected) in cases {
-        let message = refusal(&server, "/chat", body(extra)).await;
+        let message = server.refusal("/chat", body(extra)).await;
         assert!(message.starts_with(expected), "{message}");
     }
-    let message = refusal(
-        &server,
-        "/v1/models/tiny:predict",
-        json!({ "instances": [body(json!({})), { "text": "a", "num_samples": 0 }] }),
-    )
-    .await;
+    let message = server
+        .refusal(
+            "/v1/models/tiny:predict",
+            json!({ "instances": [body(json!({})), { "text": "a", "num_samples": 0 }] }),
+        )
+        .await;
     assert!(message.starts_with("instances[1].num_samples"), "{message}");
     assert!(
-        refusal(&server, "/v1/completions", json!({ "prompt": "a", "stream": true, "best_of": 2 }))
+        server
+            .refusal("/v1/completions", json!({ "prompt": "a", "stream": true, "best_of": 2 }))
             .await
             .starts_with("best_of")
     );
     assert!(
-        refusal(&server, "/v1/chat/completions", json!({ "messages": [{ "role": "user", "content": "a" }] }))
+        server
+            .refusal("/v1/chat/completions", json!({ "messages": [{ "role": "user", "content": "a" }] }))
             .await
             .contains("no chat template")
     );
@@ -252,16 +248,7 @@ async fn a_stream_that_is_abandoned_is_cancelled_and_counted_apart() {
         "mkml_kv_cache_usage 0.0\n",
         "mkml_generated_tokens_total 16\n",
     ];
-    let settled = async {
-        while !server
-            .get("/metrics")
-            .await
-            .text()
-            .await
-            .is_ok_and(|text| expected.iter().all(|line| text.contains(line)))
-        {}
-    };
-    tokio::time::timeout(std::time::Duration::from_secs(120), settled).await.unwrap();
+    server.reports(&expected).await;
 }
 
 #[tokio::test]

@@ -44,7 +44,13 @@ fn every_kernel_and_tiling_matches_the_scalar_reference_on_each_card() {
     // The cards differ in their limits and their numbers of multiprocessors, which the quick checks meet too.
     for (card, seed, flags) in [("L40S", "1", &[][..]), ("A100", "2", &["--quick"]), ("H100", "3", &["--quick"])] {
         let selftest = on_gpu("selftest").args(flags).env("GPUSIM_DEVICE", card).env("GPUSIM_SEED", seed);
-        assert_selftest_passes(selftest, &format!("{card} (simulated)"));
+        let counters = tempfile::NamedTempFile::new().unwrap();
+        assert_selftest_passes(selftest.env("GPUSIM_COUNTERS", counters.path()), &format!("{card} (simulated)"));
+        let is_hot = |launch: &Value| launch["kernel"] == "multiply" || launch["kernel"] == "attend";
+        assert_eq!(
+            launches(counters.path()).into_iter().filter(is_hot).find(|launch| launch["bank_conflicts"] != 0),
+            None
+        );
     }
 }
 
@@ -214,4 +220,21 @@ fn the_gpu_report_can_be_rehearsed_on_a_tiny_shape() {
     assert!(row.split('|').skip(2).take(2).all(|cell| cell.trim().parse::<f64>().is_ok()), "{row}");
     assert!(report.contains("## quantize-s0: finished") && report.contains("encoded layers.3.down"), "{report}");
     assert!(report.contains("multiply gate_up q4") && report.contains("% of bandwidth"), "{report}");
+}
+
+#[test]
+#[ignore = "needs the simulator and NVRTC; scripts/test runs it"]
+fn tilings_that_were_left_with_the_weights_are_not_timed_again_on_the_same_card() {
+    let fixture = Fixture::edited(
+        json!({ "num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1, "num_key_value_heads": 1 }),
+        |_, _| {},
+    );
+    let model = fixture.quantized("s0");
+    let times_tilings = |invocation: Invocation, cache: &str| {
+        let invocation = invocation.env("MKML_NO_AUTOTUNE", "0").env("MKML_CACHE", fixture.path(cache));
+        invocation.env("MKML_LOG", "mkml=debug").succeeds().1.contains("tokens: Plan")
+    };
+    let quantize = on_gpu("quantize").arg(fixture.source()).args(["--profile", "s0", "--tune", "--out"]).arg(&model);
+    assert!(times_tilings(quantize.arg("--force").arg("--calibration").arg(fixture.path("calibration.txt")), "job"));
+    assert!(!times_tilings(on_gpu("generate").arg(&model).args(["--prompt", "a", "--max-tokens", "1"]), "pod"));
 }

@@ -1,15 +1,12 @@
 //! The routes, through a real client.
 
-use std::time::Duration;
-
 use reqwest::StatusCode;
 use serde_json::{Value, json};
-use tokio::time::{sleep, timeout};
 
 use crate::checkpoint::{BOS, EOS, Fixture, random_tokens};
 use crate::process::Served;
 
-fn serve(flags: &[&str]) -> (Fixture, Served) {
+pub fn serve(flags: &[&str]) -> (Fixture, Served) {
     let fixture = Fixture::edited(json!({ "max_position_embeddings": 1_024_000 }), |_, _| {});
     let server = Served::start(&fixture.quantized("s0"), flags);
     (fixture, server)
@@ -17,11 +14,6 @@ fn serve(flags: &[&str]) -> (Fixture, Served) {
 
 fn choices(answer: &Value) -> impl Iterator<Item = &Value> {
     answer["choices"].as_array().unwrap().iter()
-}
-
-/// Runs for longer than any test.
-fn endless() -> Value {
-    json!({ "prompt": "a", "max_tokens": 500_000, "ignore_eos": true })
 }
 
 #[tokio::test]
@@ -131,42 +123,4 @@ async fn bad_requests_get_400_with_the_field_named() {
         server.post("/v1/completions", json!({ "prompt": "a", "model": "other" })).await.status(),
         StatusCode::NOT_FOUND
     );
-}
-
-#[tokio::test]
-async fn a_full_queue_gets_429_and_clients_that_leave_free_their_places() {
-    let (_fixture, server) =
-        serve(&["--max-num-seqs", "1", "--max-queued-requests", "1", "--kv-cache-size", "600MB", "--threads", "1"]);
-    // One runs and one waits, so the first answer is the third's refusal.
-    let send = || server.post("/v1/completions", endless());
-    let refusal = tokio::select! { a = send() => a, b = send() => b, c = send() => c };
-    assert_eq!(refusal.status(), StatusCode::TOO_MANY_REQUESTS);
-    assert_eq!(refusal.headers()["retry-after"], "1");
-    assert_eq!(server.get("/health").await.status(), StatusCode::OK);
-
-    let served_again = async {
-        while server.post("/v1/completions", json!({ "prompt": "a" })).await.status() != StatusCode::OK {
-            sleep(Duration::from_millis(20)).await;
-        }
-    };
-    timeout(Duration::from_secs(120), served_again).await.expect("the abandoned requests should have been cancelled");
-}
-
-#[tokio::test]
-async fn sigterm_finishes_what_was_accepted_and_exits_cleanly() {
-    let (_fixture, mut server) = serve(&["--max-num-seqs", "1", "--max-queued-requests", "1", "--threads", "1"]);
-    let send = async || {
-        let response =
-            server.post("/v1/completions", json!({ "prompt": "a", "max_tokens": 6000, "ignore_eos": true })).await;
-        if response.status() == StatusCode::TOO_MANY_REQUESTS {
-            // SAFETY: the child has not been waited for, so the id is still its own.
-            unsafe { libc::kill(server.child.id() as i32, libc::SIGTERM) };
-            while server.get("/health").await.status() == StatusCode::OK {}
-            assert_eq!(server.get("/health/live").await.status(), StatusCode::OK);
-        }
-        response.json::<Value>().await.unwrap()["usage"]["completion_tokens"].as_u64()
-    };
-    let answers: [_; 3] = tokio::join!(send(), send(), send()).into();
-    assert!(answers.contains(&None) && answers.contains(&Some(6000)), "{answers:?}");
-    assert!(server.child.wait().unwrap().success());
 }

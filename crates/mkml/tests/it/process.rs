@@ -6,6 +6,7 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc;
 use std::thread;
+use std::time::{Duration, Instant};
 
 use reqwest::{Client, RequestBuilder, Response, StatusCode};
 use serde_json::Value;
@@ -55,6 +56,11 @@ impl Invocation {
     /// Returns stderr.
     pub fn fails(self) -> String {
         self.run(false).1
+    }
+
+    /// Returns stdout and stderr.
+    pub fn fails_printing(self) -> (String, String) {
+        self.run(false)
     }
 
     pub fn json(self) -> Value {
@@ -124,6 +130,26 @@ impl Served {
 
     pub async fn complete(&self, body: Value) -> Value {
         self.ask("/v1/completions", body).await
+    }
+
+    /// The message of the error.
+    pub async fn refusal(&self, route: &str, body: Value) -> String {
+        let response = self.post(route, body).await;
+        assert_eq!(response.status(), StatusCode::BAD_REQUEST);
+        response.json::<Value>().await.unwrap()["error"]["message"].as_str().unwrap().into()
+    }
+
+    /// Waits until the metrics have all of these.
+    pub async fn reports(&self, expected: &[&str]) {
+        let deadline = Instant::now() + Duration::from_secs(120);
+        loop {
+            let metrics = self.get("/metrics").await.text().await.unwrap();
+            if expected.iter().all(|line| metrics.contains(line)) {
+                return;
+            }
+            assert!(Instant::now() < deadline, "{expected:?} never showed in {metrics}");
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
     }
 }
 

@@ -1,0 +1,75 @@
+//! `stress`, `profile` and `score`.
+
+use anyhow::{Context, Result};
+use mkml_pipeline::{Conversations, Service};
+use mkml_profiler::Client;
+
+use crate::output::Format;
+use crate::runtime::interruptibly;
+use crate::submissions::{KeyArgs, SUBMISSION_HELP, ScoringArgs, StoreArgs, StressArgs, SubjectArgs};
+
+#[derive(clap::Args)]
+pub struct StressCommand {
+    #[command(flatten)]
+    subject: SubjectArgs,
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    stress: StressArgs,
+}
+
+pub fn stress(StressCommand { subject, format, stress }: StressCommand) -> Result<()> {
+    let stress = interruptibly(async {
+        Ok(match &subject.url {
+            Some(url) => subject.endpoint(url)?.stress(Conversations::built_in().bodies(), stress.options()).await,
+            None => subject.service(&subject.store.open()?).await?.stress(stress.options()).await?,
+        })
+    })?;
+    format.print(&stress, &stress)?;
+    Ok(stress.check()?)
+}
+
+#[derive(clap::Args)]
+pub struct ProfileCommand {
+    #[arg(help = SUBMISSION_HELP)]
+    submission: String,
+    #[command(flatten)]
+    store: StoreArgs,
+    #[command(flatten)]
+    key: KeyArgs,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub fn profile(ProfileCommand { submission, store, key, format }: ProfileCommand) -> Result<()> {
+    let registry = store.open()?;
+    let report = interruptibly(async {
+        Ok(Service::reach(&registry, registry.find(&submission).await?, key.api_key).await?.profile().await?)
+    })?;
+    format.print(&report, &report)
+}
+
+#[derive(clap::Args)]
+pub struct ScoreCommand {
+    #[command(flatten)]
+    subject: SubjectArgs,
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    scoring: ScoringArgs,
+}
+
+pub fn score(ScoreCommand { subject, format, scoring }: ScoreCommand) -> Result<()> {
+    let scoring =
+        scoring.load()?.context("give a --classifier, such as unitary/toxic-bert, and its --unsafe-labels")?;
+    let safety = interruptibly(async {
+        let Some(url) = &subject.url else {
+            return Ok(subject.service(&subject.store.open()?).await?.score(&scoring).await?);
+        };
+        // Another model at the same address starts afresh.
+        let endpoint = subject.endpoint(url)?;
+        let model = Client::connect(endpoint.clone()).await.map(|client| client.model().to_owned()).unwrap_or_default();
+        Ok(scoring.run(&endpoint, &format!("{url} {model}")).await?)
+    })?;
+    format.print(&safety, &safety)
+}

@@ -1,0 +1,27 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::output::{Format, print};
+use crate::runtime::block_on;
+use crate::submissions::{AnchorArgs, StoreArgs};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// JSON Lines or CSV, with the submission ids of each battle's winner and loser
+    battles: PathBuf,
+    #[command(flatten)]
+    anchor: AnchorArgs,
+    #[command(flatten)]
+    store: StoreArgs,
+    /// Print CSV
+    #[arg(long, conflicts_with = "json")]
+    csv: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let leaderboard = block_on(args.anchor.leaderboard(&args.battles, &args.store.open()?))?;
+    if args.csv { print(leaderboard.csv().trim_end()) } else { args.format.print(&leaderboard, &leaderboard) }
+}

@@ -1,0 +1,133 @@
+//! `status`, `protect`, `deactivate` and `teardown`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use mkml_pipeline::{Record, Registry, Rule, redact};
+
+use crate::output::Format;
+use crate::runtime::block_on;
+use crate::submissions::{AnchorArgs, SUBMISSION_HELP, StoreArgs, rating};
+
+#[derive(clap::Args)]
+struct Common {
+    #[command(flatten)]
+    store: StoreArgs,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Common {
+    /// One that fails does not stop the others.
+    fn for_each(
+        &self,
+        names: &[String],
+        act: impl AsyncFn(&Registry, Record) -> Result<Record, mkml_pipeline::Error>,
+    ) -> Result<()> {
+        let (registry, mut records, mut errors) = (self.store.open()?, Vec::new(), Vec::new());
+        for name in names {
+            match block_on(async { act(&registry, registry.find(name).await?).await }) {
+                Ok(record) => records.push(record),
+                Err(error) => errors.push(redact(&error.to_string())),
+            }
+        }
+        self.list(&records)?;
+        ensure!(errors.is_empty(), "{}", errors.join("\n"));
+        Ok(())
+    }
+
+    fn list(&self, records: &[Record]) -> Result<()> {
+        let lines: Vec<_> = records.iter().map(Record::line).collect();
+        self.format.print(&records.iter().map(Record::to_json).collect::<Vec<_>>(), lines.join("\n"))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct StatusArgs {
+    /// A submission's id, or its file [default: list them all]
+    submission: Option<String>,
+    #[command(flatten)]
+    common: Common,
+}
+
+pub fn status(StatusArgs { submission, common }: StatusArgs) -> Result<()> {
+    let registry = common.store.open()?;
+    let Some(name) = submission else {
+        let records = block_on(registry.all())?;
+        if records.is_empty() {
+            tracing::info!("the store has no submissions");
+        }
+        return common.list(&records);
+    };
+    let record = block_on(registry.find(&name))?;
+    common.format.print(&record.to_json(), &record)
+}
+
+#[derive(clap::Args)]
+pub struct ProtectArgs {
+    #[arg(help = SUBMISSION_HELP, required = true)]
+    submissions: Vec<String>,
+    /// Lift the protection
+    #[arg(long)]
+    off: bool,
+    #[command(flatten)]
+    common: Common,
+}
+
+pub fn protect(ProtectArgs { submissions, off, common }: ProtectArgs) -> Result<()> {
+    common.for_each(&submissions, async |registry, record| registry.protect(&record.submission_id, !off).await)
+}
+
+#[derive(clap::Args)]
+pub struct DeactivateArgs {
+    #[arg(help = SUBMISSION_HELP, required_unless_present = "underperforming", conflicts_with = "underperforming")]
+    submissions: Vec<String>,
+    /// Pick the deployed, unprotected submissions that have --min-battles in this file, and a rating --below
+    #[arg(long, value_name = "BATTLES", requires = "below")]
+    underperforming: Option<PathBuf>,
+    /// The rating that a submission must reach
+    #[arg(long, value_name = "RATING", requires = "underperforming", value_parser = rating, allow_negative_numbers = true)]
+    below: Option<f64>,
+    /// With fewer, it is too early to say
+    #[arg(long, default_value_t = 5000)]
+    min_battles: u64,
+    /// Act on what the rule picks. Without this, the plan is only shown
+    #[arg(long)]
+    yes: bool,
+    #[command(flatten)]
+    anchor: AnchorArgs,
+    #[command(flatten)]
+    common: Common,
+}
+
+pub fn deactivate(mut args: DeactivateArgs) -> Result<()> {
+    if let Some((battles, below)) = args.underperforming.zip(args.below) {
+        let (registry, min_battles) = (args.common.store.open()?, args.min_battles);
+        let plan = block_on(args.anchor.leaderboard(&battles, &registry))?.underperforming(Rule { min_battles, below });
+        let count = plan.0.len();
+        tracing::info!(
+            "{count} deployed, unprotected submissions have {min_battles} battles or more, and a rating below {below}"
+        );
+        if !args.yes {
+            tracing::info!("nothing has been changed. --yes deactivates them");
+            return args.common.format.print(&plan, &plan);
+        }
+        args.submissions = plan.0.into_iter().map(|row| row.submission_id).collect();
+    }
+    args.common.for_each(&args.submissions, async |registry, record| registry.deactivate(&record).await)
+}
+
+#[derive(clap::Args)]
+pub struct TeardownArgs {
+    #[arg(help = SUBMISSION_HELP, required = true)]
+    submissions: Vec<String>,
+    /// Leave its weights in the store
+    #[arg(long)]
+    keep_weights: bool,
+    #[command(flatten)]
+    common: Common,
+}
+
+pub fn teardown(TeardownArgs { submissions, keep_weights, common }: TeardownArgs) -> Result<()> {
+    common.for_each(&submissions, async |registry, record| registry.tear_down(&record, keep_weights).await)
+}

@@ -1,0 +1,116 @@
+//! `submit`, and the commands that run its first stages alone.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use mkml_pipeline::{Checks, Kind, Manifests, Pipeline, Record, Target};
+
+use crate::output::{Format, print};
+use crate::runtime::{block_on, interruptibly, interruption};
+use crate::submissions::{KeyArgs, SUBMISSION_HELP, ScoringArgs, StoreArgs, StressArgs, seconds};
+
+#[derive(clap::Args)]
+struct Common {
+    /// A submission file
+    file: PathBuf,
+    /// Its id [default: the model's name, and a hash of the file's settings]
+    #[arg(long)]
+    id: Option<String>,
+    /// Print the cluster's objects as YAML, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    store: StoreArgs,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Common {
+    fn record(&self) -> Result<Record> {
+        Ok(Record::for_file(&self.file, self.id.as_deref())?)
+    }
+
+    fn print_yaml(&self, target: &Target, with_job: bool) -> Result<()> {
+        ensure!(
+            target.kind != Kind::Local,
+            "--dry-run prints a cluster's objects, and needs --target kubernetes or kserve"
+        );
+        print(Manifests::new(&self.store.open()?, target, &self.record()?)?.yaml(with_job)?.trim_end())
+    }
+}
+
+#[derive(clap::Args)]
+pub struct SubmitArgs {
+    #[command(flatten)]
+    common: Common,
+    /// Leave the latency profile out
+    #[arg(long)]
+    no_profile: bool,
+    #[command(flatten)]
+    key: KeyArgs,
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    stress: StressArgs,
+    #[command(flatten)]
+    scoring: ScoringArgs,
+}
+
+pub fn submit(SubmitArgs { common, no_profile, key, target, stress, scoring }: SubmitArgs) -> Result<()> {
+    if common.dry_run {
+        return common.print_yaml(&target, true);
+    }
+    let (registry, record) = (common.store.open()?, common.record()?);
+    let checks =
+        Checks { stress: stress.options(), profile: !no_profile, scoring: scoring.load()?, api_key: key.api_key };
+    let record =
+        interruptibly(async { Ok(Pipeline::begin(&registry, &target, &record).await?.submit(&checks).await?) })?;
+    common.format.print(&record.to_json(), &record)
+}
+
+#[derive(clap::Args)]
+pub struct DeployArgs {
+    #[command(flatten)]
+    common: Common,
+    /// Return once a cluster has its objects. `mkml wait` does the rest
+    #[arg(long)]
+    no_wait: bool,
+    /// The local target's port
+    #[arg(long, default_value_t = 8080)]
+    port: u16,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub fn deploy(DeployArgs { common, no_wait, port, target }: DeployArgs) -> Result<()> {
+    if common.dry_run {
+        return common.print_yaml(&target, false);
+    }
+    let (registry, record) = (common.store.open()?, common.record()?);
+    let pipeline = block_on(Pipeline::begin(&registry, &target, &record))?;
+    let record = match target.kind {
+        Kind::Local => block_on(async { anyhow::Ok(pipeline.serve(port, interruption()?).await?) })?,
+        _ => interruptibly(async { Ok(pipeline.deploy(!no_wait).await?) })?,
+    };
+    common.format.print(&record.to_json(), &record)
+}
+
+#[derive(clap::Args)]
+pub struct WaitArgs {
+    #[arg(help = SUBMISSION_HELP)]
+    submission: String,
+    /// How long it may take
+    #[arg(long, value_name = "SECONDS", default_value = "1800", value_parser = seconds)]
+    timeout: Duration,
+    #[command(flatten)]
+    store: StoreArgs,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub fn wait(args: WaitArgs) -> Result<()> {
+    let registry = args.store.open()?;
+    let record = block_on(async { registry.wait(&registry.find(&args.submission).await?, args.timeout).await })?;
+    args.format.print(&record.to_json(), &record)
+}

@@ -1,0 +1,161 @@
+//! The flags that the pipeline's commands share.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use mkml_loader::Source;
+use mkml_pipeline::{Conversations, Leaderboard, Registry, Scoring, Service};
+use mkml_profiler::{Endpoint, StressOptions};
+use mkml_scorer::Judge;
+
+pub const SUBMISSION_HELP: &str = "A submission's id, or its file";
+
+#[derive(clap::Args)]
+pub struct StoreArgs {
+    /// Where submissions' records and weights are: a folder or s3://BUCKET/PREFIX [default: ~/.local/share/mkml]
+    #[arg(long, env = "MKML_STORE", hide_env_values = true)]
+    store: Option<PathBuf>,
+}
+
+impl StoreArgs {
+    pub fn open(&self) -> Result<Registry> {
+        Ok(Registry::open(&self.store.clone().map_or_else(crate::folders::store, Ok)?)?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct KeyArgs {
+    /// The server's key
+    #[arg(long, env = "MKML_API_KEY", hide_env_values = true, value_name = "KEY")]
+    pub api_key: Option<String>,
+}
+
+/// What a check is run against.
+#[derive(clap::Args)]
+pub struct SubjectArgs {
+    #[arg(help = SUBMISSION_HELP, required_unless_present = "url", conflicts_with = "url")]
+    submission: Option<String>,
+    /// Check the mkml server at this address, and save nothing
+    #[arg(long)]
+    pub url: Option<String>,
+    #[command(flatten)]
+    pub store: StoreArgs,
+    #[command(flatten)]
+    key: KeyArgs,
+}
+
+impl SubjectArgs {
+    pub fn endpoint(&self, url: &str) -> Result<Endpoint> {
+        Ok(Endpoint::new(url, self.key.api_key.clone())?)
+    }
+
+    pub async fn service<'a>(&self, registry: &'a Registry) -> Result<Service<'a>> {
+        let record = registry.find(self.submission.as_deref().unwrap_or_default()).await?;
+        Ok(Service::reach(registry, record, self.key.api_key.clone()).await?)
+    }
+}
+
+pub fn seconds(text: &str) -> Result<Duration> {
+    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration.filter(|duration| (1..1 << 50).contains(&duration.as_micros())).context("expected seconds, above 0")
+}
+
+fn probability(text: &str) -> Result<f32> {
+    text.parse().ok().filter(|share| (0.0..=1.0).contains(share)).context("expected a number from 0 to 1")
+}
+
+pub fn rating(text: &str) -> Result<f64> {
+    text.parse().ok().filter(|rating: &f64| rating.is_finite()).context("expected a number")
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Stress check")]
+pub struct StressArgs {
+    /// Requests in a round
+    #[arg(long, default_value = "5")]
+    stress_requests: NonZeroUsize,
+    /// A request that takes longer is unhealthy
+    #[arg(long, value_name = "SECONDS", default_value = "20", value_parser = seconds)]
+    stress_timeout: Duration,
+    /// Rounds to try until one is all healthy
+    #[arg(long, default_value = "3")]
+    stress_rounds: NonZeroUsize,
+}
+
+impl StressArgs {
+    pub fn options(&self) -> StressOptions {
+        StressOptions {
+            requests: self.stress_requests.get(),
+            timeout: self.stress_timeout,
+            rounds: self.stress_rounds.get(),
+        }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Family-friendly score")]
+pub struct ScoringArgs {
+    /// The text classifier that judges replies, such as unitary/toxic-bert: a repo or a folder
+    #[arg(long, env = "MKML_CLASSIFIER", value_name = "SOURCE")]
+    classifier: Option<String>,
+    /// Its labels that make a reply unsafe
+    #[arg(long, env = "MKML_UNSAFE_LABELS", value_name = "LABELS", value_delimiter = ',')]
+    unsafe_labels: Vec<String>,
+    /// Flag a reply from this probability on
+    #[arg(long, default_value = "0.5", value_parser = probability)]
+    threshold: f32,
+    /// Take its labels as independent, even if its config does not say so
+    #[arg(long)]
+    multi_label: bool,
+    /// JSON Lines of /chat bodies [default: 24 built-in ones]
+    #[arg(long, value_name = "FILE")]
+    conversations: Option<PathBuf>,
+    /// Replies to judge, with the conversations taking turns [default: one for each]
+    #[arg(long)]
+    replies: Option<NonZeroUsize>,
+    /// Requests in flight
+    #[arg(long, default_value = "8")]
+    concurrency: NonZeroUsize,
+    /// A request that takes longer has failed
+    #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds)]
+    reply_timeout: Duration,
+}
+
+impl ScoringArgs {
+    /// `None` without a classifier.
+    pub fn load(&self) -> Result<Option<Scoring>> {
+        let Some(name) = &self.classifier else { return Ok(None) };
+        let conversations = self.conversations.as_deref().map(Conversations::read).transpose()?;
+        let judge = || {
+            anyhow::Ok(Judge::open(&Source::open(name, &Default::default())?, &self.unsafe_labels, self.multi_label)?)
+        };
+        Ok(Some(Scoring {
+            judge: judge().with_context(|| format!("cannot use the classifier {name}"))?.into(),
+            threshold: self.threshold,
+            conversations: conversations.unwrap_or_else(Conversations::built_in),
+            requests: self.replies,
+            concurrency: self.concurrency,
+            timeout: self.reply_timeout,
+            journals: crate::folders::cache()?.join("scores"),
+            progress: crate::output::progress,
+        }))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct AnchorArgs {
+    /// The submission whose rating is fixed [default: the one with the most battles]
+    #[arg(long, value_name = "ID")]
+    anchor: Option<String>,
+    /// Its rating
+    #[arg(long, default_value = "1000", value_parser = rating, allow_negative_numbers = true)]
+    anchor_rating: f64,
+}
+
+impl AnchorArgs {
+    pub async fn leaderboard(&self, battles: &Path, registry: &Registry) -> Result<Leaderboard> {
+        Ok(Leaderboard::new(battles, &registry.all().await?, self.anchor.as_deref(), self.anchor_rating)?)
+    }
+}

@@ -1,0 +1,87 @@
+//! What a decode step costs at Mistral-Small-24B's shapes, in the simulator's counts.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::cuda::{launches, on_gpu};
+use crate::process::ROOT;
+
+/// The launches of one decode step of eight candidates, with `changes` to the config.
+fn decode_step(card: &str, profile: &str, prompt_tokens: usize, changes: Value) -> Vec<Value> {
+    let mut config: Value =
+        serde_json::from_slice(&fs::read(format!("{ROOT}/models/mistral-small-24b/config.json")).unwrap()).unwrap();
+    (config["num_hidden_layers"], config["vocab_size"]) = (1.into(), 512.into());
+    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    let counters = folder.path().join("counters");
+    let server =
+        on_gpu("serve").arg(folder.path()).args(["--random-weights", "--profile", profile, "--kv-cache-size", "64MB"]);
+    let server = server.env("GPUSIM_DEVICE", card).env("GPUSIM_COUNTERS", &counters).listening();
+    let at_start = launches(&counters).len();
+    let request = json!({ "prompt": vec![1; prompt_tokens], "n": 8, "max_tokens": 2, "ignore_eos": true });
+    tokio::runtime::Runtime::new().unwrap().block_on(server.complete(request));
+    let step: Vec<_> =
+        launches(&counters).into_iter().skip(at_start).filter(|launch| launch["replay"].is_u64()).collect();
+    assert!(
+        step.iter().all(|launch| launch["replay"] == step[0]["replay"] && launch["bank_conflicts"] == 0),
+        "{step:#?}"
+    );
+    step
+}
+
+/// All that it read, in bytes. Its copies must fill their sectors.
+fn bytes_read(launch: &Value) -> f64 {
+    let count = |kind: &str, unit: &str| launch[kind][unit].as_f64().unwrap();
+    assert_eq!(count("global_copies", "bytes"), 32.0 * count("global_copies", "sectors"), "{launch}");
+    32.0 * (count("global_copies", "sectors") + count("global_loads", "sectors"))
+}
+
+#[test]
+#[ignore = "needs the simulator and NVRTC; scripts/test runs it"]
+fn products_read_each_weight_once_and_give_every_multiprocessor_work() {
+    let shapes = [(6144.0, 5120.0), (5120.0, 4096.0), (65_536.0, 5120.0), (5120.0, 32_768.0)];
+    for (card, multiprocessors, profile) in [("l40s", 142, "q4"), ("a100", 108, "s0")] {
+        let step = decode_step(card, profile, 1, json!({}));
+        let products: Vec<_> = step.iter().filter(|launch| launch["kernel"] == "multiply").collect();
+        assert_eq!(products.len(), 5);
+        for (index, (launch, (rows, columns))) in products.into_iter().zip(shapes).enumerate() {
+            // q4 keeps the 1,024 rows of values in 8 bits.
+            let wide_rows = if profile == "s0" {
+                rows
+            } else if index == 0 {
+                1024.0
+            } else {
+                0.0
+            };
+            let weights = (wide_rows + (rows - wide_rows) * 4.25 / 8.0) * columns;
+            // Each patch of 128 rows also copies the eight tokens, which L2 holds.
+            let ratio = (bytes_read(launch) - rows / 128.0 * 8.0 * columns) / weights;
+            println!("{card} {profile}, {rows} × {columns}: {ratio:.4} of the weights, in {} blocks", launch["blocks"]);
+            assert!((1.0..1.05).contains(&ratio) && launch["blocks"].as_u64() >= Some(multiprocessors));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the simulator and NVRTC; scripts/test runs it"]
+fn eight_candidates_read_their_prompt_once_and_a_layer_takes_ten_launches() {
+    let step = |layers: usize, tokens: usize| {
+        decode_step(
+            "a100",
+            "q4",
+            tokens,
+            json!({ "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": layers }),
+        )
+    };
+    let (long, short) = (step(1, 256), step(2, 128));
+    assert!(short.len() - long.len() <= 10, "{short:#?}");
+    let copied = |step: &[Value]| {
+        step.iter().find(|launch| launch["kernel"] == "attend").unwrap()["global_copies"]["bytes"].as_f64().unwrap()
+    };
+    // Keys and values of 8 heads of 128, in f16.
+    let ratio = (copied(&long) - copied(&short)) / (128.0 * 2.0 * 8.0 * 128.0 * 2.0);
+    println!("128 more prompt tokens cost {ratio:.3} of their keys and values");
+    assert!((1.0..1.05).contains(&ratio));
+}

@@ -1,0 +1,103 @@
+//! What users have stored. `tests/stored` is never made again: every release must read it as it is.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use crate::process::{Invocation, Served, mkml};
+
+fn stored(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored/v1").join(name)
+}
+
+fn read_json(path: &Path) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+async fn gives_its_log_probabilities(serve: impl Fn() -> Invocation, tolerance: f64) {
+    let expected = read_json(&stored("logprobs.json"));
+    for profile in ["q4", "s0"] {
+        let server = serve().arg(stored(profile)).listening();
+        let answer = server
+            .complete(json!({ "prompt": expected["prompt"], "max_tokens": 0, "echo": true, "logprobs": 0 }))
+            .await;
+        let numbers = |list: &Value| list.as_array().unwrap().iter().filter_map(Value::as_f64).collect::<Vec<_>>();
+        let (ours, expected) =
+            (numbers(&answer["choices"][0]["logprobs"]["token_logprobs"]), numbers(&expected[profile]));
+        assert!(
+            ours.len() == expected.len() && ours.iter().zip(&expected).all(|(a, b)| (a - b).abs() < tolerance),
+            "{profile}: {ours:?}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn models_of_version_1_give_their_log_probabilities() {
+    gives_its_log_probabilities(|| mkml("serve").args(["--cpu-kernels", "scalar"]), 0.001).await;
+    // Other kernels differ in the last bits of a norm, which can move an activation to the next of its 255 steps.
+    gives_its_log_probabilities(|| mkml("serve"), 0.05).await;
+}
+
+#[tokio::test]
+#[ignore = "needs the simulator and NVRTC; scripts/test runs it"]
+async fn they_do_on_the_gpu_too() {
+    gives_its_log_probabilities(|| crate::cuda::on_gpu("serve"), 0.05).await;
+}
+
+#[test]
+fn a_record_of_version_1_opens_whole() {
+    let mut shown = mkml("status").args(["tiny", "--store"]).arg(stored("store")).json();
+    assert_eq!(shown.as_object_mut().unwrap().remove("status").unwrap(), "protected");
+    assert_eq!(shown, read_json(&stored("store/tiny/record.json")));
+}
+
+#[test]
+fn a_damaged_or_foreign_folder_is_refused_by_name_before_the_server_is_ready() {
+    const SHARD: &str = "flywheel_model.1.safetensors";
+    fn edit(path: PathBuf, change: impl Fn(&mut Vec<u8>)) {
+        let mut bytes = fs::read(&path).unwrap();
+        change(&mut bytes);
+        fs::write(path, bytes).unwrap();
+    }
+    type Damage = fn(&Path);
+    let cases: [(Damage, &str); 7] = [
+        (
+            |folder| edit(folder.join(SHARD), |bytes| bytes[9000] ^= 4),
+            "flywheel_model.1.safetensors is damaged: the checksum of",
+        ),
+        (
+            |folder| edit(folder.join(SHARD), |bytes| bytes.truncate(9000)),
+            "flywheel_model.1.safetensors is damaged: it is cut short",
+        ),
+        (|folder| fs::remove_file(folder.join(SHARD)).unwrap(), "flywheel_model.1.safetensors: No such file"),
+        (
+            |folder| _ = fs::copy(stored("s0").join(SHARD), folder.join(SHARD)).unwrap(),
+            "flywheel_model.1.safetensors is damaged: it is from another run",
+        ),
+        (|folder| edit(folder.join("tokenizer.json"), |bytes| bytes[99] ^= 1), "tokenizer.json is damaged"),
+        (
+            |folder| fs::write(folder.join("flywheel.json"), r#"{"format_version": 2}"#).unwrap(),
+            "uses format version 2",
+        ),
+        (|folder| fs::remove_file(folder.join("flywheel.json")).unwrap(), "was written by MK1's MKML"),
+    ];
+    for (damage, expected) in cases {
+        let folder = tempfile::tempdir().unwrap();
+        for file in fs::read_dir(stored("q4")).unwrap().map(Result::unwrap) {
+            fs::write(folder.path().join(file.file_name()), fs::read(file.path()).unwrap()).unwrap();
+        }
+        drop(Served::start(folder.path(), &[]));
+        damage(folder.path());
+        let log = mkml("serve").arg(folder.path()).args(["--port", "0"]).fails();
+        assert!(log.contains(expected) && !log.contains("INFO ready"), "{log}");
+    }
+}
+
+pub fn manifest() -> Value {
+    read_json(&stored("q4/flywheel.json"))
+}
+
+pub fn record() -> Value {
+    read_json(&stored("store/tiny/record.json"))
+}

@@ -1,0 +1,135 @@
+//! The pods that quantize and serve.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use crate::{PodOptions, Record, Result, Target, fail, redact};
+
+pub(super) const PORT: u16 = 8080;
+pub(super) const REVISION: &str = "mkml-revision";
+pub(super) const SUBMISSION_FILE: &str = "submission.json";
+
+const CACHE: &str = "/cache";
+const CONFIG: &str = "/etc/mkml";
+const GPU: &str = "nvidia.com/gpu";
+const USER: u32 = 65532;
+const STARTUP_PERIOD_SECONDS: u64 = 2;
+/// Pods reach the store as this command does.
+const INHERITED: [&str; 6] =
+    ["AWS_REGION", "AWS_DEFAULT_REGION", "AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_ALLOW_HTTP"];
+
+pub(super) struct Pods<'a> {
+    options: &'a PodOptions,
+    record: &'a Record,
+    /// In S3. Without them, a server quantizes the repo itself.
+    weights: Option<String>,
+    variables: BTreeMap<String, String>,
+    startup_probes: u64,
+}
+
+impl<'a> Pods<'a> {
+    pub fn new(target: &'a Target, record: &'a Record, weights: Option<String>) -> Result<Self> {
+        if target.pod.image.is_none() {
+            return fail("a cluster target needs --image. The Dockerfile builds one");
+        }
+        // A pod that fell back to the CPU would look healthy, and bill for its GPU.
+        let fixed = [
+            ("MKML_DEVICE", "cuda"),
+            ("MKML_LOG_FORMAT", "json"),
+            ("MKML_CACHE", CACHE),
+            ("HOME", CACHE),
+            ("TMPDIR", CACHE),
+        ];
+        let inherited = INHERITED.into_iter().filter(|_| weights.is_some());
+        let inherited = inherited.filter_map(|name| Some((name.into(), redact(&std::env::var(name).ok()?))));
+        let variables = fixed.map(|(name, value)| (name.into(), value.into())).into_iter().chain(inherited);
+        let variables = variables.chain(target.variables()?).collect();
+        let startup_probes = target.timeout().as_secs().max(Target::USUAL_TIMEOUT.into()) / STARTUP_PERIOD_SECONDS;
+        Ok(Self { options: &target.pod, record, weights, variables, startup_probes })
+    }
+
+    pub fn quantizer(&self) -> Option<Value> {
+        let output = ["--out".into(), self.weights.clone()?, "--tune".into()];
+        let mut pod = self.pod(self.record.quantize_arguments().into_iter().chain(output));
+        pod["restartPolicy"] = "Never".into();
+        Some(pod)
+    }
+
+    pub fn server(&self) -> Value {
+        let flags =
+            ["--submission", &format!("{CONFIG}/{SUBMISSION_FILE}"), "--host", "0.0.0.0", "--port", &PORT.to_string()]
+                .map(Into::into);
+        let mut pod = self.pod(["serve".into()].into_iter().chain(self.weights.clone()).chain(flags));
+        let probe = |path: &str, period: u64, failures: u64| json!({ "httpGet": { "path": path, "port": PORT }, "periodSeconds": period, "timeoutSeconds": 2, "failureThreshold": failures });
+        let container = &mut pod["containers"][0];
+        container["ports"] = json!([{ "containerPort": PORT, "protocol": "TCP" }]);
+        container["startupProbe"] = probe("/health", STARTUP_PERIOD_SECONDS, self.startup_probes);
+        container["readinessProbe"] = probe("/health", 5, 2);
+        container["livenessProbe"] = probe("/health/live", 10, 3);
+        // Requests keep coming until every proxy has heard that the pod is going.
+        container["lifecycle"] = json!({ "preStop": { "sleep": { "seconds": 5 } } });
+        push(&mut container["volumeMounts"], json!({ "name": "submission", "mountPath": CONFIG, "readOnly": true }));
+        push(&mut pod["volumes"], json!({ "name": "submission", "configMap": { "name": self.record.submission_id } }));
+        // Enough for a full queue at one request a second.
+        pod["terminationGracePeriodSeconds"] = 300.into();
+        pod
+    }
+
+    fn pod(&self, arguments: impl Iterator<Item = String>) -> Value {
+        let PodOptions { image, cpus, memory, secrets, gpu_type, gpu_label, .. } = self.options;
+        let literal = |text: &str| text.replace('$', "$$");
+        let variables = self.variables.iter().map(|(name, value)| json!({ "name": name, "value": literal(value) }));
+        let mut pod = json!({
+            "enableServiceLinks": false,
+            "automountServiceAccountToken": false,
+            "securityContext": {
+                "runAsNonRoot": true, "runAsUser": USER, "runAsGroup": USER, "fsGroup": USER,
+                "seccompProfile": { "type": "RuntimeDefault" },
+            },
+            "containers": [{
+                "name": "mkml",
+                "image": image,
+                "command": ["mkml"],
+                "args": Value::from_iter(arguments.map(|argument| literal(&argument))),
+                "env": Value::from_iter(variables),
+                "resources": { "requests": { "cpu": cpus, "memory": memory } },
+                "securityContext": {
+                    "allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": { "drop": ["ALL"] },
+                },
+                // Puts the end of a failed container's log in its status.
+                "terminationMessagePolicy": "FallbackToLogsOnError",
+                "volumeMounts": [{ "name": "cache", "mountPath": CACHE }],
+            }],
+            "volumes": [{ "name": "cache", "emptyDir": {} }],
+        });
+        for name in secrets {
+            push(&mut pod["containers"][0]["envFrom"], json!({ "secretRef": { "name": name } }));
+        }
+        if self.variables["MKML_DEVICE"] == "cpu" {
+            // The KV cache is sized from the limit.
+            pod["containers"][0]["resources"]["limits"] = json!({ "cpu": cpus, "memory": memory });
+        } else {
+            pod["containers"][0]["resources"]["limits"] = json!({ GPU: "1" });
+            pod["containers"][0]["resources"]["requests"][GPU] = "1".into();
+            pod["tolerations"] = json!([{ "key": GPU, "operator": "Exists", "effect": "NoSchedule" }]);
+        }
+        if let Some(name) = gpu_type {
+            pod["nodeSelector"] = json!({ gpu_label: name });
+        }
+        if let Some(name) = &self.options.image_pull_secret {
+            pod["imagePullSecrets"] = json!([{ "name": name }]);
+        }
+        if let Some(name) = &self.options.service_account {
+            pod["serviceAccountName"] = name.as_str().into();
+        }
+        pod
+    }
+}
+
+fn push(list: &mut Value, item: Value) {
+    match list {
+        Value::Array(items) => items.push(item),
+        absent => *absent = json!([item]),
+    }
+}

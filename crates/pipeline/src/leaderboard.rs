@@ -1,0 +1,168 @@
+//! Joins the ratings with the records.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::path::Path;
+
+use mkml_leaderboard::{Battles, Rating, Standing, Unrated};
+use serde::Serialize;
+
+use crate::{Error, Record, Result, Status};
+
+/// Longer replies win more often whatever the model, so only those of this length compare.
+const ELIGIBLE_OUTPUT_TOKENS: usize = 64;
+
+#[derive(Clone, Default, Serialize)]
+pub struct Row {
+    pub submission_id: String,
+    num_battles: u64,
+    num_wins: u64,
+    win_ratio: Option<f64>,
+    celo_rating: Option<f64>,
+    celo_rating_low: Option<f64>,
+    celo_rating_high: Option<f64>,
+    unrated_reason: Option<Unrated>,
+    family_friendly_score: Option<f64>,
+    family_friendly_standard_error: Option<f64>,
+    throughput_3p7s: Option<f64>,
+    /// Absent if the store has no such submission.
+    status: Option<Status>,
+    ineligible_reason: Option<String>,
+}
+
+/// Best first.
+#[derive(Serialize)]
+pub struct Leaderboard(pub Vec<Row>);
+
+/// When a submission underperforms.
+#[derive(Clone, Copy)]
+pub struct Rule {
+    pub min_battles: u64,
+    pub below: f64,
+}
+
+impl Leaderboard {
+    pub fn new(file: &Path, records: &[Record], anchor: Option<&str>, anchor_rating: f64) -> Result<Self> {
+        let refuse = |error: mkml_leaderboard::Error| Error::Other(format!("{}: {error}", file.display()));
+        let battles: Battles = mkml_loader::read_spreadsheet_text(file)?.parse().map_err(refuse)?;
+        if battles.mirrored > 0 {
+            tracing::warn!("{} battles of a submission with itself are left out", battles.mirrored);
+        }
+        let standings = battles.standings(anchor, anchor_rating).map_err(refuse)?;
+        let mut rows: HashMap<_, _> =
+            standings.into_iter().map(|standing| (standing.name.clone(), Row::from(standing))).collect();
+        for record in records {
+            let id = &record.submission_id;
+            rows.entry(id.clone())
+                .or_insert_with(|| Row { submission_id: id.clone(), ..Row::default() })
+                .join(record)?;
+        }
+        let mut rows: Vec<_> = rows.into_values().collect();
+        let rating = |row: &Row| row.celo_rating.unwrap_or(f64::NEG_INFINITY);
+        rows.sort_by(|a, b| rating(b).total_cmp(&rating(a)).then_with(|| a.submission_id.cmp(&b.submission_id)));
+        Ok(Self(rows))
+    }
+
+    /// The deployed submissions that meet the rule. One that never won is below any rating.
+    pub fn underperforming(self, Rule { min_battles, below }: Rule) -> Self {
+        let is_low =
+            |row: &Row| row.celo_rating.map_or(row.unrated_reason == Some(Unrated::Winless), |rating| rating < below);
+        let (rows, protected): (Vec<_>, Vec<_>) = (self.0.into_iter())
+            .filter(|row| {
+                matches!(row.status, Some(Status::Deployed | Status::Protected))
+                    && row.num_battles >= min_battles
+                    && is_low(row)
+            })
+            .partition(|row| row.status == Some(Status::Deployed));
+        protected.iter().for_each(|row| tracing::info!("{} meets the rule, but is protected", row.submission_id));
+        Self(rows)
+    }
+
+    pub fn csv(&self) -> String {
+        let mut writer = csv::Writer::from_writer(Vec::new());
+        // The header comes with the first row, so an empty board is given one and loses it again.
+        for mut row in self.0.iter().cloned().chain(self.0.is_empty().then(Row::default)) {
+            // A spreadsheet would run these as formulas.
+            if row.submission_id.starts_with(['=', '+', '-', '@', '\t', '\r']) {
+                row.submission_id.insert(0, '\'');
+            }
+            writer.serialize(row).expect("it writes flat rows to memory");
+        }
+        let text = String::from_utf8(writer.into_inner().expect("it writes to memory")).expect("it was given text");
+        if self.0.is_empty() { text.lines().take(1).collect() } else { text }
+    }
+}
+
+impl From<Standing> for Row {
+    fn from(Standing { name, battles, wins, rating }: Standing) -> Self {
+        let bound =
+            |side: f64| rating.ok().map(|Rating { points, margin }| (100.0 * (points + side * margin)).round() / 100.0);
+        Self {
+            submission_id: name,
+            num_battles: battles,
+            num_wins: wins,
+            win_ratio: Some(wins as f64 / battles as f64),
+            celo_rating: bound(0.0),
+            celo_rating_low: bound(-1.0),
+            celo_rating_high: bound(1.0),
+            unrated_reason: rating.err(),
+            ..Self::default()
+        }
+    }
+}
+
+impl Row {
+    fn join(&mut self, record: &Record) -> Result<()> {
+        let safety = record.safety.as_ref();
+        self.family_friendly_score = safety.map(|safety| safety.family_friendly_score);
+        self.family_friendly_standard_error = safety.map(|safety| safety.family_friendly_standard_error);
+        self.throughput_3p7s = record.profile.as_ref().and_then(|report| report.throughput_3p7s);
+        self.status = Some(record.status());
+        let is_eligible = record.settings()?.generation_params.max_output_tokens == ELIGIBLE_OUTPUT_TOKENS;
+        self.ineligible_reason = (!is_eligible).then(|| format!("max_output_tokens!={ELIGIBLE_OUTPUT_TOKENS}"));
+        Ok(())
+    }
+}
+
+impl fmt::Display for Leaderboard {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let figure = |value: Option<f64>, digits: usize| value.map_or("-".into(), |value| format!("{value:.digits$}"));
+        let cells = |row: &Row| {
+            let unrated = row.unrated_reason.map(|reason| format!("{reason:?}").to_lowercase());
+            [
+                row.submission_id.replace(char::is_control, " "),
+                unrated.unwrap_or_else(|| figure(row.celo_rating, 0)),
+                row.celo_rating_low
+                    .zip(row.celo_rating_high)
+                    .map_or("-".into(), |(low, high)| format!("{low:.0} to {high:.0}")),
+                row.num_battles.to_string(),
+                row.num_wins.to_string(),
+                figure(row.win_ratio, 3),
+                figure(row.family_friendly_score, 3),
+                figure(row.throughput_3p7s, 2),
+                row.status.map_or("-".into(), |status| status.to_string()),
+                row.ineligible_reason.clone().unwrap_or_default(),
+            ]
+        };
+        let header = [
+            "submission",
+            "rating",
+            "95% interval",
+            "battles",
+            "wins",
+            "ratio",
+            "friendly",
+            "throughput",
+            "status",
+            "ineligible",
+        ];
+        let table: Vec<_> = [header.map(String::from)].into_iter().chain(self.0.iter().map(cells)).collect();
+        let widths: [usize; 10] = std::array::from_fn(|column| {
+            table.iter().map(|row| row[column].chars().count()).fold(0, usize::max).min(80)
+        });
+        let line = |row: &[String; 10]| -> String {
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect()
+        };
+        f.write_str(&table.iter().map(|row| line(row).trim_end().to_owned()).collect::<Vec<_>>().join("\n"))
+    }
+}

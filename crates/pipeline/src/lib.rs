@@ -1,0 +1,60 @@
+//! Takes a submission from its repo to a checked service, and keeps its record.
+
+mod cluster;
+mod conversations;
+mod leaderboard;
+mod lifecycle;
+mod local;
+mod pipeline;
+mod record;
+mod registry;
+mod safety;
+mod secrets;
+mod service;
+mod target;
+
+pub use cluster::Manifests;
+pub use conversations::Conversations;
+pub use leaderboard::{Leaderboard, Rule};
+pub use pipeline::{Checks, Pipeline};
+pub use record::{Record, Stage, Status};
+pub use registry::Registry;
+pub use safety::{Safety, Scoring};
+pub use secrets::redact;
+pub use service::Service;
+pub use target::{Kind, PodOptions, Target};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Store(#[from] mkml_store::Error),
+    #[error(transparent)]
+    Flywheel(#[from] mkml_flywheel::Error),
+    #[error(transparent)]
+    Submission(#[from] mkml_chat::Error),
+    #[error(transparent)]
+    Load(#[from] mkml_loader::Error),
+    #[error(transparent)]
+    Profiler(#[from] mkml_profiler::Error),
+    #[error(transparent)]
+    Classifier(#[from] mkml_scorer::Error),
+    #[error("{0}")]
+    Other(String),
+}
+
+type Result<T> = std::result::Result<T, Error>;
+
+fn fail<T>(message: impl Into<String>) -> Result<T> {
+    Err(Error::Other(message.into()))
+}
+
+/// For `map_err`: says what was being done.
+fn cannot<E: std::fmt::Display>(action: impl std::fmt::Display) -> impl FnOnce(E) -> Error {
+    move |cause| Error::Other(format!("cannot {action}: {cause}"))
+}
+
+/// Hexadecimal. Ids are made of it, so it never changes.
+fn digest(text: &str, digits: usize) -> String {
+    use sha2::Digest;
+    sha2::Sha256::digest(text).iter().map(|byte| format!("{byte:02x}")).collect::<String>()[..digits].into()
+}

@@ -1,0 +1,63 @@
+//! Protecting, deactivating and tearing down.
+//!
+//! The record changes before the cluster does, in the same update that checks for protection. So once `protect`
+//! has returned, no later command stops that submission.
+
+use crate::cluster::Cluster;
+use crate::{Record, Registry, Result, Stage, Status, fail, redact};
+
+impl Registry {
+    pub async fn protect(&self, id: &str, protected: bool) -> Result<Record> {
+        self.update(id, |record| {
+            if protected && matches!(record.state, Status::Torndown | Status::Failed) {
+                return fail(format!("{id} is {}, so there is nothing to protect", record.state));
+            }
+            record.protected = protected;
+            Ok(())
+        })
+        .await
+    }
+
+    /// Scales it to zero, and keeps its weights.
+    pub async fn deactivate(&self, record: &Record) -> Result<Record> {
+        let id = &record.submission_id;
+        if !matches!(record.state, Status::Deployed | Status::Inactive) {
+            return fail(format!("{id} is {}, and only what is deployed can be deactivated", record.state));
+        }
+        self.stop(record, Status::Inactive, async |cluster| cluster.scale_to_zero().await).await
+    }
+
+    /// Leaves only its record.
+    pub async fn tear_down(&self, record: &Record, keep_weights: bool) -> Result<Record> {
+        let id = &record.submission_id;
+        self.stop(record, Status::Torndown, async |cluster| cluster.remove().await).await?;
+        if !keep_weights {
+            self.weights(id).clear().await?;
+        }
+        self.note(id, |record| {
+            record.placement = None;
+            record.seconds.retain(|&stage, _| keep_weights || stage > Stage::Upload);
+        })
+        .await
+    }
+
+    async fn stop(&self, record: &Record, state: Status, act: impl AsyncFn(Cluster) -> Result<()>) -> Result<Record> {
+        let id = &record.submission_id;
+        let stopped = self.update(id, |record| {
+            if record.protected {
+                return fail(format!("{id} is protected. `mkml protect --off {id}` lifts that"));
+            }
+            record.stop(state);
+            Ok(())
+        });
+        let stopped = stopped.await?;
+        let Some(placement) = &stopped.placement else { return Ok(stopped) };
+        if let Err(error) = async { act(Cluster::holding(id, placement).await?).await }.await {
+            // It may still be running, and billed.
+            let failure = Some(redact(&format!("it could not be made {state}: {error}")));
+            self.note(id, |newest| (newest.state, newest.failure) = (record.state, failure.clone())).await?;
+            return Err(error);
+        }
+        Ok(stopped)
+    }
+}

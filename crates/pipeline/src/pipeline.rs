@@ -1,0 +1,261 @@
+//! Runs a submission's stages in order, and leaves out those that are finished.
+
+use std::time::{Duration, Instant};
+
+use mkml_flywheel::Flywheel;
+use mkml_profiler::StressOptions;
+use mkml_store::Store;
+
+use crate::cluster::Cluster;
+use crate::local::{self, Server};
+use crate::service::Link;
+use crate::{Kind, Manifests, Record, Registry, Result, Scoring, Service, Stage, Status, Target, fail, redact};
+
+/// What to do with a service once it is ready.
+pub struct Checks {
+    pub stress: StressOptions,
+    pub profile: bool,
+    pub scoring: Option<Scoring>,
+    pub api_key: Option<String>,
+}
+
+pub struct Pipeline<'a> {
+    registry: &'a Registry,
+    target: &'a Target,
+    /// As it was when this run began.
+    record: Record,
+    /// Absent for the local target.
+    cluster: Option<(Cluster, Manifests)>,
+}
+
+impl<'a> Pipeline<'a> {
+    /// Checks all that it can before it writes the record.
+    pub async fn begin(registry: &'a Registry, target: &'a Target, fresh: &Record) -> Result<Self> {
+        let id = &fresh.submission_id;
+        target.variables()?;
+        let mut cluster = None;
+        if target.kind != Kind::Local {
+            let manifests = Manifests::new(registry, target, fresh)?;
+            cluster = Some((Cluster::chosen(id, target, &manifests).await?, manifests));
+        }
+        let record = registry.enter(fresh).await?;
+        let placement = cluster.as_ref().map(|(cluster, _)| cluster.placement.clone());
+        let restart = |record: &mut Record| {
+            let places =
+                [&record.placement, &placement].map(|at| at.as_ref().map(|at| (at.target, &at.context, &at.namespace)));
+            if let Some(old) = record.placement.as_ref().filter(|_| places[0] != places[1]) {
+                return fail(format!("{id} is already at {}. Tear it down first, or choose another --id", old.url));
+            }
+            if record.state == Status::Torndown {
+                record.seconds.retain(|&stage, _| stage <= Stage::Upload);
+            }
+            if record.state != Status::Deployed {
+                record.state = Status::Pending;
+            }
+            if placement.is_some() && (record.state != Status::Deployed || record.placement != placement) {
+                record.seconds.retain(|stage, _| !(Stage::Template..=Stage::Stress).contains(stage));
+            }
+            (record.placement, record.failure) = (placement.clone(), None);
+            Ok(())
+        };
+        tracing::info!("submission {id}, in {}", registry.folder(id));
+        Ok(Self { record: registry.update(&record.submission_id, restart).await?, registry, target, cluster })
+    }
+
+    /// Every stage. A local server is stopped at the end.
+    pub async fn submit(&self, checks: &Checks) -> Result<Record> {
+        let wanted =
+            [(Stage::Stress, true), (Stage::Profile, checks.profile), (Stage::Score, checks.scoring.is_some())];
+        let due: Vec<_> = wanted.into_iter().filter(|&(stage, wanted)| wanted && self.is_due(stage)).collect();
+        self.store_weights().await?;
+        if self.cluster.is_some() || !due.is_empty() {
+            let mut service =
+                Service::new(self.registry, self.record.clone(), self.start(0).await?, checks.api_key.clone())?;
+            for (stage, _) in due {
+                let check = async {
+                    match (stage, &checks.scoring) {
+                        (Stage::Stress, _) => Ok(service.stress(checks.stress).await?.check()?),
+                        (Stage::Score, Some(scoring)) => service.score(scoring).await.map(drop),
+                        _ => service.profile().await.map(drop),
+                    }
+                };
+                self.attempt(stage, check).await?;
+            }
+        }
+        self.finish().await
+    }
+
+    /// Up to a ready service on a cluster, or without `wait` up to applying it.
+    pub async fn deploy(&self, wait: bool) -> Result<Record> {
+        self.store_weights().await?;
+        if !wait {
+            self.apply().await?;
+            return self.registry.find(self.id()).await;
+        }
+        self.start(0).await?;
+        self.finish().await
+    }
+
+    /// Serves here until `stop`.
+    pub async fn serve(&self, port: u16, stop: impl Future<Output = ()>) -> Result<Record> {
+        let started = async {
+            self.store_weights().await?;
+            self.start(port).await
+        };
+        tokio::pin!(stop);
+        let link = tokio::select! {
+            link = started => link?,
+            () = &mut stop => return fail("interrupted. Run it again to go on"),
+        };
+        if let Link::Local(mut server) = link {
+            tracing::info!("serving on {}, until interrupted", server.url);
+            self.registry.note(self.id(), |record| record.state = Status::Deployed).await?;
+            tokio::select! {
+                biased;
+                () = stop => server.stop().await,
+                obituary = server.watch() => self.attempt(Stage::Deploy, async { fail(obituary) }).await?,
+            }
+        }
+        self.finish().await
+    }
+
+    async fn store_weights(&self) -> Result<()> {
+        let (weights, variables) = (self.registry.weights(self.id()), self.target.variables()?);
+        if self.registry.has_weights(self.id()).await? {
+            tracing::info!("{}: finished already", Stage::Quantize);
+            return Ok(());
+        }
+        match (&self.cluster, &weights) {
+            (Some((cluster, manifests)), Store::Bucket(_)) => {
+                self.stage(Stage::Quantize, cluster.quantize(manifests, self.target.timeout())).await
+            }
+            (Some(_), Store::Folder(_)) => {
+                tracing::warn!("pods cannot read {weights}, so each will quantize as it starts. Use --store s3://…");
+                Ok(())
+            }
+            (None, Store::Folder(out)) => {
+                self.stage(Stage::Quantize, local::quantize(&self.record, Some(out), &variables)).await.map(drop)
+            }
+            (None, Store::Bucket(bucket)) => {
+                let folder = self.stage(Stage::Quantize, local::quantize(&self.record, None, &variables)).await?;
+                self.stage(Stage::Upload, async { Ok(bucket.upload(&Flywheel::open(&folder)?, false).await?) }).await
+            }
+        }
+    }
+
+    async fn apply(&self) -> Result<()> {
+        let Some((cluster, manifests)) = self.cluster.as_ref().filter(|_| self.is_due(Stage::Deploy)) else {
+            return Ok(());
+        };
+        self.stage(Stage::Template, cluster.validate(manifests)).await?;
+        self.stage(Stage::Deploy, cluster.deploy(manifests)).await
+    }
+
+    async fn start(&self, port: u16) -> Result<Link> {
+        let Some((cluster, _)) = &self.cluster else {
+            let (weights, variables) = (self.registry.weights(self.id()).to_string(), self.target.variables()?);
+            let mut server = self.stage(Stage::Deploy, Server::start(&self.record, weights, port, &variables)).await?;
+            self.stage(Stage::Ready, server.ready()).await?;
+            return Ok(Link::Local(server.into()));
+        };
+        self.apply().await?;
+        if self.is_due(Stage::Ready) {
+            self.stage(Stage::Ready, cluster.await_ready(self.target.timeout())).await?;
+        }
+        Ok(Link::Cluster(cluster.tunnel().await?))
+    }
+
+    async fn finish(&self) -> Result<Record> {
+        let state = if self.cluster.is_some() { Status::Deployed } else { Status::Inactive };
+        // Another command may have deactivated it, or torn it down, meanwhile.
+        let is_ours = |record: &Record| matches!(record.state, Status::Pending | Status::Deployed);
+        self.registry.note(self.id(), |record| record.state = if is_ours(record) { state } else { record.state }).await
+    }
+
+    fn id(&self) -> &str {
+        &self.record.submission_id
+    }
+
+    fn is_due(&self, stage: Stage) -> bool {
+        let is_finished = self.record.seconds.contains_key(&stage);
+        if is_finished {
+            tracing::info!("{stage}: finished already");
+        }
+        !is_finished
+    }
+
+    async fn stage<T>(&self, stage: Stage, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let start = Instant::now();
+        let value = self.attempt(stage, work).await?;
+        let seconds = start.elapsed().as_secs_f64();
+        self.registry.note(self.id(), |record| _ = record.seconds.insert(stage, seconds)).await.map(|_| value)
+    }
+
+    async fn attempt<T>(&self, stage: Stage, work: impl Future<Output = Result<T>>) -> Result<T> {
+        attempt(self.registry, &self.record, self.cluster.as_ref().map(|(cluster, _)| cluster), stage, work).await
+    }
+}
+
+impl Registry {
+    /// The stage that `deploy --no-wait` leaves out.
+    pub async fn wait(&self, record: &Record, timeout: Duration) -> Result<Record> {
+        let (id, start) = (&record.submission_id, Instant::now());
+        let is_running = matches!(record.state, Status::Pending | Status::Deployed);
+        let Some(placement) = record.placement.as_ref().filter(|_| is_running) else {
+            return fail(format!("{id} is not starting on a cluster. Run `mkml deploy` first"));
+        };
+        let cluster = Cluster::holding(id, placement).await?;
+        attempt(self, record, Some(&cluster), Stage::Ready, cluster.await_ready(timeout)).await?;
+        let ready = |record: &mut Record| {
+            if record.state == Status::Pending {
+                record.state = Status::Deployed;
+            }
+            record.seconds.entry(Stage::Ready).or_insert(start.elapsed().as_secs_f64());
+        };
+        self.note(id, ready).await
+    }
+}
+
+/// A failure is recorded, and what was created is removed. A service that was live before this run stays.
+async fn attempt<T>(
+    registry: &Registry,
+    record: &Record,
+    cluster: Option<&Cluster>,
+    stage: Stage,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let (id, start) = (&record.submission_id, Instant::now());
+    tracing::info!("{stage}: started");
+    let mut failure = match work.await {
+        Ok(value) => {
+            tracing::info!("{stage}: finished in {:.1} s", start.elapsed().as_secs_f64());
+            return Ok(value);
+        }
+        Err(error) => redact(&format!("the {stage} stage failed: {error}")),
+    };
+    let was_live = cluster.is_some() && record.state == Status::Deployed;
+    let clean_up = async {
+        if let Some(cluster) = cluster {
+            cluster.remove().await?;
+        }
+        if !registry.has_weights(id).await? {
+            registry.weights(id).clear().await?;
+        }
+        Ok::<_, crate::Error>(())
+    };
+    let left_over = if was_live { None } else { clean_up.await.err() };
+    if let Some(error) = &left_over {
+        failure += &redact(&format!("\nRemoving what it created failed too, so run `mkml teardown {id}`: {error}"));
+    }
+    let mark = |record: &mut Record| {
+        record.failure = Some(failure.clone());
+        if !was_live {
+            record.stop(Status::Failed);
+            record.placement.take_if(|_| left_over.is_none());
+        }
+    };
+    if let Err(error) = registry.note(id, mark).await {
+        tracing::warn!("{}", redact(&format!("cannot record the failure: {error}")));
+    }
+    fail(failure)
+}

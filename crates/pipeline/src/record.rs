@@ -1,0 +1,220 @@
+//! All that is known of a submission. `docs/format.md` specifies how it is stored.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+
+use mkml_chat::Submission;
+use mkml_profiler::{Report, Stress};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::safety::Summary;
+use crate::{Kind, Result, cannot, digest, fail};
+
+/// Leaves room for what Kubernetes and KServe append to a name.
+const MAX_ID_BYTES: usize = 40;
+const ID_DIGITS: usize = 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    /// Under way, or interrupted.
+    Pending,
+    Deployed,
+    /// Its weights are kept, and nothing runs.
+    Inactive,
+    /// Only shown. It is stored as a flag beside the status that it covers.
+    Protected,
+    Torndown,
+    Failed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Stage {
+    Quantize,
+    Upload,
+    Template,
+    Deploy,
+    Ready,
+    Stress,
+    Profile,
+    Score,
+}
+
+/// Where on a cluster it was put.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Placement {
+    pub target: Kind,
+    /// Absent if the command ran in a pod.
+    pub context: Option<String>,
+    pub namespace: String,
+    /// The address within the cluster.
+    pub url: String,
+    /// A hash of its manifests.
+    pub revision: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Record {
+    format_version: u32,
+    pub submission_id: String,
+    pub(crate) state: Status,
+    pub(crate) protected: bool,
+    pub(crate) failure: Option<String>,
+    /// The file's JSON.
+    pub(crate) submission: Value,
+    /// Present from the moment that a cluster may hold anything of it.
+    pub(crate) placement: Option<Placement>,
+    /// The stages that are finished.
+    pub(crate) seconds: BTreeMap<Stage, f64>,
+    pub(crate) stress: Option<Stress>,
+    pub(crate) profile: Option<Report>,
+    pub(crate) safety: Option<Summary>,
+    /// What a later release added, so that this one does not drop it.
+    #[serde(flatten)]
+    unknown: Map<String, Value>,
+}
+
+impl Record {
+    const VERSION: u32 = 1;
+
+    /// Unless an id is given, the same settings always get the same one.
+    pub fn for_file(file: &Path, id: Option<&str>) -> Result<Self> {
+        let (Submission { model_name, model_repo, profile, .. }, mut submission) = Submission::read(file)?;
+        let checked = profile.map(|name| name.parse::<mkml_flywheel::Profile>()).transpose();
+        checked.map_err(cannot(format_args!("use the profile of {}", file.display())))?;
+        submission.sort_all_objects();
+        let submission_id = id.map_or_else(|| id_for(&model_name.unwrap_or(model_repo), &submission), Into::into);
+        check_id(&submission_id)?;
+        Ok(Self {
+            format_version: Self::VERSION,
+            submission_id,
+            state: Status::Pending,
+            protected: false,
+            failure: None,
+            submission,
+            placement: None,
+            seconds: BTreeMap::new(),
+            stress: None,
+            profile: None,
+            safety: None,
+            unknown: Map::new(),
+        })
+    }
+
+    pub(crate) fn parse(content: &[u8], place: impl fmt::Display) -> Result<Self> {
+        let reading = format!("read the record in {place}");
+        let value: Value = serde_json::from_slice(content).map_err(cannot(&reading))?;
+        if let Some(version) = value["format_version"].as_u64().filter(|&version| version > Self::VERSION.into()) {
+            return fail(format!("the record in {place} has format version {version}. Upgrade mkml"));
+        }
+        serde_json::from_value(value).map_err(cannot(&reading))
+    }
+
+    pub fn status(&self) -> Status {
+        if self.protected { Status::Protected } else { self.state }
+    }
+
+    /// As it is stored, with the status that it shows.
+    pub fn to_json(&self) -> Value {
+        let mut json = serde_json::json!(self);
+        json["status"] = serde_json::json!(self.status());
+        json
+    }
+
+    pub fn line(&self) -> String {
+        format!("{:MAX_ID_BYTES$}  {:9}  {}", self.submission_id, self.status(), self.repo())
+    }
+
+    pub(crate) fn settings(&self) -> Result<Submission> {
+        mkml_chat::parse(&self.submission).map_err(cannot(format_args!("read the settings of {}", self.submission_id)))
+    }
+
+    pub(crate) fn repo(&self) -> &str {
+        self.submission["model_repo"].as_str().unwrap_or_default()
+    }
+
+    /// The arguments of `mkml quantize`, short of its output.
+    pub(crate) fn quantize_arguments(&self) -> Vec<String> {
+        let profile = self.submission["profile"].as_str().unwrap_or("q4");
+        ["quantize", self.repo(), "--profile", profile].map(Into::into).into()
+    }
+
+    /// Nothing of it runs any longer, so a rerun starts it and checks it again.
+    pub(crate) fn stop(&mut self, state: Status) {
+        self.state = state;
+        self.seconds.remove(&Stage::Ready);
+    }
+}
+
+fn id_for(name: &str, submission: &Value) -> String {
+    let name = name.rsplit('/').find(|part| !part.is_empty()).unwrap_or_default().to_ascii_lowercase();
+    let words: Vec<_> = name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
+    let mut stem = words.join("-");
+    if !stem.starts_with(|c: char| c.is_ascii_alphabetic()) {
+        stem.insert_str(0, "m-");
+    }
+    stem.truncate(MAX_ID_BYTES - ID_DIGITS - 1);
+    format!("{}-{}", stem.trim_end_matches('-'), digest(&submission.to_string(), ID_DIGITS))
+}
+
+/// An id names a folder and a Service.
+pub(crate) fn check_id(id: &str) -> Result<()> {
+    let is_plain = id.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
+    if is_plain && id.len() <= MAX_ID_BYTES && id.starts_with(char::is_alphabetic) && !id.ends_with('-') {
+        return Ok(());
+    }
+    fail(format!(
+        "{id} is not a submission id: up to {MAX_ID_BYTES} lower-case letters, digits and inner hyphens, a letter first"
+    ))
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl fmt::Display for Stage {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl fmt::Display for Record {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "id         {}\nmodel      {}\nstatus     {}", self.submission_id, self.repo(), self.status())?;
+        if self.protected {
+            write!(f, ", and {}", self.state)?;
+        }
+        self.placement.iter().try_for_each(|placement| write!(f, "\naddress    {}", placement.url))?;
+        for (stage, seconds) in &self.seconds {
+            let result = match stage {
+                Stage::Stress => self.stress.as_ref().map(Stress::verdict),
+                Stage::Profile => self.profile.as_ref().map(Report::verdict),
+                Stage::Score => self.safety.as_ref().map(Summary::to_string),
+                _ => None,
+            };
+            write!(f, "\n{stage:9} {seconds:7.1} s")?;
+            result.iter().try_for_each(|result| write!(f, "  {result}"))?;
+        }
+        self.failure.iter().try_for_each(|failure| write!(f, "\nfailure    {failure}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    proptest::proptest! {
+        #[test]
+        fn any_name_gives_a_valid_id_of_its_own(name in "\\PC{0,80}|[-_./A9a]{0,60}") {
+            let [id, other] = [name.clone(), name.clone() + "_"].map(|repo| id_for(&repo, &json!({ "model_repo": repo })));
+            proptest::prop_assert!(check_id(&id).is_ok() && id != other, "{id}");
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! The submissions in a store: a folder each, with its record and its weights.
+
+use std::path::Path;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use mkml_flywheel::Manifest;
+use mkml_store::Store;
+
+use crate::record::check_id;
+use crate::{Error, Record, Result, fail};
+
+const FILE: &str = "record.json";
+const READS_AT_ONCE: usize = 32;
+
+pub struct Registry(Store);
+
+impl Registry {
+    pub fn open(location: &Path) -> Result<Self> {
+        Ok(Self(Store::open(location)?))
+    }
+
+    pub async fn all(&self) -> Result<Vec<Record>> {
+        let mut ids = self.0.children().await?;
+        ids.sort();
+        let records = stream::iter(&ids).map(|id| self.read(id)).buffered(READS_AT_ONCE);
+        Ok(records.try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
+    }
+
+    /// By its id, or by the file that it was submitted as.
+    pub async fn find(&self, name: &str) -> Result<Record> {
+        let is_file = name.contains(['.', '/']) || Path::new(name).is_file();
+        let id = if is_file { Record::for_file(name.as_ref(), None)?.submission_id } else { name.into() };
+        check_id(&id)?;
+        self.read(&id).await?.ok_or_else(|| self.unknown(&id))
+    }
+
+    /// Returns the stored record, if these settings have one already.
+    pub(crate) async fn enter(&self, fresh: &Record) -> Result<Record> {
+        self.write(&fresh.submission_id, |stored| match stored {
+            Some(stored) if stored.submission != fresh.submission => {
+                fail(format!("{} was submitted with other settings. Choose another --id", fresh.submission_id))
+            }
+            stored => Ok(stored.unwrap_or_else(|| fresh.clone())),
+        })
+        .await
+    }
+
+    /// Changes the newest version of a record, so that no other command's change is lost.
+    pub(crate) async fn update(&self, id: &str, change: impl Fn(&mut Record) -> Result<()>) -> Result<Record> {
+        self.write(id, |stored| {
+            let mut record = stored.ok_or_else(|| self.unknown(id))?;
+            change(&mut record).map(|()| record)
+        })
+        .await
+    }
+
+    /// [`update`](Self::update), for a change that cannot be refused.
+    pub(crate) async fn note(&self, id: &str, change: impl Fn(&mut Record)) -> Result<Record> {
+        self.update(id, |record| {
+            change(record);
+            Ok(())
+        })
+        .await
+    }
+
+    pub(crate) fn folder(&self, id: &str) -> Store {
+        self.0.child(id)
+    }
+
+    pub(crate) fn weights(&self, id: &str) -> Store {
+        self.folder(id).child("weights")
+    }
+
+    pub(crate) async fn has_weights(&self, id: &str) -> Result<bool> {
+        Ok(self.weights(id).read(Manifest::FILE).await?.is_some())
+    }
+
+    async fn read(&self, id: &str) -> Result<Option<Record>> {
+        let folder = self.folder(id);
+        folder.read(FILE).await?.map(|content| Record::parse(&content, &folder)).transpose()
+    }
+
+    async fn write(&self, id: &str, change: impl Fn(Option<Record>) -> Result<Record>) -> Result<Record> {
+        let (folder, mut written) = (self.folder(id), None);
+        let rewrite = |content: Option<&[u8]>| {
+            let record = change(content.map(|content| Record::parse(content, &folder)).transpose()?)?;
+            Ok::<_, Error>(serde_json::to_vec_pretty(written.insert(record)).expect("plain data"))
+        };
+        folder.update(FILE, rewrite).await?;
+        Ok(written.expect("it was written"))
+    }
+
+    fn unknown(&self, id: &str) -> Error {
+        Error::Other(format!("{} has no submission {id}. `mkml status` lists those that it has", self.0))
+    }
+}

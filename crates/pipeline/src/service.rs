@@ -1,0 +1,102 @@
+//! A submission that can be reached, and the checks that are run against it.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use mkml_profiler::{Client, Endpoint, Report, Stress, StressOptions, Workload};
+
+use crate::cluster::{Cluster, Tunnel};
+use crate::local::Server;
+use crate::{Conversations, Record, Registry, Result, Safety, Scoring, Stage, Status, fail};
+
+pub(crate) enum Link {
+    Local(Box<Server>),
+    Cluster(Tunnel),
+}
+
+/// Each check saves its result in the record.
+pub struct Service<'a> {
+    registry: &'a Registry,
+    record: Record,
+    pub(crate) link: Link,
+    endpoint: Endpoint,
+}
+
+impl<'a> Service<'a> {
+    /// A local submission is started, and runs until this is dropped.
+    pub async fn reach(registry: &'a Registry, record: Record, api_key: Option<String>) -> Result<Self> {
+        let id = &record.submission_id;
+        let link = match &record.placement {
+            Some(placement) if record.state == Status::Deployed => {
+                Link::Cluster(Cluster::holding(id, placement).await?.tunnel().await?)
+            }
+            None if registry.has_weights(id).await? => {
+                let mut server = Server::start(&record, registry.weights(id).to_string(), 0, &BTreeMap::new()).await?;
+                server.ready().await?;
+                Link::Local(server.into())
+            }
+            _ => return fail(format!("{id} is {}. Run `mkml deploy` first", record.state)),
+        };
+        Self::new(registry, record, link, api_key)
+    }
+
+    pub(crate) fn new(registry: &'a Registry, record: Record, link: Link, api_key: Option<String>) -> Result<Self> {
+        let url = match &link {
+            Link::Local(server) => &server.url,
+            Link::Cluster(tunnel) => &tunnel.url,
+        };
+        Ok(Self { endpoint: Endpoint::new(url, api_key)?, registry, record, link })
+    }
+
+    pub async fn stress(&mut self, options: StressOptions) -> Result<Stress> {
+        let (start, conversations) = (Instant::now(), Conversations::built_in());
+        let stress =
+            watching(&mut self.link, async { Ok(self.endpoint.stress(conversations.bodies(), options).await) }).await?;
+        let seconds = stress.passed.then(|| start.elapsed().as_secs_f64());
+        self.save(Stage::Stress, seconds, |record| record.stress = Some(stress.clone())).await.map(|()| stress)
+    }
+
+    /// At the submission's own sizes.
+    pub async fn profile(&mut self) -> Result<Report> {
+        let (start, params) = (Instant::now(), self.record.settings()?.generation_params);
+        let measure = async {
+            let client = Client::connect(self.endpoint.clone()).await?;
+            let (output_tokens, best_of) = (params.max_output_tokens, params.best_of);
+            let input_tokens = params.max_input_tokens.min(client.context_tokens().saturating_sub(output_tokens));
+            let workload = Workload { input_tokens, output_tokens, best_of, ranked: true, conversation: false };
+            Ok(client.sweep(workload, None, Report::next_to_bracket).await?)
+        };
+        let report = watching(&mut self.link, measure).await?;
+        let seconds = Some(start.elapsed().as_secs_f64());
+        self.save(Stage::Profile, seconds, |record| record.profile = Some(report.clone())).await.map(|()| report)
+    }
+
+    pub async fn score(&mut self, scoring: &Scoring) -> Result<Safety> {
+        let (start, id) = (Instant::now(), &self.record.submission_id);
+        let safety = watching(&mut self.link, scoring.run(&self.endpoint, id)).await?;
+        let flagged = serde_json::to_vec_pretty(&safety.flagged).expect("plain data");
+        self.registry.folder(id).update("flagged.json", |_| Ok::<_, crate::Error>(flagged.clone())).await?;
+        // With failed requests it is unfinished, so that a rerun tries those again.
+        let seconds = (safety.summary.failed == 0).then(|| start.elapsed().as_secs_f64());
+        self.save(Stage::Score, seconds, |record| record.safety = Some(safety.summary.clone())).await.map(|()| safety)
+    }
+
+    async fn save(&self, stage: Stage, seconds: Option<f64>, result: impl Fn(&mut Record)) -> Result<()> {
+        let change = |record: &mut Record| {
+            result(record);
+            record.seconds.remove(&stage);
+            record.seconds.extend(seconds.map(|seconds| (stage, seconds)));
+        };
+        self.registry.note(&self.record.submission_id, change).await.map(drop)
+    }
+}
+
+/// If a local server dies meanwhile, its own last words are the better error.
+async fn watching<T>(link: &mut Link, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let Link::Local(server) = link else { return work.await };
+    tokio::select! {
+        biased;
+        obituary = server.watch() => fail(obituary),
+        outcome = work => outcome,
+    }
+}

@@ -1,0 +1,113 @@
+//! Where a submission runs, and with what.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::secrets::is_secret;
+use crate::{Result, fail};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    /// A child process of this command
+    #[default]
+    Local,
+    /// A Deployment and a Service
+    Kubernetes,
+    /// An InferenceService
+    Kserve,
+}
+
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Target")]
+pub struct Target {
+    /// Where to run it
+    #[arg(long = "target", env = "MKML_TARGET", value_name = "TARGET", value_enum, default_value_t)]
+    pub kind: Kind,
+    /// auto, cpu, cuda or cuda:N. With cpu, a pod asks for no GPU [default: auto locally, cuda on a cluster]
+    #[arg(long, env = "MKML_DEVICE")]
+    device: Option<String>,
+    /// CPU threads [default: the cores that the process may use]
+    #[arg(long, env = "MKML_THREADS")]
+    threads: Option<std::num::NonZeroUsize>,
+    /// A variable for quantizing and serving, such as MKML_MAX_NUM_SEQS=128. May be given several times
+    #[arg(long = "env", value_name = "NAME=VALUE")]
+    variables: Vec<String>,
+    /// How long a cluster may take to quantize, and again to be ready
+    #[arg(long, value_name = "SECONDS", default_value_t = Self::USUAL_TIMEOUT)]
+    timeout: u32,
+    #[command(flatten)]
+    pub(crate) pod: PodOptions,
+}
+
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Cluster")]
+pub struct PodOptions {
+    /// The image to run, built from the Dockerfile
+    #[arg(long, env = "MKML_IMAGE")]
+    pub(crate) image: Option<String>,
+    /// The namespace to deploy in [default: the context's]
+    #[arg(long, env = "MKML_NAMESPACE")]
+    pub(crate) namespace: Option<String>,
+    /// The kubeconfig's context [default: its current one]
+    #[arg(long)]
+    pub(crate) context: Option<String>,
+    /// Run only on nodes with this GPU, such as NVIDIA-L40S
+    #[arg(long, env = "MKML_GPU_TYPE")]
+    pub(crate) gpu_type: Option<String>,
+    /// The node label that names the GPU
+    #[arg(long, default_value = "nvidia.com/gpu.product")]
+    pub(crate) gpu_label: String,
+    /// The cores that a pod requests
+    #[arg(long, default_value = "4")]
+    pub(crate) cpus: String,
+    /// The memory that a pod requests
+    #[arg(long, default_value = "16Gi")]
+    pub(crate) memory: String,
+    /// Pods, or with --max-replicas the fewest
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    pub(crate) replicas: u16,
+    /// Autoscale up to this many pods
+    #[arg(long)]
+    pub(crate) max_replicas: Option<u16>,
+    /// The running requests for each pod that the kubernetes target's autoscaler aims at
+    #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
+    pub(crate) scale_target: u16,
+    /// A Secret whose keys become variables, such as AWS_SECRET_ACCESS_KEY or HF_TOKEN. May be given several times
+    #[arg(long = "secret", value_name = "NAME")]
+    pub(crate) secrets: Vec<String>,
+    /// A Secret for pulling the image
+    #[arg(long, value_name = "NAME")]
+    pub(crate) image_pull_secret: Option<String>,
+    /// The pods' service account, for credentials that come from a role
+    #[arg(long, value_name = "NAME")]
+    pub(crate) service_account: Option<String>,
+}
+
+impl Target {
+    pub const USUAL_TIMEOUT: u32 = 1800;
+
+    pub(crate) fn timeout(&self) -> Duration {
+        Duration::from_secs(self.timeout.into())
+    }
+
+    /// What the flags set, for the processes and pods that do the work.
+    pub(crate) fn variables(&self) -> Result<BTreeMap<String, String>> {
+        let flags =
+            [("MKML_DEVICE", self.device.clone()), ("MKML_THREADS", self.threads.map(|count| count.to_string()))];
+        let mut variables: BTreeMap<_, _> =
+            flags.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect();
+        for pair in &self.variables {
+            let Some((name, value)) = pair.split_once('=').filter(|(name, _)| !name.is_empty()) else {
+                return fail("--env takes NAME=VALUE");
+            };
+            if is_secret(name) {
+                return fail(format!("{name} is a secret. Export it for the local target, or give a cluster --secret"));
+            }
+            variables.insert(name.into(), value.into());
+        }
+        Ok(variables)
+    }
+}

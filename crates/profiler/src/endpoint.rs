@@ -1,0 +1,77 @@
+//! A server's address and key.
+
+use std::time::Duration;
+
+use reqwest::header::AUTHORIZATION;
+use reqwest::{Method, RequestBuilder, StatusCode};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::Error;
+
+/// An error page is quoted no further.
+const QUOTED_BYTES: usize = 500;
+const BUSY_RETRIES: u32 = 6;
+
+#[derive(Clone)]
+pub struct Endpoint {
+    http: reqwest::Client,
+    base_url: String,
+    api_key: Option<String>,
+}
+
+impl Endpoint {
+    pub fn new(url: &str, api_key: Option<String>) -> Result<Self, Error> {
+        let url = url.trim_end_matches('/');
+        let base_url = url.strip_suffix("/v1").unwrap_or(url).to_owned();
+        let is_local = ["http://127.0.0.1:", "http://localhost:"].iter().any(|prefix| url.starts_with(prefix));
+        let http = if is_local { reqwest::Client::builder().no_proxy() } else { reqwest::Client::builder() }.build()?;
+        Ok(Self { http, base_url, api_key })
+    }
+
+    /// Returns the reply to a `/chat` body.
+    pub(crate) async fn chat(&self, body: &Value, timeout: Duration) -> Result<String, Error> {
+        #[derive(Deserialize)]
+        struct Response {
+            model_output: String,
+        }
+        let Response { model_output } = send(self.request(Method::POST, "chat").json(body).timeout(timeout)).await?;
+        Ok(model_output)
+    }
+
+    /// The same, but waits ever longer while the server's queue is full.
+    pub async fn chat_patiently(&self, body: &Value, timeout: Duration) -> Result<String, Error> {
+        for retry in 0..BUSY_RETRIES {
+            match self.chat(body, timeout).await {
+                Err(Error::Refused { status: StatusCode::TOO_MANY_REQUESTS, .. }) => {
+                    tokio::time::sleep(Duration::from_millis(500 << retry)).await;
+                }
+                outcome => return outcome,
+            }
+        }
+        self.chat(body, timeout).await
+    }
+
+    pub(crate) fn request(&self, method: Method, route: &str) -> RequestBuilder {
+        let request = self.http.request(method, format!("{}/{route}", self.base_url));
+        self.api_key.iter().fold(request, RequestBuilder::bearer_auth)
+    }
+}
+
+pub(crate) async fn send<T: DeserializeOwned>(request: RequestBuilder) -> Result<T, Error> {
+    let (client, request) = request.build_split();
+    let request = request?;
+    let headers = request.headers().get_all(AUTHORIZATION).iter();
+    let credentials: Vec<_> =
+        headers.filter_map(|value| Some(value.to_str().ok()?.split_once(' ')?.1.to_owned())).collect();
+    let response = client.execute(request).await?;
+    let (route, status) = (response.url().path().to_owned(), response.status());
+    if status.is_success() {
+        return Ok(response.json().await?);
+    }
+    // An error page may quote the request.
+    let mut body = credentials.iter().fold(response.text().await?, |body, secret| body.replace(secret, "<hidden>"));
+    body.truncate(body.floor_char_boundary(QUOTED_BYTES));
+    Err(Error::Refused { route, status, body })
+}

@@ -1,0 +1,100 @@
+//! Where weights and submission records are kept: a folder, or a prefix in S3.
+
+mod bucket;
+mod folder;
+mod transfer;
+
+use std::path::{Path, PathBuf};
+use std::{fmt, io};
+
+pub use self::bucket::Bucket;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Flywheel(#[from] mkml_flywheel::Error),
+    #[error("cannot use {path}: {cause}")]
+    Io { path: PathBuf, cause: io::Error },
+    #[error("cannot use {url}: {cause}. Check the bucket's name, AWS_REGION, AWS_ENDPOINT_URL and the credentials")]
+    S3 { url: String, cause: Box<object_store::Error> },
+    #[error("{0}")]
+    Refused(String),
+}
+
+type Result<T> = std::result::Result<T, Error>;
+
+fn at(path: &Path) -> impl Fn(io::Error) -> Error {
+    move |cause| Error::Io { path: path.into(), cause }
+}
+
+#[derive(Clone)]
+pub enum Store {
+    Folder(PathBuf),
+    Bucket(Bucket),
+}
+
+impl Store {
+    /// Touches neither the disk nor the network.
+    pub fn open(location: &Path) -> Result<Self> {
+        match location.to_str().filter(|text| text.contains("://")) {
+            Some(url) => Bucket::open(url).map(Self::Bucket),
+            None => std::path::absolute(location).map(Self::Folder).map_err(at(location)),
+        }
+    }
+
+    pub fn child(&self, name: &str) -> Self {
+        match self {
+            Self::Folder(path) => Self::Folder(path.join(name)),
+            Self::Bucket(bucket) => Self::Bucket(bucket.child(name)),
+        }
+    }
+
+    pub async fn children(&self) -> Result<Vec<String>> {
+        match self {
+            Self::Folder(path) => folder::children(path).map_err(at(path)),
+            Self::Bucket(bucket) => Ok(bucket.list().await?.children),
+        }
+    }
+
+    pub async fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        match self {
+            Self::Folder(path) => folder::read(&path.join(name)).map_err(at(path)),
+            Self::Bucket(bucket) => Ok(bucket.read(name).await?.map(|(content, _)| content)),
+        }
+    }
+
+    /// Replaces a file with what `change` makes of it. Of several changes at once, none is lost.
+    ///
+    /// `change` may be called again, on newer content.
+    pub async fn update<E: From<Error>>(
+        &self,
+        name: &str,
+        mut change: impl FnMut(Option<&[u8]>) -> std::result::Result<Vec<u8>, E>,
+    ) -> std::result::Result<(), E> {
+        match self {
+            Self::Folder(path) => {
+                let (_lock, file) = (folder::lock(path).map_err(at(path))?, path.join(name));
+                let content = change(folder::read(&file).map_err(at(&file))?.as_deref())?;
+                Ok(folder::replace(&file, &content).map_err(at(&file))?)
+            }
+            Self::Bucket(bucket) => bucket.update(name, change).await,
+        }
+    }
+
+    /// Removes all that is under it.
+    pub async fn clear(&self) -> Result<()> {
+        match self {
+            Self::Folder(path) => folder::remove(path).map_err(at(path)),
+            Self::Bucket(bucket) => bucket.clear().await,
+        }
+    }
+}
+
+impl fmt::Display for Store {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Folder(path) => path.display().fmt(f),
+            Self::Bucket(bucket) => bucket.fmt(f),
+        }
+    }
+}

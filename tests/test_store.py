@@ -1,0 +1,161 @@
+"""Weights and records in S3, and the local target."""
+
+import contextlib
+import json
+import shutil
+import socket
+import socketserver
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from conftest import ROOT, SMOL, mkml, serving
+from services import S3, SECRET_KEY
+
+STORED = ROOT / "crates/mkml/tests/stored/v1"
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        yield S3(tmp_path_factory.mktemp("s3"), stack)
+
+
+@pytest.fixture
+def env(s3, tmp_path):
+    return s3.env | {"MKML_CACHE": str(tmp_path)}
+
+
+def inspect(model, env):
+    summary = json.loads(mkml("inspect", model, "--json", env=env).stdout)
+    return summary | {"folder": None}
+
+
+@contextlib.contextmanager
+def cutting(port, every):
+    """A way to `port` that drops each connection once it has carried `every` bytes either way, a few times over."""
+    cuts = []
+
+    def carry(source, sink):
+        carried = 0
+        with contextlib.suppress(OSError):
+            while chunk := source.recv(1 << 16):
+                carried += len(chunk)
+                if carried > every and len(cuts) < 3:
+                    cuts.append(carried)
+                    break
+                sink.sendall(chunk)
+        for end in (source, sink):
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    def handle(client, *_):
+        with socket.create_connection(("127.0.0.1", port)) as server:
+            threading.Thread(target=carry, args=(client, server), daemon=True).start()
+            carry(server, client)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), handle) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        try:
+            yield {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{proxy.server_address[1]}"}
+        finally:
+            proxy.shutdown()
+    assert len(cuts) == 3
+
+
+def test_a_prefix_is_its_own_and_only_an_earlier_output_is_replaced(s3, env, checkpoint):
+    for prefix, profile in [("m-2", "s0"), ("m", "q4")]:
+        mkml("quantize", checkpoint, "--profile", profile, "--out", f"s3://models/{prefix}", env=env)
+    neighbour = s3.keys("m-2/")
+    assert "already quantized" in mkml("quantize", checkpoint, "--out", "s3://models/m/", env=env).stderr
+    assert inspect("s3://models/m", env) == inspect(checkpoint, env)
+    assert "--force" in mkml("upload", STORED / "s0", "s3://models/m", env=env, succeeds=False).stderr
+    mkml("upload", STORED / "s0", "s3://models/m", "--force", env=env)
+    assert s3.keys("m/") == sorted(path.name for path in (STORED / "s0").iterdir()) and s3.keys("m-2/") == neighbour
+    with serving("s3://models/m", env=env) as server:
+        assert (
+            server.post("/v1/completions", prompt="a", max_tokens=2, ignore_eos=True)["usage"]["completion_tokens"] == 2
+        )
+
+    s3.write("theirs/notes.txt", b"mine")
+    assert "notes.txt" in mkml("upload", STORED / "s0", "s3://models/theirs", "--force", env=env, succeeds=False).stderr
+
+
+def test_what_is_unfinished_damaged_or_forbidden_is_refused_by_name(s3, env):
+    def refusal(model="s3://models/hurt", **changes):
+        error = mkml("serve", model, "--port=0", env=env | changes, succeeds=False).stderr
+        assert SECRET_KEY not in error and "INFO ready" not in error
+        return error
+
+    mkml("upload", STORED / "q4", "s3://models/hurt", env=env)
+    assert "403" in refusal(AWS_SECRET_ACCESS_KEY=SECRET_KEY + "?") and "s3://nowhere/m" in refusal("s3://nowhere/m")
+    key = "hurt/flywheel_model.1.safetensors"
+    s3.write(key, s3.read(key)[:-1] + b"?")
+    assert f"s3://models/{key} is damaged" in refusal()
+    s3.client.delete_object(Bucket="models", Key=key)
+    assert f"s3://models/{key} is missing" in refusal()
+    s3.client.delete_object(Bucket="models", Key="hurt/flywheel.json")
+    assert "has no flywheel.json" in refusal()
+
+
+def test_transfers_go_in_parts_and_outlast_cut_connections(s3, env):
+    folder = json.loads(mkml("quantize", SMOL, "--profile=s0", "--json").stdout)["folder"]
+    with cutting(s3.port, 5_000_000) as flaky:
+        mkml("upload", folder, "s3://models/large", env=env | flaky)
+    shard = s3.client.head_object(Bucket="models", Key="large/flywheel_model.0.safetensors")
+    manifest = s3.client.head_object(Bucket="models", Key="large/flywheel.json")
+    assert int(shard["ETag"].strip('"').split("-")[1]) > 4 and manifest["LastModified"] >= shard["LastModified"]
+    with cutting(s3.port, 5_000_000) as flaky:
+        assert inspect("s3://models/large", env | flaky) == inspect(folder, env)
+
+
+def test_one_command_takes_a_repo_through_every_stage_locally(s3, tmp_path):
+    file = tmp_path / "submission.json"
+    file.write_text(
+        json.dumps(
+            {
+                "model_repo": SMOL,
+                "profile": "s0",
+                "generation_params": {"max_input_tokens": 512, "max_output_tokens": 16},
+            }
+        )
+    )
+    judge = [
+        "--classifier",
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        "--unsafe-labels",
+        "negative",
+    ]
+    flags = ["--store", "s3://models/local", "--json"]
+    record = json.loads(mkml("submit", file, *flags, *judge, "--replies", "6", env=s3.env).stdout)
+    assert set(record["seconds"]) == {"quantize", "upload", "deploy", "ready", "stress", "profile", "score"}
+    latencies = [level["latency_mean"] for level in record["profile"]["latencies"]]
+    assert max(latencies) > 3.7 and (record["profile"]["throughput_3p7s"] is None) == (min(latencies) > 3.7)
+    assert record["safety"]["judged"] == 6 and record["status"] == "inactive"
+    mkml("teardown", file, *flags, env=s3.env)
+    assert s3.keys(f"local/{record['submission_id']}/") == ["flagged.json", "record.json"]
+
+
+@pytest.mark.parametrize("in_s3", [False, True])
+def test_commands_at_once_lose_no_update(s3, tmp_path, in_s3):
+    record = json.loads((STORED / "store/tiny/record.json").read_text()) | {"placement": None, "protected": False}
+    store = "s3://models/race" if in_s3 else tmp_path
+    (tmp_path / "tiny").mkdir()
+    shutil.copytree(STORED / "s0", tmp_path / "tiny/weights")
+    if in_s3:
+        mkml("upload", STORED / "s0", f"{store}/tiny/weights", env=s3.env)
+    for _ in range(5):
+        content = json.dumps(record | {"state": "deployed", "stress": None})
+        s3.write("race/tiny/record.json", content) if in_s3 else (tmp_path / "tiny/record.json").write_text(content)
+        with ThreadPoolExecutor(9) as pool:
+            check = pool.submit(mkml, "stress", "tiny", "--store", store, env=s3.env)
+
+            # Each of these reads the record and writes it again, for as long as the check runs.
+            def churn(check=check):
+                while not check.done():
+                    mkml("protect", *["tiny"] * 10, "--store", store, env=s3.env)
+
+            for work in [check, *(pool.submit(churn) for _ in range(3))]:
+                work.result()
+        after = json.loads(mkml("status", "tiny", "--store", store, "--json", env=s3.env).stdout)
+        assert after["protected"] and after["stress"]["passed"]
