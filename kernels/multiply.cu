@@ -120,7 +120,8 @@ template <int BITS> struct Operands {
   static INLINE FragA expand(uint2 nibbles, u32 two_headers) {
     const u32 halves = __byte_perm(two_headers, 0, 0x4140);
     const u32 minus_zeros = (0x10000 - 64 * 23) * 0x10001u - 4 * (halves & 0x00f000f0);
-    const u32 steps[2] = {(two_headers & 15) + 1, (two_headers >> 8 & 15) + 1}, rows[2] = {nibbles.x, nibbles.y};
+    const u32 both_steps = (halves & 0x000f000f) + 0x00010001;
+    const u32 steps[2] = {both_steps & 0xffff, both_steps >> 16}, rows[2] = {nibbles.x, nibbles.y};
     FragA a;
     UNROLL for (int row = 0; row < 2; row++) {
       const u32 offsets = __byte_perm(steps[row] * minus_zeros + 0x80e080e0, 0, row ? 0x3333 : 0x1111);

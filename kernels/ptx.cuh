@@ -25,13 +25,8 @@ template <typename T> struct FragC { T x[4]; };    // columns 2t and 2t + 1, of 
 // the step may be read. Anything else must not be marked __restrict__, which would let its loads move above the call.
 INLINE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
-#if XEARLY
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#else
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
 #endif
 }
 

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use mkml_flywheel::{Role, Shape};
 use mkml_model::Result;
+use mkml_model::typical::{CANDIDATES, PROMPT_TOKENS};
 use serde::Serialize;
 
 use crate::Gpu;
@@ -65,8 +66,9 @@ impl Ceilings {
         let bytes = |role| weights(role) - (four_bit_rows(role) * shape.columns(role)) as f64 * (1.0 - 4.25 / 8.0);
         let in_layers =
             |amount: &dyn Fn(Role) -> f64| shape.layers as f64 * Role::LAYER.map(amount).iter().sum::<f64>();
-        let prefill = 2.0 * 1024.0 * in_layers(&weights) / self.int8_operations_per_second;
-        let decode = 2.0 * 8.0 * 64.0 * (in_layers(&weights) + weights(Role::Head)) / self.int8_operations_per_second;
+        let prefill = 2.0 * PROMPT_TOKENS as f64 * in_layers(&weights) / self.int8_operations_per_second;
+        let decode = 2.0 * CANDIDATES as f64 * 64.0 * (in_layers(&weights) + weights(Role::Head))
+            / self.int8_operations_per_second;
         let reading = 64.0 * (in_layers(&bytes) + bytes(Role::Head)) / self.bytes_per_second;
         Floor { latency_seconds: prefill + reading, requests_per_second: (prefill + decode).recip() }
     }

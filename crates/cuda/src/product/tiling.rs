@@ -15,14 +15,13 @@ pub(crate) struct Tiling {
 }
 
 /// With 48 KB, two blocks share an L40S's multiprocessor, and one's copies cover the other's ending.
-pub(crate) const TILINGS: [Tiling; 8] = [
+pub(crate) const TILINGS: [Tiling; 7] = [
     Tiling { warp_tiles: 2, warp_groups: 1, row_warps: 4, token_warps: 1, shared_kb: 48 },
     Tiling { warp_tiles: 2, warp_groups: 2, row_warps: 4, token_warps: 1, shared_kb: 48 },
     Tiling { warp_tiles: 2, warp_groups: 4, row_warps: 4, token_warps: 1, shared_kb: 48 },
     Tiling { warp_tiles: 2, warp_groups: 8, row_warps: 4, token_warps: 1, shared_kb: 48 },
-    Tiling { warp_tiles: 4, warp_groups: 8, row_warps: 2, token_warps: 2, shared_kb: 48 },
     Tiling { warp_tiles: 2, warp_groups: 16, row_warps: 4, token_warps: 1, shared_kb: 48 },
-    Tiling { warp_tiles: 4, warp_groups: 8, row_warps: 4, token_warps: 2, shared_kb: 96 },
+    Tiling { warp_tiles: 4, warp_groups: 8, row_warps: 2, token_warps: 2, shared_kb: 48 },
     Tiling { warp_tiles: 2, warp_groups: 16, row_warps: 8, token_warps: 1, shared_kb: 96 },
 ];
 
