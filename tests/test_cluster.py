@@ -121,7 +121,7 @@ def test_a_repo_becomes_a_healthy_service_and_is_torn_down(cluster, target):
         ),
         ("kubernetes", ["--env", "MKML_MAX_NUM_SEQS=1"], "ready", "best_of must be from 1 to 1"),
         ("kserve", ["--env", "MKML_MAX_NUM_SEQS=1"], "ready", "CrashLoopBackOff"),
-        ("kubernetes", ["--gpu-type", "not a label"], "quantize", "nodeSelector: Invalid value"),
+        ("kubernetes", ["--gpu-type", "not a label"], "template", "nodeSelector: Invalid value"),
     ],
 )
 def test_a_failed_stage_says_why_and_removes_what_it_made(cluster, checkpoint, request, target, flags, stage, cause):
@@ -141,9 +141,36 @@ def test_what_is_not_ours_is_never_replaced_and_a_keyed_service_is_checked(clust
     assert "ConfigMap taken exists, and is not ours" in cluster.run(*submit, succeeds=False).stderr
     assert cluster.api.call("GET", "configmaps/taken")["data"] == {"theirs": "yes"}
     cluster.api.call("DELETE", "configmaps/taken")
-    assert "quantize: finished already" in cluster.run(*submit).stderr
+    cluster.run(*submit)
     assert "401" in cluster.run("stress", "taken", "--stress-rounds", "1", succeeds=False).stdout
     cluster.run("teardown", "taken")
+
+
+def test_a_rerun_applies_what_differs_and_its_failure_spares_a_live_or_protected_service(cluster, checkpoint):
+    where = ["--target", "kubernetes", "--namespace", cluster.api.NAMESPACE]
+    deploy = ["deploy", cluster.file(checkpoint, "live"), "--id", "live", *where, "--secret", "store"]
+    cluster.run(*deploy, "--replicas", "2")
+    assert "quantize: finished already" in cluster.run(*deploy).stderr
+    assert cluster.api.call("GET", "deployments/live")["spec"]["replicas"] == 1
+    cluster.api.call("DELETE", "services/live")
+    assert "ready: finished in" in cluster.run(*deploy).stderr
+
+    assert "ImagePullBackOff" in cluster.run(*deploy, "--image", "typo", succeeds=False).stderr
+    assert cluster.json("status", "live", *where)["status"] == "deployed" and cluster.json("stress", "live")["passed"]
+    cluster.run("deactivate", "live")
+    cluster.run(*deploy, "--image", "typo", "--no-wait")
+    cluster.run("protect", "live")
+    cluster.run("wait", "live", succeeds=False)
+    assert cluster.api.list("deployments", "live")
+    cluster.run("protect", "--off", "live")
+    assert "not in that" in cluster.run("teardown", "live", "--namespace", "other", succeeds=False).stderr
+
+    elsewhere = cluster.folder / "elsewhere"
+    elsewhere.write_text(Path(cluster.env["KUBECONFIG"]).read_text().replace("127.0.0.1", "localhost"))
+    error = mkml("teardown", "live", env=cluster.env | {"KUBECONFIG": str(elsewhere)}, succeeds=False).stderr
+    assert "its context now leads to" in error and "flywheel.json" in cluster.s3.keys("all/live/weights/")
+    cluster.run("teardown", "live", *where)
+    until(lambda: cluster.is_clear_of("live"), "the objects to go")
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -161,7 +188,7 @@ def test_a_dry_run_needs_no_cluster_and_prints_gpu_pods_that_the_api_server_acce
     )
     for pod in [objects["Job"]["spec"]["template"]["spec"], server]:
         container = pod["containers"][0]
-        assert container["resources"]["limits"] == {"nvidia.com/gpu": "1"} and pod["enableServiceLinks"] is False
+        assert container["resources"]["limits"]["nvidia.com/gpu"] == "1" and pod["enableServiceLinks"] is False
         assert pod["nodeSelector"] == {"nvidia.com/gpu.product": "NVIDIA-L40S"}
         assert container["securityContext"]["readOnlyRootFilesystem"] and pod["securityContext"]["runAsNonRoot"]
         variables = {variable["name"]: variable["value"] for variable in container["env"]}

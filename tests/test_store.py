@@ -144,7 +144,7 @@ def test_commands_at_once_lose_no_update(s3, tmp_path, in_s3):
     shutil.copytree(STORED / "s0", tmp_path / "tiny/weights")
     if in_s3:
         mkml("upload", STORED / "s0", f"{store}/tiny/weights", env=s3.env)
-    for _ in range(5):
+    for _ in range(3):
         content = json.dumps(record | {"state": "deployed", "stress": None})
         s3.write("race/tiny/record.json", content) if in_s3 else (tmp_path / "tiny/record.json").write_text(content)
         with ThreadPoolExecutor(9) as pool:

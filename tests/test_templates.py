@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 import transformers
-from conftest import BINARY, ROOT, serving
+from conftest import BINARY, serving
 
 MESSAGES = [
     {"role": "system", "content": '  Be "brief" & <kind>. '},
@@ -31,13 +31,6 @@ TEMPLATE = """{{- bos_token }}
 {{ {'turns': state.turns, 'all': [true, none]} | tojson(indent=2) }} {{ strftime_now('%Y') | length }}
 {%- if add_generation_prompt and not messages[-1].content.startswith('!') %} GO{% endif %}
 """
-
-
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("templates") / "tiny"
-    subprocess.run([ROOT / "scripts/make-checkpoint", ROOT / "models/tiny", folder], check=True)
-    return folder
 
 
 @pytest.mark.parametrize("place", ["string", "list", "file"])

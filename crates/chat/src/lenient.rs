@@ -13,7 +13,7 @@ pub struct Invalid {
 }
 
 impl Invalid {
-    pub fn new(field: &str, problem: impl ToString) -> Self {
+    pub(crate) fn new(field: &str, problem: impl ToString) -> Self {
         Self { field: field.into(), problem: problem.to_string() }
     }
 }

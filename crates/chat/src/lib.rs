@@ -15,6 +15,7 @@ pub use lenient::{Invalid, overridden, parse, tidy};
 pub use submission::{GenerationParams, Submission};
 
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     #[error(transparent)]
     Load(#[from] mkml_loader::Error),

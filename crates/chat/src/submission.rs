@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use mkml_flywheel::Profile;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
@@ -13,7 +14,7 @@ use crate::{Error, Formatter, Result, lenient};
 pub struct Submission {
     pub model_repo: String,
     pub model_name: Option<String>,
-    pub profile: Option<String>,
+    pub profile: Option<Profile>,
     #[serde(default)]
     pub generation_params: GenerationParams,
     #[serde(default)]

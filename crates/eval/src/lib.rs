@@ -9,6 +9,7 @@ use mkml_model::{BLOCK_TOKENS, BlockId, Capacity, Runner, Step};
 use rayon::prelude::*;
 use serde::Serialize;
 
+#[doc(hidden)]
 pub use self::reference::Reference;
 
 const WINDOW: usize = 512;
@@ -19,6 +20,7 @@ const SCORED: std::ops::Range<usize> = WINDOW / 2..WINDOW - 1;
 pub const CAPACITY: Capacity = Capacity { rows: WINDOW, outputs: WINDOW / 2, context: WINDOW };
 
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     #[error(transparent)]
     Load(#[from] mkml_loader::Error),

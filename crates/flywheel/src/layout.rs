@@ -13,7 +13,7 @@ pub const BLOCK_COLUMNS: usize = 32;
 /// Width of the rotation. Row lengths are multiples of it.
 pub const HADAMARD: usize = 64;
 /// The longest row whose `u8 × i8` sum cannot overflow `i32`.
-pub const MAX_COLUMNS: usize = 65_536;
+pub(crate) const MAX_COLUMNS: usize = 65_536;
 /// Added to every weight, since `vpdpbusd` needs one unsigned operand.
 pub const BIAS: i32 = 128;
 
@@ -27,14 +27,14 @@ pub fn byte_offset(row: usize, column: usize) -> usize {
 
 /// Offset and shift of a 4-bit weight in its tile. Low nibbles hold the first half of a block.
 #[inline]
-pub fn nibble_offset(row: usize, column: usize) -> (usize, u32) {
+pub(crate) fn nibble_offset(row: usize, column: usize) -> (usize, u32) {
     let (block, within) = (column / BLOCK_COLUMNS, column % BLOCK_COLUMNS);
     (byte_offset(row, block * 16 + within % 16), if within < 16 { 0 } else { 4 })
 }
 
 /// Offset of a weight's header among its tile's headers.
 #[inline]
-pub fn header_offset(row: usize, column: usize) -> usize {
+pub(crate) fn header_offset(row: usize, column: usize) -> usize {
     column / BLOCK_COLUMNS * TILE_ROWS + row
 }
 

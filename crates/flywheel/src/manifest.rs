@@ -9,10 +9,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result, Shape};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Profile {
     /// Mostly 4.25 bits a weight.
+    #[default]
     Q4,
     /// 8 bits a weight.
     S0,
@@ -64,9 +65,9 @@ impl Manifest {
     pub const FILE: &str = "flywheel.json";
     /// What `quantize --tune` adds. It is optional, and has no checksum since it changes no result.
     pub const TILINGS_FILE: &str = "tilings.json";
-    pub const VERSION: u32 = 1;
+    pub(crate) const VERSION: u32 = 1;
 
-    pub fn read(folder: &Path) -> Result<Self> {
+    pub(crate) fn read(folder: &Path) -> Result<Self> {
         let path = folder.join(Self::FILE);
         Self::parse(&fs::read(&path).map_err(Error::io("read", &path))?, &path)
     }

@@ -125,7 +125,7 @@ impl Matrix<'_> {
     }
 
     /// Whether the fields' lengths agree with each other. Kernels rely on this.
-    pub fn has_dimensions(&self, rows: usize, columns: usize) -> bool {
+    pub(crate) fn has_dimensions(&self, rows: usize, columns: usize) -> bool {
         let narrow = 2 * self.nibbles.len() / columns;
         (self.rows(), self.columns()) == (rows, columns)
             && [0, columns].contains(&self.lookup_gains.len())

@@ -30,8 +30,7 @@ impl Flywheel {
                 return Err(Error::damaged(&path, "its checksum differs from the manifest's"));
             }
         }
-        let shards =
-            (0..manifest.shards).map(|shard| Shard::open(folder.join(shard_name(shard)), &manifest.source.recipe));
+        let shards = (0..manifest.shards).map(|shard| Shard::open(folder.join(shard_name(shard)), &manifest));
         Ok(Self { folder: folder.into(), shards: shards.collect::<Result<_>>()?, manifest })
     }
 
@@ -110,14 +109,18 @@ struct Shard {
 }
 
 impl Shard {
-    fn open(path: PathBuf, recipe: &str) -> Result<Self> {
+    fn open(path: PathBuf, manifest: &Manifest) -> Result<Self> {
         let file = File::open(&path).map_err(Error::io("open", &path))?;
         // SAFETY: a finished shard is replaced by renaming, and never written in place.
         let map = unsafe { Mmap::map(&file) }.map_err(Error::io("map", &path))?;
         let (header_bytes, metadata) = SafeTensors::read_metadata(&map)
             .map_err(|e| Error::damaged(&path, format!("it is cut short, or is not safetensors ({e})")))?;
-        if metadata.metadata().as_ref().and_then(|keys| keys.get("recipe")).is_some_and(|own| own != recipe) {
+        let own = |key: &str| metadata.metadata().as_ref()?.get(key);
+        if own("recipe") != Some(&manifest.source.recipe) {
             return Err(Error::damaged(&path, "it is from another run than the manifest"));
+        }
+        if own("shape").and_then(|shape| serde_json::from_str(shape).ok()).as_ref() != Some(&manifest.shape) {
+            return Err(Error::damaged(&path.with_file_name(Manifest::FILE), "its shape differs from the shards'"));
         }
         Ok(Self { path, map, data_start: size_of::<u64>() + header_bytes, metadata })
     }

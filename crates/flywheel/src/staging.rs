@@ -34,8 +34,7 @@ impl Staging {
             let reason = "a finished folder cannot be renamed onto a mount point or the working directory. Name a folder within it";
             return Err(Error::Occupied { path: destination, reason: reason.into() });
         }
-        let name = [".".as_ref(), destination.file_name().unwrap_or_default(), ".partial".as_ref()];
-        let scratch = destination.with_file_name(OsString::from_iter(name));
+        let scratch = Self::scratch_of(&destination);
         let lock = lock(&scratch).map_err(Error::io("create", &scratch))?;
         let staging = Self { scratch, destination, replace, _lock: lock };
         staging
@@ -43,6 +42,12 @@ impl Staging {
             .and_then(|()| fs::create_dir(staging.folder()))
             .map_err(Error::io("prepare", &staging.scratch))?;
         Ok(staging)
+    }
+
+    /// Where a folder is written until it is whole.
+    pub fn scratch_of(destination: &Path) -> PathBuf {
+        let name = [".".as_ref(), destination.file_name().unwrap_or_default(), ".partial".as_ref()];
+        destination.with_file_name(OsString::from_iter(name))
     }
 
     /// Says at once what would otherwise fail at the end.

@@ -76,6 +76,7 @@ impl Writer {
             "source": source.name,
             "source_commit": source.commit.as_deref().unwrap_or_default(),
             "recipe": source.recipe,
+            "shape": serde_json::to_string(shape).expect("plain data"),
         });
         // The header is written last, into a gap large enough for every matrix still to come.
         let remaining = MatrixId::all(shape).count().saturating_sub(self.manifest.matrices.len());

@@ -13,7 +13,7 @@ pub struct Battles {
 }
 
 impl Battles {
-    pub fn add(&mut self, winner: &str, loser: &str) {
+    pub(crate) fn add(&mut self, winner: &str, loser: &str) {
         if winner == loser {
             self.mirrored += 1;
         } else {

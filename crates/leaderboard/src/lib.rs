@@ -9,6 +9,7 @@ pub use battles::Battles;
 pub use rating::{Rating, Standing, Unrated};
 
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     #[error("line {line}: {problem}")]
     Line { line: u64, problem: String },

@@ -22,7 +22,7 @@ pub use marked::Marked;
 pub use source::{Source, SourceOptions};
 pub use tekken::Pattern;
 pub use tensors::{Tensor, Tensors};
-pub use text::{read_spreadsheet_text, read_text};
+pub use text::{read_lines, read_spreadsheet_text, read_text};
 pub use tokenizer::Tokenizer;
 pub use weights::{Part, Weights};
 

@@ -12,6 +12,11 @@ pub fn read_text(path: &Path) -> Result<String> {
     decode(fs::read(path).map_err(Error::io(path))?, path)
 }
 
+/// Also makes every line end in a newline alone, whichever system saved it.
+pub fn read_lines(path: &Path) -> Result<String> {
+    Ok(read_text(path)?.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
 /// Also takes the Windows-1252 that Excel saves CSV in.
 pub fn read_spreadsheet_text(path: &Path) -> Result<String> {
     let bytes = fs::read(path).map_err(Error::io(path))?;

@@ -52,7 +52,7 @@ impl ModelArgs {
         if self.random_weights {
             let (name, shape) = shape_of(name, &self.source.options())?;
             let weights =
-                Weights::Random { name, shape, profile: self.profile.or(self.default_profile).unwrap_or(Profile::Q4) };
+                Weights::Random { name, shape, profile: self.profile.or(self.default_profile).unwrap_or_default() };
             return Ok(Model { weights, backend });
         }
         let flywheel = if let Store::Bucket(bucket) = Store::open(folder)? {
@@ -69,7 +69,7 @@ impl ModelArgs {
         } else {
             let quantization = Quantization {
                 source: &Source::open(name, &self.source.options())?,
-                profile: self.profile.or(self.default_profile).unwrap_or(Profile::Q4),
+                profile: self.profile.or(self.default_profile).unwrap_or_default(),
                 calibration: mkml_quantizer::TEXT,
                 out: None,
                 max_shard_bytes: DEFAULT_MAX_SHARD_BYTES,

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use clap::builder::BoolishValueParser;
 use mkml_chat::Submission;
 use mkml_server::Service;
@@ -36,11 +36,7 @@ impl ServiceArgs {
             self.submission.as_deref().map(Submission::read).transpose()?.map(|(submission, _)| submission);
         let file = self.submission.unwrap_or_default();
         let Submission { model_repo, model_name, profile, reward_repo, .. } = submission.clone().unwrap_or_default();
-        self.model.default_profile = profile
-            .map(|name| name.parse())
-            .transpose()
-            .map_err(|e| anyhow!("{}: profile is not valid: {e}", file.display()))?;
-
+        self.model.default_profile = profile;
         let model = self.model.open(model.unwrap_or(&model_repo))?;
         let mut service = model.start(
             self.served_model_name.or(model_name),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use mkml_loader::Source;
-use mkml_pipeline::{Conversations, Leaderboard, Registry, Scoring, Service};
+use mkml_pipeline::{Conversations, Kind, Leaderboard, Registry, Scoring, Service};
 use mkml_profiler::{Endpoint, StressOptions};
 use mkml_scorer::Judge;
 
@@ -22,6 +22,27 @@ pub struct StoreArgs {
 impl StoreArgs {
     pub fn open(&self) -> Result<Registry> {
         Ok(Registry::open(&self.store.clone().map_or_else(crate::folders::store, Ok)?)?)
+    }
+}
+
+/// For the commands that look submissions up. They take `submit`'s flags, so that a script can pass the same to all.
+#[derive(clap::Args)]
+pub struct LookupArgs {
+    #[command(flatten)]
+    store: StoreArgs,
+    /// Pass over the submissions on other cluster targets
+    #[arg(long, value_enum)]
+    target: Option<Kind>,
+    /// Pass over those in other namespaces
+    #[arg(long)]
+    namespace: Option<String>,
+    #[arg(long, hide = true)]
+    image: Option<String>,
+}
+
+impl LookupArgs {
+    pub fn open(&self) -> Result<Registry> {
+        Ok(self.store.open()?.within(self.target, self.namespace.clone()))
     }
 }
 
@@ -41,7 +62,7 @@ pub struct SubjectArgs {
     #[arg(long)]
     pub url: Option<String>,
     #[command(flatten)]
-    pub store: StoreArgs,
+    pub store: LookupArgs,
     #[command(flatten)]
     key: KeyArgs,
 }

@@ -16,7 +16,7 @@ impl Conversations {
 
     /// JSON Lines.
     pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(&mkml_loader::read_text(path)?, &path.display().to_string())
+        Self::parse(&mkml_loader::read_lines(path)?, &path.display().to_string())
     }
 
     /// Never empty.
@@ -33,9 +33,8 @@ impl Conversations {
             mkml_chat::tidy(&mut body);
             mkml_chat::parse::<Conversation>(&body).map(|_| body).map_err(|invalid| refuse(invalid.to_string()))
         };
-        let text = text.replace("\r\n", "\n");
         // A byte order mark stays inside files that were joined.
-        let lines = (1..).zip(text.split(['\n', '\r']).map(|line| line.trim_start_matches('\u{feff}')));
+        let lines = (1..).zip(text.lines().map(|line| line.trim_start_matches('\u{feff}')));
         let bodies = lines.filter(|(_, line)| !line.trim().is_empty()).map(body).collect::<Result<Vec<_>>>()?;
         if bodies.is_empty() { fail(format!("{name} holds no conversation")) } else { Ok(Self(bodies)) }
     }

@@ -49,6 +49,14 @@ impl Leaderboard {
             tracing::warn!("{} battles of a submission with itself are left out", battles.mirrored);
         }
         let standings = battles.standings(anchor, anchor_rating).map_err(refuse)?;
+        if let Some(standing) =
+            standings.iter().find(|standing| Some(&*standing.name) == anchor && standing.rating.is_err())
+        {
+            tracing::warn!(
+                "the anchor {} has no finite rating, and so nothing is rated. Choose another",
+                standing.name
+            );
+        }
         let mut rows: HashMap<_, _> =
             standings.into_iter().map(|standing| (standing.name.clone(), Row::from(standing))).collect();
         for record in records {

@@ -11,20 +11,24 @@ mod registry;
 mod safety;
 mod secrets;
 mod service;
+mod stage;
 mod target;
 
 pub use cluster::Manifests;
 pub use conversations::Conversations;
 pub use leaderboard::{Leaderboard, Rule};
 pub use pipeline::{Checks, Pipeline};
-pub use record::{Record, Stage, Status};
+pub use record::Record;
+use record::{Stage, Status};
 pub use registry::Registry;
 pub use safety::{Safety, Scoring};
 pub use secrets::redact;
 pub use service::Service;
-pub use target::{Kind, PodOptions, Target};
+use target::PodOptions;
+pub use target::{Kind, Target};
 
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     #[error(transparent)]
     Store(#[from] mkml_store::Error),

@@ -27,9 +27,12 @@ impl Registry {
         self.stop(record, Status::Inactive, async |cluster| cluster.scale_to_zero().await).await
     }
 
-    /// Leaves only its record.
-    pub async fn tear_down(&self, record: &Record, keep_weights: bool) -> Result<Record> {
+    /// Leaves only its record. `cluster_is_gone` leaves out the cluster's part.
+    pub async fn tear_down(&self, record: &Record, keep_weights: bool, cluster_is_gone: bool) -> Result<Record> {
         let id = &record.submission_id;
+        if cluster_is_gone {
+            self.note(id, |record| record.placement = record.placement.take().filter(|_| record.protected)).await?;
+        }
         self.stop(record, Status::Torndown, async |cluster| cluster.remove().await).await?;
         if !keep_weights {
             self.weights(id).clear().await?;

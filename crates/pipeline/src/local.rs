@@ -16,7 +16,7 @@ const LAST_LINES: usize = 10;
 type Variables = BTreeMap<String, String>;
 
 /// Dropping it kills the child.
-pub(crate) struct Process {
+struct Process {
     child: Child,
     log: Lines<BufReader<ChildStderr>>,
     last_lines: VecDeque<String>,
@@ -46,7 +46,7 @@ impl Process {
     }
 
     /// Waits for it to end, and says how it did.
-    pub async fn obituary(&mut self) -> String {
+    async fn obituary(&mut self) -> String {
         self.read_until(None).await;
         let status = self.child.wait().await.map_or_else(|error| error.to_string(), |status| status.to_string());
         format!("the process ended with {status}. Its last lines:\n{}", self.last_lines.make_contiguous().join("\n"))
@@ -65,7 +65,7 @@ pub(crate) async fn quantize(record: &Record, out: Option<&PathBuf>, variables: 
 }
 
 pub(crate) struct Server {
-    pub process: Process,
+    process: Process,
     pub url: String,
     _submission: NamedTempFile,
 }
@@ -94,7 +94,6 @@ impl Server {
 
     /// Returns only if it dies. Meanwhile it keeps the log from filling its pipe.
     pub async fn watch(&mut self) -> String {
-        self.process.read_until(None).await;
         self.process.obituary().await
     }
 

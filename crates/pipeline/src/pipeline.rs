@@ -9,7 +9,7 @@ use mkml_store::Store;
 use crate::cluster::Cluster;
 use crate::local::{self, Server};
 use crate::service::Link;
-use crate::{Kind, Manifests, Record, Registry, Result, Scoring, Service, Stage, Status, Target, fail, redact};
+use crate::{Kind, Manifests, Record, Registry, Result, Scoring, Service, Stage, Status, Target, fail};
 
 /// What to do with a service once it is ready.
 pub struct Checks {
@@ -40,9 +40,14 @@ impl<'a> Pipeline<'a> {
         }
         let record = registry.enter(fresh).await?;
         let placement = cluster.as_ref().map(|(cluster, _)| cluster.placement.clone());
+        let is_applied = match cluster.as_ref().filter(|_| record.state == Status::Deployed) {
+            // An error comes again in the template stage, which records it.
+            Some((cluster, manifests)) => cluster.has_applied(manifests).await.unwrap_or(false),
+            None => cluster.is_none(),
+        };
         let restart = |record: &mut Record| {
             let places =
-                [&record.placement, &placement].map(|at| at.as_ref().map(|at| (at.target, &at.context, &at.namespace)));
+                [&record.placement, &placement].map(|at| at.as_ref().map(|at| (at.target, &at.server, &at.namespace)));
             if let Some(old) = record.placement.as_ref().filter(|_| places[0] != places[1]) {
                 return fail(format!("{id} is already at {}. Tear it down first, or choose another --id", old.url));
             }
@@ -52,8 +57,12 @@ impl<'a> Pipeline<'a> {
             if record.state != Status::Deployed {
                 record.state = Status::Pending;
             }
-            if placement.is_some() && (record.state != Status::Deployed || record.placement != placement) {
+            if !is_applied {
                 record.seconds.retain(|stage, _| !(Stage::Template..=Stage::Stress).contains(stage));
+            }
+            // Other pods may have other hardware.
+            if record.placement.as_ref().map(|at| &at.revision) != placement.as_ref().map(|at| &at.revision) {
+                (_, record.profile) = (record.seconds.remove(&Stage::Profile), None);
             }
             (record.placement, record.failure) = (placement.clone(), None);
             Ok(())
@@ -67,7 +76,7 @@ impl<'a> Pipeline<'a> {
         let wanted =
             [(Stage::Stress, true), (Stage::Profile, checks.profile), (Stage::Score, checks.scoring.is_some())];
         let due: Vec<_> = wanted.into_iter().filter(|&(stage, wanted)| wanted && self.is_due(stage)).collect();
-        self.store_weights().await?;
+        self.prepare().await?;
         if self.cluster.is_some() || !due.is_empty() {
             let mut service =
                 Service::new(self.registry, self.record.clone(), self.start(0).await?, checks.api_key.clone())?;
@@ -82,24 +91,24 @@ impl<'a> Pipeline<'a> {
                 self.attempt(stage, check).await?;
             }
         }
-        self.finish().await
+        self.finish(self.record.state == Status::Deployed).await
     }
 
     /// Up to a ready service on a cluster, or without `wait` up to applying it.
     pub async fn deploy(&self, wait: bool) -> Result<Record> {
-        self.store_weights().await?;
+        self.prepare().await?;
         if !wait {
             self.apply().await?;
             return self.registry.find(self.id()).await;
         }
         self.start(0).await?;
-        self.finish().await
+        self.finish(false).await
     }
 
-    /// Serves here until `stop`.
+    /// Serves here until `stop`, or until another command deactivates it or tears it down.
     pub async fn serve(&self, port: u16, stop: impl Future<Output = ()>) -> Result<Record> {
         let started = async {
-            self.store_weights().await?;
+            self.prepare().await?;
             self.start(port).await
         };
         tokio::pin!(stop);
@@ -113,13 +122,29 @@ impl<'a> Pipeline<'a> {
             tokio::select! {
                 biased;
                 () = stop => server.stop().await,
+                () = self.dismissal() => server.stop().await,
                 obituary = server.watch() => self.attempt(Stage::Deploy, async { fail(obituary) }).await?,
             }
         }
-        self.finish().await
+        self.finish(false).await
     }
 
-    async fn store_weights(&self) -> Result<()> {
+    async fn dismissal(&self) {
+        while !self
+            .registry
+            .find(self.id())
+            .await
+            .is_ok_and(|record| matches!(record.state, Status::Inactive | Status::Torndown))
+        {
+            tokio::time::sleep(Duration::from_secs(2)).await;
+        }
+    }
+
+    /// The objects are validated first, so that a mistake in them costs no Job.
+    async fn prepare(&self) -> Result<()> {
+        if let Some((cluster, manifests)) = self.cluster.as_ref().filter(|_| self.is_due(Stage::Template)) {
+            self.stage(Stage::Template, cluster.validate(manifests)).await?;
+        }
         let (weights, variables) = (self.registry.weights(self.id()), self.target.variables()?);
         if self.registry.has_weights(self.id()).await? {
             tracing::info!("{}: finished already", Stage::Quantize);
@@ -147,7 +172,6 @@ impl<'a> Pipeline<'a> {
         let Some((cluster, manifests)) = self.cluster.as_ref().filter(|_| self.is_due(Stage::Deploy)) else {
             return Ok(());
         };
-        self.stage(Stage::Template, cluster.validate(manifests)).await?;
         self.stage(Stage::Deploy, cluster.deploy(manifests)).await
     }
 
@@ -165,8 +189,9 @@ impl<'a> Pipeline<'a> {
         Ok(Link::Cluster(cluster.tunnel().await?))
     }
 
-    async fn finish(&self) -> Result<Record> {
-        let state = if self.cluster.is_some() { Status::Deployed } else { Status::Inactive };
+    /// `is_served` says that another command keeps a local server up.
+    async fn finish(&self, is_served: bool) -> Result<Record> {
+        let state = if self.cluster.is_some() || is_served { Status::Deployed } else { Status::Inactive };
         // Another command may have deactivated it, or torn it down, meanwhile.
         let is_ours = |record: &Record| matches!(record.state, Status::Pending | Status::Deployed);
         self.registry.note(self.id(), |record| record.state = if is_ours(record) { state } else { record.state }).await
@@ -192,70 +217,6 @@ impl<'a> Pipeline<'a> {
     }
 
     async fn attempt<T>(&self, stage: Stage, work: impl Future<Output = Result<T>>) -> Result<T> {
-        attempt(self.registry, &self.record, self.cluster.as_ref().map(|(cluster, _)| cluster), stage, work).await
+        self.registry.attempt(self.id(), self.cluster.as_ref().map(|(cluster, _)| cluster), stage, work).await
     }
-}
-
-impl Registry {
-    /// The stage that `deploy --no-wait` leaves out.
-    pub async fn wait(&self, record: &Record, timeout: Duration) -> Result<Record> {
-        let (id, start) = (&record.submission_id, Instant::now());
-        let is_running = matches!(record.state, Status::Pending | Status::Deployed);
-        let Some(placement) = record.placement.as_ref().filter(|_| is_running) else {
-            return fail(format!("{id} is not starting on a cluster. Run `mkml deploy` first"));
-        };
-        let cluster = Cluster::holding(id, placement).await?;
-        attempt(self, record, Some(&cluster), Stage::Ready, cluster.await_ready(timeout)).await?;
-        let ready = |record: &mut Record| {
-            if record.state == Status::Pending {
-                record.state = Status::Deployed;
-            }
-            record.seconds.entry(Stage::Ready).or_insert(start.elapsed().as_secs_f64());
-        };
-        self.note(id, ready).await
-    }
-}
-
-/// A failure is recorded, and what was created is removed. A service that was live before this run stays.
-async fn attempt<T>(
-    registry: &Registry,
-    record: &Record,
-    cluster: Option<&Cluster>,
-    stage: Stage,
-    work: impl Future<Output = Result<T>>,
-) -> Result<T> {
-    let (id, start) = (&record.submission_id, Instant::now());
-    tracing::info!("{stage}: started");
-    let mut failure = match work.await {
-        Ok(value) => {
-            tracing::info!("{stage}: finished in {:.1} s", start.elapsed().as_secs_f64());
-            return Ok(value);
-        }
-        Err(error) => redact(&format!("the {stage} stage failed: {error}")),
-    };
-    let was_live = cluster.is_some() && record.state == Status::Deployed;
-    let clean_up = async {
-        if let Some(cluster) = cluster {
-            cluster.remove().await?;
-        }
-        if !registry.has_weights(id).await? {
-            registry.weights(id).clear().await?;
-        }
-        Ok::<_, crate::Error>(())
-    };
-    let left_over = if was_live { None } else { clean_up.await.err() };
-    if let Some(error) = &left_over {
-        failure += &redact(&format!("\nRemoving what it created failed too, so run `mkml teardown {id}`: {error}"));
-    }
-    let mark = |record: &mut Record| {
-        record.failure = Some(failure.clone());
-        if !was_live {
-            record.stop(Status::Failed);
-            record.placement.take_if(|_| left_over.is_none());
-        }
-    };
-    if let Err(error) = registry.note(id, mark).await {
-        tracing::warn!("{}", redact(&format!("cannot record the failure: {error}")));
-    }
-    fail(failure)
 }

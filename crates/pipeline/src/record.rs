@@ -5,6 +5,7 @@ use std::fmt;
 use std::path::Path;
 
 use mkml_chat::Submission;
+use mkml_flywheel::Profile;
 use mkml_profiler::{Report, Stress};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -18,7 +19,7 @@ const ID_DIGITS: usize = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Status {
+pub(crate) enum Status {
     /// Under way, or interrupted.
     Pending,
     Deployed,
@@ -32,7 +33,7 @@ pub enum Status {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Stage {
+pub(crate) enum Stage {
     Quantize,
     Upload,
     Template,
@@ -49,10 +50,12 @@ pub(crate) struct Placement {
     pub target: Kind,
     /// Absent if the command ran in a pod.
     pub context: Option<String>,
+    /// The API server's address.
+    pub server: String,
     pub namespace: String,
     /// The address within the cluster.
     pub url: String,
-    /// A hash of its manifests.
+    /// A hash of its pods.
     pub revision: String,
 }
 
@@ -82,9 +85,7 @@ impl Record {
 
     /// Unless an id is given, the same settings always get the same one.
     pub fn for_file(file: &Path, id: Option<&str>) -> Result<Self> {
-        let (Submission { model_name, model_repo, profile, .. }, mut submission) = Submission::read(file)?;
-        let checked = profile.map(|name| name.parse::<mkml_flywheel::Profile>()).transpose();
-        checked.map_err(cannot(format_args!("use the profile of {}", file.display())))?;
+        let (Submission { model_name, model_repo, .. }, mut submission) = Submission::read(file)?;
         submission.sort_all_objects();
         let submission_id = id.map_or_else(|| id_for(&model_name.unwrap_or(model_repo), &submission), Into::into);
         check_id(&submission_id)?;
@@ -113,7 +114,7 @@ impl Record {
         serde_json::from_value(value).map_err(cannot(&reading))
     }
 
-    pub fn status(&self) -> Status {
+    pub(crate) fn status(&self) -> Status {
         if self.protected { Status::Protected } else { self.state }
     }
 
@@ -128,6 +129,13 @@ impl Record {
         format!("{:MAX_ID_BYTES$}  {:9}  {}", self.submission_id, self.status(), self.repo())
     }
 
+    /// Whether it is on a cluster, and not where these say.
+    pub(crate) fn is_outside(&self, target: Option<Kind>, namespace: Option<&str>) -> bool {
+        self.placement.as_ref().is_some_and(|own| {
+            target.is_some_and(|kind| kind != own.target) || namespace.is_some_and(|name| name != own.namespace)
+        })
+    }
+
     pub(crate) fn settings(&self) -> Result<Submission> {
         mkml_chat::parse(&self.submission).map_err(cannot(format_args!("read the settings of {}", self.submission_id)))
     }
@@ -138,8 +146,8 @@ impl Record {
 
     /// The arguments of `mkml quantize`, short of its output.
     pub(crate) fn quantize_arguments(&self) -> Vec<String> {
-        let profile = self.submission["profile"].as_str().unwrap_or("q4");
-        ["quantize", self.repo(), "--profile", profile].map(Into::into).into()
+        let profile = Profile::deserialize(&self.submission["profile"]).unwrap_or_default();
+        ["quantize", self.repo(), "--profile", &profile.to_string()].map(Into::into).into()
     }
 
     /// Nothing of it runs any longer, so a rerun starts it and checks it again.

@@ -2,28 +2,43 @@
 
 use std::path::Path;
 
-use futures_util::{StreamExt, TryStreamExt, stream};
-use mkml_flywheel::Manifest;
+use futures_util::{StreamExt, stream};
 use mkml_store::Store;
 
 use crate::record::check_id;
-use crate::{Error, Record, Result, fail};
+use crate::{Error, Kind, Record, Result, fail};
 
 const FILE: &str = "record.json";
 const READS_AT_ONCE: usize = 32;
 
-pub struct Registry(Store);
+pub struct Registry {
+    store: Store,
+    target: Option<Kind>,
+    namespace: Option<String>,
+}
 
 impl Registry {
     pub fn open(location: &Path) -> Result<Self> {
-        Ok(Self(Store::open(location)?))
+        Ok(Self { store: Store::open(location)?, target: None, namespace: None })
+    }
+
+    /// Hides the submissions that are on another target, or in another namespace.
+    pub fn within(self, target: Option<Kind>, namespace: Option<String>) -> Self {
+        Self { target, namespace, ..self }
     }
 
     pub async fn all(&self) -> Result<Vec<Record>> {
-        let mut ids = self.0.children().await?;
+        let mut ids = self.store.children().await?;
         ids.sort();
-        let records = stream::iter(&ids).map(|id| self.read(id)).buffered(READS_AT_ONCE);
-        Ok(records.try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
+        let records: Vec<_> = stream::iter(&ids).map(|id| self.read(id)).buffered(READS_AT_ONCE).collect().await;
+        let readable = |record: Result<Option<Record>>| match record {
+            Err(Error::Other(damage)) => {
+                tracing::warn!("{damage}. It is left out");
+                None
+            }
+            record => record.map(|record| record.filter(|record| self.shows(record))).transpose(),
+        };
+        records.into_iter().filter_map(readable).collect()
     }
 
     /// By its id, or by the file that it was submitted as.
@@ -31,7 +46,12 @@ impl Registry {
         let is_file = name.contains(['.', '/']) || Path::new(name).is_file();
         let id = if is_file { Record::for_file(name.as_ref(), None)?.submission_id } else { name.into() };
         check_id(&id)?;
-        self.read(&id).await?.ok_or_else(|| self.unknown(&id))
+        let record = self.read(&id).await?.ok_or_else(|| self.unknown(&id))?;
+        if self.shows(&record) { Ok(record) } else { fail(format!("{id} is not in that --target and --namespace")) }
+    }
+
+    fn shows(&self, record: &Record) -> bool {
+        !record.is_outside(self.target, self.namespace.as_deref())
     }
 
     /// Returns the stored record, if these settings have one already.
@@ -64,7 +84,7 @@ impl Registry {
     }
 
     pub(crate) fn folder(&self, id: &str) -> Store {
-        self.0.child(id)
+        self.store.child(id)
     }
 
     pub(crate) fn weights(&self, id: &str) -> Store {
@@ -72,7 +92,7 @@ impl Registry {
     }
 
     pub(crate) async fn has_weights(&self, id: &str) -> Result<bool> {
-        Ok(self.weights(id).read(Manifest::FILE).await?.is_some())
+        Ok(self.weights(id).holds_model().await?)
     }
 
     async fn read(&self, id: &str) -> Result<Option<Record>> {
@@ -91,6 +111,6 @@ impl Registry {
     }
 
     fn unknown(&self, id: &str) -> Error {
-        Error::Other(format!("{} has no submission {id}. `mkml status` lists those that it has", self.0))
+        Error::Other(format!("{} has no submission {id}. `mkml status` lists those that it has", self.store))
     }
 }

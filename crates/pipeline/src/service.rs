@@ -18,7 +18,7 @@ pub(crate) enum Link {
 pub struct Service<'a> {
     registry: &'a Registry,
     record: Record,
-    pub(crate) link: Link,
+    link: Link,
     endpoint: Endpoint,
 }
 

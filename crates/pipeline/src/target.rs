@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::secrets::is_secret;
-use crate::{Result, fail};
+use crate::{Result, fail, redact};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -44,7 +44,7 @@ pub struct Target {
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Cluster")]
-pub struct PodOptions {
+pub(crate) struct PodOptions {
     /// The image to run, built from the Dockerfile
     #[arg(long, env = "MKML_IMAGE")]
     pub(crate) image: Option<String>,
@@ -60,12 +60,15 @@ pub struct PodOptions {
     /// The node label that names the GPU
     #[arg(long, default_value = "nvidia.com/gpu.product")]
     pub(crate) gpu_label: String,
-    /// The cores that a pod requests
+    /// The cores that a pod gets
     #[arg(long, default_value = "4")]
     pub(crate) cpus: String,
-    /// The memory that a pod requests
+    /// The memory that a pod gets
     #[arg(long, default_value = "16Gi")]
     pub(crate) memory: String,
+    /// The ephemeral storage that a pod gets, such as 100Gi [default: what its node has free]
+    #[arg(long)]
+    pub(crate) disk: Option<String>,
     /// Pods, or with --max-replicas the fewest
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
     pub(crate) replicas: u16,
@@ -87,7 +90,7 @@ pub struct PodOptions {
 }
 
 impl Target {
-    pub const USUAL_TIMEOUT: u32 = 1800;
+    pub(crate) const USUAL_TIMEOUT: u32 = 1800;
 
     pub(crate) fn timeout(&self) -> Duration {
         Duration::from_secs(self.timeout.into())
@@ -103,8 +106,10 @@ impl Target {
             let Some((name, value)) = pair.split_once('=').filter(|(name, _)| !name.is_empty()) else {
                 return fail("--env takes NAME=VALUE");
             };
-            if is_secret(name) {
-                return fail(format!("{name} is a secret. Export it for the local target, or give a cluster --secret"));
+            if is_secret(name) || redact(value) != value {
+                return fail(format!(
+                    "{name} holds a secret. Export it for the local target, or give a cluster --secret"
+                ));
             }
             variables.insert(name.into(), value.into());
         }

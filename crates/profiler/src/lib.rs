@@ -14,6 +14,7 @@ pub use report::{Level, Report};
 pub use stress::{Stress, StressOptions};
 
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     #[error("the request failed: {0}. Check that the server is up, and its address")]
     Http(String),

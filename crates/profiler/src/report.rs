@@ -15,14 +15,14 @@ const MOST_CLIENTS: usize = 256;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Level {
     pub batch_size: usize,
-    pub throughput: f64,
+    pub(crate) throughput: f64,
     pub latency_mean: f64,
-    pub latency_p50: f64,
-    pub latency_p90: f64,
+    pub(crate) latency_p50: f64,
+    pub(crate) latency_p90: f64,
     /// The share of prompt tokens that came from the server's cache.
-    pub cached_share: f64,
+    pub(crate) cached_share: f64,
     /// The mean prompt, as a share of `input_tokens`.
-    pub window_fill: f64,
+    pub(crate) window_fill: f64,
 }
 
 impl Level {
@@ -42,10 +42,10 @@ impl Level {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {
-    pub model: String,
+    pub(crate) model: String,
     #[serde(flatten)]
-    pub workload: Workload,
-    pub latencies: Vec<Level>,
+    pub(crate) workload: Workload,
+    pub(crate) latencies: Vec<Level>,
     /// `None` unless the measured latencies lie on both sides of 3.7 s.
     pub throughput_3p7s: Option<f64>,
 }

@@ -16,6 +16,7 @@ pub use self::job::Job;
 pub use self::rows::Rows;
 
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     #[error(transparent)]
     Load(#[from] mkml_loader::Error),

@@ -3,13 +3,17 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use axum::extract::Path;
+use axum::extract::rejection::PathRejection;
 use mkml_engine::{Completion, Event, Rejection, Reply, Request, Ticket};
 use mkml_loader::{Marked, TextEncoder};
 use mkml_scorer::Scorer;
-use tokio::sync::mpsc;
+use tokio::sync::{Mutex, mpsc};
 
 use crate::record::Record;
 use crate::{ApiError, Options, Service};
+
+const LONG_TEXT_BYTES: usize = 256 << 10;
 
 /// One client's use of the service.
 #[derive(Clone)]
@@ -53,7 +57,14 @@ impl Call {
     }
 
     pub async fn encode(&self, text: Marked, add_bos: bool) -> Result<Vec<u32>, ApiError> {
-        self.off_thread(move |service| Ok(service.tokenizer.encode(&text, add_bos)?)).await
+        // Tokenizing takes some 150 times a text's size in memory, so long ones take turns.
+        static LONG_TEXTS: Mutex<()> = Mutex::const_new(());
+        let turn = if text.as_str().len() > LONG_TEXT_BYTES { Some(LONG_TEXTS.lock().await) } else { None };
+        self.off_thread(move |service| {
+            let _turn = turn;
+            Ok(service.tokenizer.encode(&text, add_bos)?)
+        })
+        .await
     }
 
     /// Dropping the future cancels the request.
@@ -95,6 +106,14 @@ impl Call {
         let is_blank = |ranked: &Ranked| ranked.reply.text.trim().is_empty();
         candidates.sort_by(|a, b| is_blank(a).cmp(&is_blank(b)).then(b.score.total_cmp(&a.score)));
         Ok(Ranking { candidates, time: start.elapsed() })
+    }
+
+    /// Checks that the rest of a path is the model's name, and then `suffix`.
+    pub(crate) fn check_path(&self, path: Result<Path<String>, PathRejection>, suffix: &str) -> Result<(), ApiError> {
+        let name = path.as_ref().ok().and_then(|path| path.strip_suffix(suffix));
+        self.service.check_name(
+            name.ok_or_else(|| ApiError::not_found(format!("the path must end in a model's name{suffix}")))?,
+        )
     }
 
     /// A batch that is longer than the queue could never be taken whole.

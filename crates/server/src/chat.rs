@@ -109,7 +109,7 @@ pub(crate) async fn named(
     path: Result<Path<String>, PathRejection>,
     body: Body,
 ) -> Result<Json<ChatResponse>, ApiError> {
-    crate::kserve::check_path(&call, path, "/chat")?;
+    call.check_path(path, "/chat")?;
     chat(call, body).await
 }
 

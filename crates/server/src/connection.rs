@@ -24,7 +24,7 @@ pub(crate) async fn serve(listener: TcpListener, router: Router, patience: Durat
     let files = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files });
     let (connections, mut stop, mut http) = (GracefulShutdown::new(), pin!(stop), http1::Builder::new());
-    http.timer(TokioTimer::new()).header_read_timeout(patience).max_buf_size(MAX_HEADER_BYTES);
+    http.timer(TokioTimer::new()).header_read_timeout(patience).max_header_size(MAX_HEADER_BYTES);
     loop {
         let accepted = tokio::select! {
             accepted = listener.accept() => accepted,

@@ -66,13 +66,6 @@ fn model(Service { name, engine, .. }: &Service) -> Model {
     }
 }
 
-/// Checks that the rest of a path is the model's name, and then `suffix`.
-pub(crate) fn check_path(call: &Call, path: Result<Path<String>, PathRejection>, suffix: &str) -> Result<(), ApiError> {
-    let name = path.as_ref().ok().and_then(|path| path.strip_suffix(suffix));
-    call.service
-        .check_name(name.ok_or_else(|| ApiError::not_found(format!("the path must end in a model's name{suffix}")))?)
-}
-
 /// Lists the one model.
 #[utoipa::path(get, path = "/v1/models", responses((status = 200, body = Models), (status = "default", body = ErrorBody)))]
 pub(crate) async fn list(call: Call) -> Json<Models> {
@@ -85,7 +78,7 @@ pub(crate) async fn list(call: Call) -> Json<Models> {
     responses((status = 200, body = Model), (status = "default", body = ErrorBody))
 )]
 pub(crate) async fn describe(call: Call, path: Result<Path<String>, PathRejection>) -> Result<Json<Model>, ApiError> {
-    check_path(&call, path, "").map(|()| Json(model(&call.service)))
+    call.check_path(path, "").map(|()| Json(model(&call.service)))
 }
 
 /// Answers several requests at once. If one fails, all do.
@@ -98,7 +91,7 @@ pub(crate) async fn predict(
     path: Result<Path<String>, PathRejection>,
     body: Body,
 ) -> Result<Json<Predictions>, ApiError> {
-    check_path(&call, path, ":predict")?;
+    call.check_path(path, ":predict")?;
     let Instances { instances } = body.read()?;
     call.check_batch("instances", instances.len())?;
     let answers = instances.into_iter().enumerate().map(|(index, instance)| {

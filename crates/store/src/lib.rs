@@ -7,9 +7,12 @@ mod transfer;
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
+use mkml_flywheel::{Manifest, Staging};
+
 pub use self::bucket::Bucket;
 
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     #[error(transparent)]
     Flywheel(#[from] mkml_flywheel::Error),
@@ -63,6 +66,19 @@ impl Store {
         }
     }
 
+    /// Whether it has a flywheel manifest, and every file that this lists.
+    pub async fn holds_model(&self) -> Result<bool> {
+        match self {
+            // A folder appears whole, by a rename.
+            Self::Folder(path) => Ok(path.join(Manifest::FILE).exists()),
+            Self::Bucket(bucket) => {
+                let (manifest, listing) = (bucket.manifest().await?, bucket.list().await?);
+                Ok(manifest
+                    .is_some_and(|manifest| manifest.files().all(|file| listing.names().any(|name| name == file))))
+            }
+        }
+    }
+
     /// Replaces a file with what `change` makes of it. Of several changes at once, none is lost.
     ///
     /// `change` may be called again, on newer content.
@@ -81,10 +97,12 @@ impl Store {
         }
     }
 
-    /// Removes all that is under it.
+    /// Removes all that is under it, and what an interrupted quantization left beside it.
     pub async fn clear(&self) -> Result<()> {
         match self {
-            Self::Folder(path) => folder::remove(path).map_err(at(path)),
+            Self::Folder(path) => {
+                folder::remove(path).and_then(|()| folder::remove(&Staging::scratch_of(path))).map_err(at(path))
+            }
             Self::Bucket(bucket) => bucket.clear().await,
         }
     }

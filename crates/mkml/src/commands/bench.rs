@@ -12,6 +12,7 @@ use crate::model::MODEL_HELP;
 use crate::output::Format;
 use crate::runtime::block_on;
 use crate::serving::ServiceArgs;
+use crate::submissions::KeyArgs;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,9 +21,8 @@ pub struct Args {
     /// Measure the OpenAI-compatible server at this address in place of MODEL
     #[arg(long, conflicts_with_all = ["submission", "reward_model", "stable_truncation"])]
     url: Option<String>,
-    /// That server's key
-    #[arg(long, env = "MKML_API_KEY", hide_env_values = true)]
-    api_key: Option<String>,
+    #[command(flatten)]
+    key: KeyArgs,
     /// The numbers of clients to measure
     #[arg(long, value_delimiter = ',', default_value = "1,2,4")]
     batch_sizes: Vec<NonZeroUsize>,
@@ -83,7 +83,7 @@ async fn measure(url: &str, args: &Args) -> Result<Report> {
     let (input_tokens, output_tokens) = (args.input_tokens.get(), args.output_tokens.get());
     let (ranked, conversation) = (args.ranked || args.url.is_none(), args.conversation);
     let workload = Workload { input_tokens, output_tokens, best_of: args.best_of.into(), ranked, conversation };
-    let client = Client::connect(Endpoint::new(url, args.api_key.clone())?).await?;
+    let client = Client::connect(Endpoint::new(url, args.key.api_key.clone())?).await?;
     let next = |levels: &[Level]| match levels.last().zip(args.stop_above) {
         _ if args.bracket => Report::next_to_bracket(levels),
         Some((last, seconds)) if last.latency_mean > seconds => None,

@@ -6,7 +6,7 @@ use mkml_profiler::Client;
 
 use crate::output::Format;
 use crate::runtime::interruptibly;
-use crate::submissions::{KeyArgs, SUBMISSION_HELP, ScoringArgs, StoreArgs, StressArgs, SubjectArgs};
+use crate::submissions::{KeyArgs, LookupArgs, SUBMISSION_HELP, ScoringArgs, StressArgs, SubjectArgs};
 
 #[derive(clap::Args)]
 pub struct StressCommand {
@@ -34,7 +34,7 @@ pub struct ProfileCommand {
     #[arg(help = SUBMISSION_HELP)]
     submission: String,
     #[command(flatten)]
-    store: StoreArgs,
+    store: LookupArgs,
     #[command(flatten)]
     key: KeyArgs,
     #[command(flatten)]

@@ -27,7 +27,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let text = super::read_text(&args.text)?;
+    let text = mkml_loader::read_lines(&args.text)?;
     let model = args.options.open(&args.model)?;
     let manifest = model.flywheel()?.manifest();
     // A repo may have moved on since the model was made from it.

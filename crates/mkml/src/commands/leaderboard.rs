@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::output::{Format, print};
 use crate::runtime::block_on;
-use crate::submissions::{AnchorArgs, StoreArgs};
+use crate::submissions::{AnchorArgs, LookupArgs};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -13,7 +13,7 @@ pub struct Args {
     #[command(flatten)]
     anchor: AnchorArgs,
     #[command(flatten)]
-    store: StoreArgs,
+    store: LookupArgs,
     /// Print CSV
     #[arg(long, conflicts_with = "json")]
     csv: bool,

@@ -7,12 +7,12 @@ use mkml_pipeline::{Record, Registry, Rule, redact};
 
 use crate::output::Format;
 use crate::runtime::block_on;
-use crate::submissions::{AnchorArgs, SUBMISSION_HELP, StoreArgs, rating};
+use crate::submissions::{AnchorArgs, LookupArgs, SUBMISSION_HELP, rating};
 
 #[derive(clap::Args)]
 struct Common {
     #[command(flatten)]
-    store: StoreArgs,
+    store: LookupArgs,
     #[command(flatten)]
     format: Format,
 }
@@ -124,10 +124,15 @@ pub struct TeardownArgs {
     /// Leave its weights in the store
     #[arg(long)]
     keep_weights: bool,
+    /// Its cluster no longer exists, so ask nothing of it
+    #[arg(long)]
+    cluster_is_gone: bool,
     #[command(flatten)]
     common: Common,
 }
 
-pub fn teardown(TeardownArgs { submissions, keep_weights, common }: TeardownArgs) -> Result<()> {
-    common.for_each(&submissions, async |registry, record| registry.tear_down(&record, keep_weights).await)
+pub fn teardown(TeardownArgs { submissions, keep_weights, cluster_is_gone, common }: TeardownArgs) -> Result<()> {
+    common.for_each(&submissions, async |registry, record| {
+        registry.tear_down(&record, keep_weights, cluster_is_gone).await
+    })
 }

@@ -135,8 +135,3 @@ impl Command {
         }
     }
 }
-
-/// Gives the same text whichever system saved the file.
-fn read_text(path: &std::path::Path) -> Result<String> {
-    Ok(mkml_loader::read_text(path)?.replace("\r\n", "\n").replace('\r', "\n"))
-}

@@ -46,7 +46,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let out = args.out.as_deref().map(Store::open).transpose()?;
-    let calibration = args.calibration.as_deref().map(super::read_text).transpose()?;
+    let calibration = args.calibration.as_deref().map(mkml_loader::read_lines).transpose()?;
     let quantization = Quantization {
         source: &Source::open(&args.source, &args.options.options())?,
         profile: args.profile,

@@ -8,7 +8,7 @@ use mkml_pipeline::{Checks, Kind, Manifests, Pipeline, Record, Target};
 
 use crate::output::{Format, print};
 use crate::runtime::{block_on, interruptibly, interruption};
-use crate::submissions::{KeyArgs, SUBMISSION_HELP, ScoringArgs, StoreArgs, StressArgs, seconds};
+use crate::submissions::{KeyArgs, LookupArgs, SUBMISSION_HELP, ScoringArgs, StoreArgs, StressArgs, seconds};
 
 #[derive(clap::Args)]
 struct Common {
@@ -104,7 +104,7 @@ pub struct WaitArgs {
     #[arg(long, value_name = "SECONDS", default_value = "1800", value_parser = seconds)]
     timeout: Duration,
     #[command(flatten)]
-    store: StoreArgs,
+    store: LookupArgs,
     #[command(flatten)]
     format: Format,
 }

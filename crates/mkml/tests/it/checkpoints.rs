@@ -12,7 +12,7 @@ use crate::process::{Invocation, Served, mkml};
 
 type Tensors = HashMap<String, Tensor>;
 
-fn read_json(path: &Path) -> Value {
+pub fn read_json(path: &Path) -> Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }
 

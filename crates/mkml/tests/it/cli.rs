@@ -95,3 +95,19 @@ fn selftest_passes_on_the_cpu() {
     let report = mkml("selftest").json();
     assert!(report["checks"].as_array().unwrap().len() > 30, "{report}");
 }
+
+#[test]
+fn every_command_has_an_example_and_a_completion() {
+    let (help, script) = (mkml("--help").succeeds().0, mkml("completions").arg("bash").succeeds().0);
+    let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1).filter(|line| !line.starts_with("   "));
+    let commands: Vec<_> =
+        listed.map_while(|line| line.split_whitespace().next()).filter(|&name| name != "help").collect();
+    assert!(commands.len() >= 20, "{help}");
+    for name in commands {
+        assert!(
+            mkml(name).arg("--help").succeeds().0.contains(&format!("Examples:\n  mkml {name}"))
+                && script.contains(name),
+            "{name}"
+        );
+    }
+}

@@ -47,11 +47,11 @@ fn products_read_each_weight_once_and_give_every_multiprocessor_work() {
         let products: Vec<_> = step.iter().filter(|launch| launch["kernel"] == "multiply").collect();
         assert_eq!(products.len(), 5);
         for (index, (launch, (rows, columns))) in products.into_iter().zip(shapes).enumerate() {
-            // q4 keeps the 1,024 rows of values in 8 bits.
+            // q4 keeps the 2,048 rows of keys and values in 8 bits.
             let wide_rows = if profile == "s0" {
                 rows
             } else if index == 0 {
-                1024.0
+                2048.0
             } else {
                 0.0
             };

@@ -5,14 +5,11 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
+use crate::checkpoints::read_json;
 use crate::process::{Invocation, Served, mkml};
 
 fn stored(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored/v1").join(name)
-}
-
-fn read_json(path: &Path) -> Value {
-    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }
 
 async fn gives_its_log_probabilities(serve: impl Fn() -> Invocation, tolerance: f64) {
@@ -61,7 +58,13 @@ fn a_damaged_or_foreign_folder_is_refused_by_name_before_the_server_is_ready() {
         fs::write(path, bytes).unwrap();
     }
     type Damage = fn(&Path);
-    let cases: [(Damage, &str); 7] = [
+    let cases: [(Damage, &str); 8] = [
+        (
+            |folder| {
+                fs::write(folder.join("flywheel.json"), manifest().to_string().replace("10000.0", "30000.0")).unwrap()
+            },
+            "flywheel.json is damaged: its shape",
+        ),
         (
             |folder| edit(folder.join(SHARD), |bytes| bytes[9000] ^= 4),
             "flywheel_model.1.safetensors is damaged: the checksum of",

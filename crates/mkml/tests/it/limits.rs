@@ -24,7 +24,22 @@ async fn what_is_at_a_limit_is_answered_and_what_is_past_it_is_refused_by_name()
     let messages = |count: usize, content: &str| json!({ "messages": vec![json!({ "role": "user", "content": content }); count], "max_tokens": 1 });
     let with = |key: &str, value: Value| json!({ "prompt": "a", "max_tokens": 1, key: value });
     let at_and_past = |make: &dyn Fn(usize) -> Value, limit: usize| [limit, limit + 1].map(make);
+    let template = |text: String| body(json!({ "formatter": { "prompt_template": text } }));
+    let echo = |tokens: usize| json!({ "prompt": vec![vec![1; tokens]; 4], "max_tokens": 0, "echo": true, "n": 8, "logprobs": 20 });
     let cases = [
+        ("/chat", at_and_past(&|count| template("{prompt}".repeat(count)), 32), "32 placeholders"),
+        ("/chat", at_and_past(&|bytes| template("x".repeat(bytes)), 16_384), "16384 bytes"),
+        (
+            "/chat",
+            at_and_past(&|bytes| body(json!({ "user_name": "x".repeat(bytes) })), 256),
+            "user_name may have up to 256 bytes",
+        ),
+        ("/v1/completions", [echo(9), echo(1561)], "the limit is 1048576"),
+        (
+            "/v1/completions",
+            at_and_past(&|count| with("stop_token_ids", json!(vec![1; count])), 16_384),
+            "up to 16384 tokens",
+        ),
         ("/chat", at_and_past(&history, 10_000), "chat_history has 10001 messages, and the limit is 10000"),
         ("/v1/chat/completions", at_and_past(&|count| messages(count, "Hi"), 10_000), "the limit is 10000"),
         ("/v1/chat/completions", [messages(1, "Hi"), messages(1, "spin")], "the limit of 2000000 steps"),
@@ -49,6 +64,14 @@ async fn what_is_at_a_limit_is_answered_and_what_is_past_it_is_refused_by_name()
         let message = server.refusal(route, beyond).await;
         assert!(message.contains(expected), "{message}");
     }
+
+    let heavy = reqwest::Client::builder()
+        .no_proxy()
+        .build()
+        .unwrap()
+        .get(&server.url)
+        .header("x-padding", "x".repeat(65 << 10));
+    assert_eq!(heavy.send().await.unwrap().status(), StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE);
 
     let padded =
         |bytes: usize| server.post("/v1/completions", format!("{}{}", r#"{"prompt":"a"}"#, " ".repeat(bytes - 14)));

@@ -89,6 +89,25 @@ async fn clients_that_stall_are_dropped_and_hold_nothing() {
 }
 
 #[tokio::test]
+async fn unfinished_bodies_hold_no_more_than_their_limit_and_give_it_back() {
+    let (_fixture, server) = serve(&[]);
+    let nearly_whole =
+        format!("POST /chat HTTP/1.1\r\nhost: x\r\ncontent-length: {}\r\n\r\n{}", 4 << 20, " ".repeat((4 << 20) - 1));
+    let mut stalled = Vec::new();
+    for _ in 0..32 {
+        stalled.push(connect(&server, &nearly_whole).await);
+    }
+    // Either this or one that is still being read passes the limit.
+    let ask = || server.post("/tokenize", json!({ "prompt": "x".repeat(99) }));
+    while ask().await.status() == StatusCode::OK
+        && !server.get("/metrics").await.text().await.unwrap().contains(r#"status="429""#)
+    {}
+    server.reports(&[r#"status="429""#]).await;
+    drop(stalled);
+    while ask().await.status() != StatusCode::OK {}
+}
+
+#[tokio::test]
 async fn a_full_queue_gets_429_and_clients_that_leave_free_their_places() {
     let (_fixture, server) =
         serve(&["--max-num-seqs", "1", "--max-queued-requests", "1", "--kv-cache-size", "600MB", "--threads", "1"]);

@@ -86,6 +86,25 @@ fn a_failed_stage_says_why_and_a_rerun_goes_on_from_it() {
 }
 
 #[test]
+fn a_local_deployment_serves_until_it_is_torn_down_and_a_damaged_record_hides_no_other() {
+    let desk = Desk::new();
+    let file = desk.file("up", json!({}));
+    let mut deployment = desk.mkml("deploy").arg(&file).args(["--id", "up", "--port", "0"]).spawn();
+    while desk.mkml("status").json()[0]["status"] != "deployed" {
+        assert!(deployment.try_wait().unwrap().is_none());
+    }
+    let store = desk.fixture.path("store");
+    for folder in ["up/.weights.partial", "torn"] {
+        fs::create_dir(store.join(folder)).unwrap();
+    }
+    fs::write(store.join("torn/record.json"), "{").unwrap();
+    desk.mkml("teardown").arg("up").succeeds();
+    assert!(deployment.wait().unwrap().success() && fs::read_dir(store.join("up")).unwrap().count() == 1);
+    let (listed, log) = desk.mkml("status").succeeds();
+    assert!(listed.contains("torndown") && log.contains("store/torn"), "{log}");
+}
+
+#[test]
 fn submission_files_as_people_save_them_are_the_same_submission() {
     let desk = Desk::new();
     let clean = "{\n\"model_repo\": \"acme/é\",\n\"generation_params\": {\"best_of\": 4, \"top_p\": 0.9}\n}\n";

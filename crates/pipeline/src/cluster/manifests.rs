@@ -38,6 +38,10 @@ impl Manifests {
         Ok(Self { job, service, revision: template.revision })
     }
 
+    pub(super) fn of(&self, kind: Type) -> Option<&Value> {
+        self.service.iter().find(|(own, _)| *own == kind).map(|(_, object)| object)
+    }
+
     pub fn yaml(&self, with_job: bool) -> Result<String> {
         let objects = self.job.iter().filter(|_| with_job).chain(self.service.iter().map(|(_, object)| object));
         let documents = objects.map(|object| serde_saphyr::to_string(object).map_err(cannot("write YAML")));

@@ -1,7 +1,9 @@
 //! The cluster targets: applies a submission's objects, and removes them.
 
+mod connection;
 mod manifests;
 mod pod;
+mod status;
 mod tunnel;
 mod waiting;
 
@@ -10,15 +12,14 @@ use std::time::Duration;
 use kube::api::{
     ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams, Preconditions,
 };
-use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Api, Client, Config, ResourceExt};
+use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 
 pub use self::manifests::Manifests;
 use self::manifests::{MANAGER, STOP_ANNOTATION, labels};
 pub(crate) use self::tunnel::Tunnel;
 use crate::record::Placement;
-use crate::{Error, Kind, Result, Target, cannot, fail};
+use crate::{Error, Kind, Result, cannot, fail};
 
 /// An `apiVersion` and a `kind`.
 type Type = [&'static str; 2];
@@ -34,32 +35,34 @@ const SERVICE: Type = ["v1", "Service"];
 /// One submission's share of a cluster.
 pub(crate) struct Cluster {
     client: Client,
+    /// Never retries, so that the checks see what a pod answered.
+    proxy: Client,
     id: String,
     pub placement: Placement,
 }
 
 impl Cluster {
-    pub async fn chosen(id: &str, target: &Target, manifests: &Manifests) -> Result<Self> {
-        let context = target.pod.context.clone().or_else(|| Kubeconfig::read().ok()?.current_context);
-        let client = connect(context.clone()).await?;
-        let namespace = target.pod.namespace.clone().unwrap_or_else(|| client.default_namespace().into());
-        let url = format!("http://{}.{namespace}.svc", service_name(id, target.kind));
-        let placement =
-            Placement { target: target.kind, context, namespace, url, revision: manifests.revision.clone() };
-        Ok(Self { client, id: id.into(), placement })
-    }
-
-    /// By the recorded context, whichever is current now.
-    pub async fn holding(id: &str, placement: &Placement) -> Result<Self> {
-        Ok(Self { client: connect(placement.context.clone()).await?, id: id.into(), placement: placement.clone() })
-    }
-
     /// Has the server check every object, and changes nothing.
     pub async fn validate(&self, manifests: &Manifests) -> Result<()> {
         for (kind, object) in &manifests.service {
             self.apply(*kind, object, true).await?;
         }
         Ok(())
+    }
+
+    /// Whether deploying would change nothing.
+    pub async fn has_applied(&self, manifests: &Manifests) -> Result<bool> {
+        let content = |object: &DynamicObject| ["spec", "data"].map(|key| object.data[key].clone());
+        for &kind in self.types() {
+            let wanted = match manifests.of(kind) {
+                Some(object) => Some(self.apply(kind, object, true).await?),
+                None => None,
+            };
+            if self.list(kind, "").await?.first().map(content) != wanted.as_ref().map(content) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     pub async fn deploy(&self, manifests: &Manifests) -> Result<()> {
@@ -70,8 +73,7 @@ impl Cluster {
                 self.patch(*kind, json!({ "spec": { "replicas": 1 } })).await?;
             }
         }
-        let is_unused = |kind: &&Type| manifests.service.iter().all(|(used, _)| used != *kind);
-        for &kind in self.types().iter().filter(is_unused) {
+        for &kind in self.types().iter().filter(|&&kind| manifests.of(kind).is_none()) {
             self.delete(kind).await?;
         }
         Ok(())
@@ -93,13 +95,12 @@ impl Cluster {
     }
 
     pub async fn scale_to_zero(&self) -> Result<()> {
-        match self.placement.target {
-            Kind::Kserve => {
-                self.patch(INFERENCE_SERVICE, json!({ "metadata": { "annotations": { STOP_ANNOTATION: "true" } } }))
-                    .await
-            }
-            _ => self.patch(DEPLOYMENT, json!({ "spec": { "replicas": 0 } })).await,
-        }
+        let (kind, change) = match self.placement.target {
+            Kind::Kserve => (INFERENCE_SERVICE, json!({ "metadata": { "annotations": { STOP_ANNOTATION: "true" } } })),
+            _ => (DEPLOYMENT, json!({ "spec": { "replicas": 0 } })),
+        };
+        self.patch(kind, change).await?;
+        self.await_stopping().await
     }
 
     /// Kubernetes then removes what these own.
@@ -167,23 +168,6 @@ impl Cluster {
         }
         Ok(())
     }
-}
-
-fn service_name(id: &str, target: Kind) -> String {
-    if target == Kind::Kserve { format!("{id}-predictor") } else { id.into() }
-}
-
-async fn connect(context: Option<String>) -> Result<Client> {
-    let action = "find a cluster (set KUBECONFIG, or --context)";
-    let config = match context {
-        None => Config::incluster().map_err(cannot(action))?,
-        // The parser's own error would quote the file, credentials and all.
-        context => match Config::from_kubeconfig(&KubeConfigOptions { context, ..Default::default() }).await {
-            Err(kube::config::KubeconfigError::Parse(_)) => return fail("the kubeconfig is not valid YAML"),
-            config => config.map_err(cannot(action))?,
-        },
-    };
-    Client::try_from(config).map_err(cannot(action))
 }
 
 fn refused(action: &str, kind: Type) -> impl FnOnce(kube::Error) -> Error {

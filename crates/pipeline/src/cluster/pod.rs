@@ -80,6 +80,10 @@ impl<'a> Pods<'a> {
         let PodOptions { image, cpus, memory, secrets, gpu_type, gpu_label, .. } = self.options;
         let literal = |text: &str| text.replace('$', "$$");
         let variables = self.variables.iter().map(|(name, value)| json!({ "name": name, "value": literal(value) }));
+        let has_gpu = self.variables["MKML_DEVICE"] != "cpu";
+        let resources = [("cpu", &**cpus), ("memory", memory)].into_iter().chain(has_gpu.then_some((GPU, "1")));
+        let resources =
+            Value::from_iter(resources.chain(self.options.disk.as_deref().map(|size| ("ephemeral-storage", size))));
         let mut pod = json!({
             "enableServiceLinks": false,
             "automountServiceAccountToken": false,
@@ -93,7 +97,8 @@ impl<'a> Pods<'a> {
                 "command": ["mkml"],
                 "args": Value::from_iter(arguments.map(|argument| literal(&argument))),
                 "env": Value::from_iter(variables),
-                "resources": { "requests": { "cpu": cpus, "memory": memory } },
+                // KServe would fill a missing limit in with its own, which is below the request.
+                "resources": { "requests": resources, "limits": resources },
                 "securityContext": {
                     "allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": { "drop": ["ALL"] },
                 },
@@ -106,12 +111,7 @@ impl<'a> Pods<'a> {
         for name in secrets {
             push(&mut pod["containers"][0]["envFrom"], json!({ "secretRef": { "name": name } }));
         }
-        if self.variables["MKML_DEVICE"] == "cpu" {
-            // The KV cache is sized from the limit.
-            pod["containers"][0]["resources"]["limits"] = json!({ "cpu": cpus, "memory": memory });
-        } else {
-            pod["containers"][0]["resources"]["limits"] = json!({ GPU: "1" });
-            pod["containers"][0]["resources"]["requests"][GPU] = "1".into();
+        if has_gpu {
             pod["tolerations"] = json!([{ "key": GPU, "operator": "Exists", "effect": "NoSchedule" }]);
         }
         if let Some(name) = gpu_type {

@@ -1,5 +1,7 @@
 //! Reaches a Service from outside its cluster, through the API server's proxy.
 
+use std::time::Duration;
+
 use axum::body::Bytes;
 use axum::extract::State;
 use axum::http::{HeaderMap, Method, Request, StatusCode, Uri, header};
@@ -9,7 +11,8 @@ use kube::Client;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
-use super::{Cluster, SERVICE, refused, service_name};
+use super::connection::service_name;
+use super::{Cluster, SERVICE, refused};
 use crate::{Result, cannot};
 
 /// A loopback address that leads to the Service, until it is dropped.
@@ -24,19 +27,24 @@ impl Cluster {
         let url = format!("http://{}", listener.local_addr().map_err(cannot("listen on loopback"))?);
         // Only these paths, since what goes through carries the user's credentials for the cluster.
         let routes = axum::Router::new().route("/v1/models", get(forward)).route("/v1/completions", post(forward));
-        let routes = routes.route("/chat", post(forward)).with_state((self.client.clone(), self.proxy_path()));
+        let routes = routes.route("/chat", post(forward)).with_state((self.proxy.clone(), self.proxy_path()));
         Ok(Tunnel { url, _task: JoinSet::from_iter([axum::serve(listener, routes).into_future()]) })
     }
 
-    pub(super) async fn is_healthy(&self) -> Result<bool> {
+    /// What keeps the Service from answering, if anything does.
+    pub(super) async fn probe(&self) -> Result<Option<String>> {
         let request =
             Request::get(self.proxy_path() + "/health").body(Vec::new()).map_err(cannot("address the Service"))?;
-        match self.client.request_text(request).await {
-            Err(kube::Error::Api(status)) if status.code == 403 => {
-                Err(refused("reach", SERVICE)(kube::Error::Api(status)))
+        let cause = match tokio::time::timeout(Duration::from_secs(10), self.proxy.request_text(request)).await {
+            Ok(Ok(_)) => return Ok(None),
+            Ok(Err(kube::Error::Api(status))) if status.code == 403 => {
+                return Err(refused("reach", SERVICE)(kube::Error::Api(status)));
             }
-            answer => Ok(answer.is_ok()),
-        }
+            Ok(Err(kube::Error::Api(status))) => status.message,
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => "no answer came".into(),
+        };
+        Ok(Some(format!("a pod is ready, but the API server does not reach it: {cause}")))
     }
 
     fn proxy_path(&self) -> String {

@@ -5,48 +5,55 @@ use std::time::{Duration, Instant};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{DynamicObject, LogParams};
 use kube::{Api, ResourceExt};
-use serde_json::Value;
 
 use super::manifests::COMPONENT;
 use super::pod::REVISION;
+use super::status::{LAST_LINES, condition, failure, has_ended, holding_up, is_kept, reason};
 use super::{Cluster, DEPLOYMENT, INFERENCE_SERVICE, JOB, POD, Type};
 use crate::{Kind, Result, fail};
 
 const INTERVAL: Duration = Duration::from_millis(500);
-const LAST_LINES: usize = 20;
-/// `ErrImagePull` is not among them, since the next try may work. It soon turns into one that is.
-const HOPELESS: [&str; 7] = [
-    "CrashLoopBackOff",
-    "CreateContainerConfigError",
-    "CreateContainerError",
-    "ErrImageNeverPull",
-    "ImagePullBackOff",
-    "InvalidImageName",
-    "RunContainerError",
-];
+const PATIENCE: Duration = Duration::from_secs(60);
+
+enum Progress {
+    Done,
+    /// With the reason, unless the pods give it.
+    Waiting(Option<String>),
+}
 
 impl Cluster {
     pub(super) async fn await_job(&self, uid: &str, timeout: Duration) -> Result<()> {
-        let is_complete = async |job: &DynamicObject, _: &[DynamicObject]| match condition(job, "Failed") {
+        let progress = async |job: &DynamicObject, _: &[DynamicObject]| match condition(job, "Failed") {
             Some(failed) => fail(format!("the Job failed: {}", reason(failed))),
-            None => Ok(job.data["status"]["succeeded"].as_u64() > Some(0)),
+            None if job.data["status"]["succeeded"].as_u64() > Some(0) => Ok(Progress::Done),
+            None => Ok(Progress::Waiting(None)),
         };
-        self.await_pods(JOB, &format!(",batch.kubernetes.io/controller-uid={uid}"), timeout, is_complete).await
+        self.await_pods(JOB, &format!(",batch.kubernetes.io/controller-uid={uid}"), timeout, progress).await
     }
 
     /// Until a pod of this revision is ready, and the Service leads to one.
     pub async fn await_ready(&self, timeout: Duration) -> Result<()> {
         let owner = if self.placement.target == Kind::Kserve { INFERENCE_SERVICE } else { DEPLOYMENT };
-        let is_ready = async |_: &DynamicObject, pods: &[DynamicObject]| {
-            Ok(pods.iter().any(|pod| condition(pod, "Ready").is_some()) && self.is_healthy().await?)
+        let progress = async |_: &DynamicObject, pods: &[DynamicObject]| {
+            if !pods.iter().any(|pod| condition(pod, "Ready").is_some()) {
+                return Ok(Progress::Waiting(None));
+            }
+            Ok(self.probe().await?.map_or(Progress::Done, |obstacle| Progress::Waiting(Some(obstacle))))
         };
-        self.await_pods(
-            owner,
-            &format!(",{COMPONENT}=server,{REVISION}={}", self.placement.revision),
-            timeout,
-            is_ready,
-        )
-        .await
+        let selector = format!(",{COMPONENT}=server,{REVISION}={}", self.placement.revision);
+        self.await_pods(owner, &selector, timeout, progress).await
+    }
+
+    /// Until every pod has been told to stop. An older KServe never tells them.
+    pub(super) async fn await_stopping(&self) -> Result<()> {
+        let start = Instant::now();
+        while self.list(POD, "").await?.iter().any(|pod| is_kept(pod) && !has_ended(pod)) {
+            if start.elapsed() > PATIENCE {
+                return fail("its pods go on running. Tear it down with --keep-weights instead");
+            }
+            tokio::time::sleep(INTERVAL).await;
+        }
+        Ok(())
     }
 
     async fn await_pods(
@@ -54,27 +61,29 @@ impl Cluster {
         kind: Type,
         selector: &str,
         timeout: Duration,
-        is_done: impl AsyncFn(&DynamicObject, &[DynamicObject]) -> Result<bool>,
+        progress: impl AsyncFn(&DynamicObject, &[DynamicObject]) -> Result<Progress>,
     ) -> Result<()> {
         let (start, mut obstacle) = (Instant::now(), String::new());
         loop {
-            let Some(owner) = self.list(kind, "").await?.pop() else { return fail(format!("its {} is gone", kind[1])) };
-            let mut pods = self.list(POD, selector).await?;
-            // Those of an owner that was deleted may not have been collected yet.
+            let Some(owner) = self.list_patiently(kind, "").await?.pop() else {
+                return fail(format!("its {} is gone", kind[1]));
+            };
+            let mut pods = self.list_patiently(POD, selector).await?;
+            // Those of a deleted owner may not have been collected yet, and an evicted server is replaced.
             pods.retain(|pod| {
-                pod.metadata.deletion_timestamp.is_none() && pod.creation_timestamp() >= owner.creation_timestamp()
+                is_kept(pod)
+                    && pod.creation_timestamp() >= owner.creation_timestamp()
+                    && (kind == JOB || !has_ended(pod))
             });
-            let outcome = is_done(&owner, &pods).await;
-            if !matches!(outcome, Ok(true))
-                && let Some(failure) = pods.iter().find_map(failure)
-            {
-                return fail(failure);
-            }
-            if outcome? {
-                return Ok(());
-            }
-            let newest =
-                pods.iter().chain([&owner]).find_map(holding_up).unwrap_or_else(|| "no pod has started".into());
+            let known = match (progress(&owner, &pods).await, pods.iter().find_map(failure)) {
+                (Ok(Progress::Done), _) => return Ok(()),
+                (_, Some(failure)) => return fail(failure),
+                (Ok(Progress::Waiting(known)), None) => known,
+                (Err(error), None) => return Err(error),
+            };
+            let newest = known
+                .or_else(|| pods.iter().chain([&owner]).find_map(holding_up))
+                .unwrap_or_else(|| "no pod has started".into());
             if newest != obstacle {
                 tracing::info!("waiting: {newest}");
                 obstacle = newest;
@@ -88,59 +97,21 @@ impl Cluster {
         }
     }
 
+    /// A short outage of the API server must not cost a Job its work.
+    async fn list_patiently(&self, kind: Type, selector: &str) -> Result<Vec<DynamicObject>> {
+        let start = Instant::now();
+        loop {
+            match self.list(kind, selector).await {
+                Err(error) if start.elapsed() < PATIENCE => tracing::warn!("{error}. Trying again"),
+                listed => return listed,
+            }
+            tokio::time::sleep(10 * INTERVAL).await;
+        }
+    }
+
     async fn log(&self, pod: Option<&DynamicObject>) -> Option<String> {
         let params = LogParams { tail_lines: Some(LAST_LINES as i64), ..LogParams::default() };
         let (api, name) = (Api::<Pod>::namespaced(self.client.clone(), &self.placement.namespace), pod?.name_any());
         tokio::time::timeout(Duration::from_secs(10), api.logs(&name, &params)).await.ok()?.ok()
     }
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
-}
-
-fn condition<'a>(object: &'a DynamicObject, name: &str) -> Option<&'a Value> {
-    items(&object.data["status"]["conditions"])
-        .find(|condition| condition["type"] == name && condition["status"] == "True")
-}
-
-fn reason(state: &Value) -> String {
-    ["reason", "message"].iter().filter_map(|key| state[key].as_str()).collect::<Vec<_>>().join(": ")
-}
-
-fn failure(pod: &DynamicObject) -> Option<String> {
-    let status = &pod.data["status"];
-    let of_container = |container: &Value| {
-        let waiting = Some(&container["state"]["waiting"])
-            .filter(|state| HOPELESS.iter().any(|&reason| state["reason"] == reason));
-        let ends = ["state", "lastState"].map(|when| &container[when]["terminated"]);
-        let crash = ends
-            .into_iter()
-            .find(|end| container["ready"] != true && end["exitCode"].as_i64().is_some_and(|code| code != 0))
-            .map(|end| {
-                let lines: Vec<_> = end["message"].as_str().unwrap_or_default().lines().collect();
-                let (cause, log) = (
-                    end["reason"].as_str().unwrap_or("Error"),
-                    lines[lines.len().saturating_sub(LAST_LINES)..].join("\n"),
-                );
-                format!("{cause}, with exit code {}. Its last lines:\n{log}", end["exitCode"])
-            });
-        waiting.map(reason).into_iter().chain(crash).reduce(|waiting, crash| format!("{waiting}. {crash}"))
-    };
-    let evicted = || (status["phase"] == "Failed").then(|| reason(status));
-    let cause = items(&status["containerStatuses"]).find_map(of_container).or_else(evicted)?;
-    Some(format!("pod {}: {cause}", pod.name_any()))
-}
-
-fn holding_up(object: &DynamicObject) -> Option<String> {
-    let status = &object.data["status"];
-    let waiting = items(&status["containerStatuses"])
-        .map(|container| &container["state"]["waiting"])
-        .find(|state| state.is_object());
-    let unmet = || {
-        items(&status["conditions"]).find(|condition| condition["status"] == "False" && condition["reason"].is_string())
-    };
-    let running = || status["phase"].as_str().map(Into::into);
-    let cause = waiting.or_else(|| condition(object, "ReplicaFailure")).or_else(unmet).map(reason).or_else(running)?;
-    Some(format!("{} reports {cause}", object.name_any()))
 }

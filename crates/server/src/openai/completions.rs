@@ -16,6 +16,8 @@ use crate::json::Body;
 use crate::{ApiError, Call, Options};
 
 const DEFAULT_MAX_TOKENS: usize = 16;
+/// An echo costs the engine nothing for each copy, so only this bounds the answer.
+const MAX_ECHOED: usize = 1 << 20;
 
 #[derive(Deserialize, ToSchema)]
 struct Prompting {
@@ -132,6 +134,17 @@ pub(crate) async fn create(call: Call, body: Body) -> Result<Response, ApiError>
         inputs(&call, prompt, add_special_tokens.unwrap_or(true)).await?,
         Header::new(&call, "cmpl", "text_completion"),
     );
+    // Before the options are copied for each prompt.
+    if let [first, _, ..] = &inputs[..] {
+        call.service.engine.check(&call.service.request(first.tokens.clone(), options.clone()))?;
+    }
+    let echoed = inputs.iter().map(|input| input.tokens.len()).sum::<usize>() * n * (1 + top_logprobs.min(MAX_ECHOED));
+    if echo && echoed > MAX_ECHOED {
+        return Err(ApiError::invalid(
+            "echo",
+            format!("would repeat {echoed} tokens and alternatives, and the limit is {MAX_ECHOED}"),
+        ));
+    }
 
     if let Some(stream_options) = stream {
         let generations =

@@ -10,6 +10,8 @@ use utoipa::ToSchema;
 use crate::json::{Body, Seed, Words, top_k};
 use crate::{ApiError, Call, Options};
 
+const MAX_LISTED_TOKENS: usize = 16_384;
+
 #[derive(Default, Deserialize, ToSchema)]
 #[serde(default)]
 pub(super) struct Parameters {
@@ -72,6 +74,10 @@ impl Settings {
                 "best_of",
                 "cannot be above n in a stream, since the best is known only at the end",
             ));
+        }
+        let lists = [("logit_bias", p.logit_bias.len()), ("stop_token_ids", p.stop_token_ids.len())];
+        if let Some((field, _)) = lists.into_iter().find(|&(_, count)| count > MAX_LISTED_TOKENS) {
+            return Err(ApiError::invalid(field, format!("may list up to {MAX_LISTED_TOKENS} tokens")));
         }
         let sampling = Sampling {
             temperature: p.temperature.unwrap_or(1.0),

@@ -1,0 +1,76 @@
+//! Runs one stage, and clears up if it fails.
+
+use std::time::{Duration, Instant};
+
+use crate::cluster::Cluster;
+use crate::{Record, Registry, Result, Stage, Status, fail, redact};
+
+impl Registry {
+    /// The stage that `deploy --no-wait` leaves out.
+    pub async fn wait(&self, record: &Record, timeout: Duration) -> Result<Record> {
+        let (id, start) = (&record.submission_id, Instant::now());
+        let is_running = matches!(record.state, Status::Pending | Status::Deployed);
+        let Some(placement) = record.placement.as_ref().filter(|_| is_running) else {
+            return fail(format!("{id} is not starting on a cluster. Run `mkml deploy` first"));
+        };
+        let cluster = Cluster::holding(id, placement).await?;
+        self.attempt(id, Some(&cluster), Stage::Ready, cluster.await_ready(timeout)).await?;
+        let ready = |record: &mut Record| {
+            if record.state == Status::Pending {
+                record.state = Status::Deployed;
+            }
+            record.seconds.entry(Stage::Ready).or_insert(start.elapsed().as_secs_f64());
+        };
+        self.note(id, ready).await
+    }
+
+    pub(crate) async fn attempt<T>(
+        &self,
+        id: &str,
+        cluster: Option<&Cluster>,
+        stage: Stage,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let start = Instant::now();
+        tracing::info!("{stage}: started");
+        let checked = async {
+            let value = work.await?;
+            // That teardown may have missed what this stage made.
+            if self.find(id).await?.state == Status::Torndown { fail("it was torn down meanwhile") } else { Ok(value) }
+        };
+        let failure = match checked.await {
+            Ok(value) => {
+                tracing::info!("{stage}: finished in {:.1} s", start.elapsed().as_secs_f64());
+                return Ok(value);
+            }
+            Err(error) => redact(&format!("the {stage} stage failed: {error}")),
+        };
+        match self.give_up(id, cluster, &failure).await {
+            Ok(()) => fail(failure),
+            Err(error) => fail(format!("{failure}\nClearing up failed too, so run `mkml teardown {id}`: {error}")),
+        }
+    }
+
+    /// The newest record decides, so that a service which is live or protected by now stays.
+    async fn give_up(&self, id: &str, cluster: Option<&Cluster>, failure: &str) -> Result<()> {
+        let mark = |record: &mut Record| {
+            record.failure = Some(failure.into());
+            match (record.state, cluster) {
+                (Status::Pending, Some(_)) if record.protected => {}
+                (Status::Pending, _) | (Status::Deployed, None) => record.stop(Status::Failed),
+                _ => {}
+            }
+        };
+        let is_over = |record: &Record| matches!(record.state, Status::Failed | Status::Torndown);
+        if !is_over(&self.note(id, mark).await?) {
+            return Ok(());
+        }
+        if let Some(cluster) = cluster {
+            cluster.remove().await?;
+        }
+        if !self.has_weights(id).await? {
+            self.weights(id).clear().await?;
+        }
+        self.note(id, |record| record.placement = record.placement.take().filter(|_| !is_over(record))).await.map(drop)
+    }
+}
