@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::marker::PhantomData;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::slice;
 
 use bytemuck::Pod;
@@ -64,6 +64,11 @@ impl<'a, T> Disjoint<'a, T> {
         Self { start: values.as_mut_ptr(), len: values.len(), borrow: PhantomData }
     }
 
+    #[inline(always)]
+    pub fn prefetch(&self, range: Range<usize>) {
+        prefetch_bytes(self.start.wrapping_add(range.start).cast(), range.len() * size_of::<T>());
+    }
+
     /// # Safety
     /// No other live part may overlap this one.
     #[inline(always)]
@@ -74,12 +79,16 @@ impl<'a, T> Disjoint<'a, T> {
     }
 }
 
-/// Asks for as many bytes as `T` has, `distance` bytes beyond `value`.
+/// Asks for as many bytes as `value` has, `distance` bytes beyond it.
 #[inline(always)]
-pub(crate) fn prefetch<T>(value: &T, distance: usize) {
-    for line in 0..size_of::<T>().div_ceil(64) {
-        let address = std::ptr::from_ref(value).cast::<i8>().wrapping_add(distance + 64 * line);
+pub(crate) fn prefetch<T: ?Sized>(value: &T, distance: usize) {
+    prefetch_bytes(std::ptr::from_ref(value).cast::<i8>().wrapping_add(distance), size_of_val(value));
+}
+
+#[inline(always)]
+fn prefetch_bytes(start: *const i8, bytes: usize) {
+    for line in 0..bytes.div_ceil(64) {
         // SAFETY: a prefetch cannot fault, whatever the address.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address) }
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(64 * line)) }
     }
 }

@@ -58,6 +58,7 @@ pub struct Group {
 
 impl Group {
     /// The keys that a row sees: indices into the prompt, and into its tail.
+    #[inline]
     pub fn visible(&self, row: &Row, window: Option<usize>) -> [Range<usize>; 2] {
         let (end, split) = (row.position as usize + 1, self.prompt_tokens as usize);
         let start = window.map_or(0, |window| end.saturating_sub(window));

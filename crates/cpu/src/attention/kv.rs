@@ -5,7 +5,7 @@ use mkml_flywheel::{Role, Shape};
 use mkml_model::{BLOCK_TOKENS, BlockId, Result, Step};
 
 use super::rope::Rope;
-use crate::memory::{Disjoint, Pages};
+use crate::memory::{Disjoint, Pages, prefetch};
 use crate::pool::Pool;
 use crate::simd::{Isa, Simd, vectorized};
 
@@ -64,6 +64,10 @@ impl KvPool {
             let mut key = [0.0; MAX_HEAD_DIM];
             vectorized!(isa, |simd| for (index, row) in step.rows.iter().enumerate() {
                 let from = &qkv[index * shape.rows(Role::Qkv) + shape.query_width() + head * dim..];
+                // Rows lie too far apart for the processor to foresee the next.
+                for part in [&from[..dim], &from[shape.kv_width()..][..dim]] {
+                    prefetch(part, 4 * shape.rows(Role::Qkv) * size_of::<f32>());
+                }
                 rope.apply(index, from, &mut key);
                 let (block, token) = (row.slot as usize / SIDE, row.slot as usize % SIDE);
                 let (keys, values) = squares[2 * block * depth..][..2 * depth].split_at_mut(depth);

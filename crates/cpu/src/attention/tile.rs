@@ -57,7 +57,13 @@ impl<'a> Tile<'a> {
     pub fn attend<S: Simd>(&self, simd: S, qkv: &[f32], rope: &Rope, scratch: &mut Scratch, out: &Disjoint<f32>) {
         let (shape, count) = (self.shape, self.queries.len());
         let (dim, depth) = (shape.head_dim, shape.head_dim / SIDE);
-        let scores = &mut *scratch.scores;
+        let (scores, prompt_blocks) = (&mut *scratch.scores, self.prompt_blocks());
+
+        for (row, column) in (0..count).map(|query| self.locate(query)) {
+            prefetch(&qkv[row * shape.rows(Role::Qkv) + column..][..dim], 0);
+            let start = row * shape.query_width() + column;
+            out.prefetch(start..start + dim);
+        }
 
         // Scores come out in powers of two.
         let scale = LOG2_E / (dim as f32).sqrt();
@@ -72,7 +78,7 @@ impl<'a> Tile<'a> {
             }
         }
 
-        for Stretch { queries, blocks, offset } in self.stretches() {
+        for Stretch { queries, blocks, offset } in self.stretches(prompt_blocks.clone()) {
             for (index, &block) in blocks.iter().enumerate() {
                 let next = blocks.get(index + 1).map_or(self.kv.values(blocks[0]), |&next| self.kv.keys(next));
                 let lines = &mut scores[(offset + index) * count..][queries.clone()];
@@ -84,11 +90,11 @@ impl<'a> Tile<'a> {
 
         let mut totals = [0.0; MAX_QUERIES];
         for (query, total) in totals[..count].iter_mut().enumerate() {
-            let blocks = self.mask(query, &mut scores[query..]);
+            let blocks = self.mask(query, prompt_blocks.clone(), &mut scores[query..]);
             *total = exponentiate(simd, &mut scores[query..], blocks, count);
         }
 
-        for Stretch { queries, blocks, offset } in self.stretches() {
+        for Stretch { queries, blocks, offset } in self.stretches(prompt_blocks.clone()) {
             for (index, &block) in blocks.iter().enumerate() {
                 let next = self.kv.values(*blocks.get(index + 1).unwrap_or(&block));
                 let weights = &scores[(offset + index) * count..][queries.clone()];
@@ -103,7 +109,9 @@ impl<'a> Tile<'a> {
             // SAFETY: each head of each row belongs to one tile.
             let out = unsafe { out.part(row * shape.query_width() + column, dim) };
             for (out, sums) in out.as_chunks_mut::<SIDE>().0.iter_mut().zip(&scratch.sums) {
-                out.iter_mut().zip(&sums[query]).for_each(|(out, sum)| *out = sum * total.recip());
+                for lane in (0..SIDE).step_by(S::LANES) {
+                    simd.store(simd.mul(simd.load(&sums[query][lane..]), simd.splat(total.recip())), &mut out[lane..]);
+                }
             }
         }
     }
@@ -128,8 +136,8 @@ impl<'a> Tile<'a> {
         blocks_of(keys.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default())
     }
 
-    fn stretches(&self) -> impl Iterator<Item = Stretch<'a>> {
-        let blocks = &self.step.blocks[self.group.prompt.range()][self.prompt_blocks()];
+    fn stretches(&self, prompt_blocks: Range<usize>) -> impl Iterator<Item = Stretch<'a>> {
+        let blocks = &self.step.blocks[self.group.prompt.range()][prompt_blocks];
         let tails = self.rows().map(|row| {
             let edge = |row: usize| {
                 (row * self.shape.heads_per_kv()).clamp(self.queries.start, self.queries.end) - self.queries.start
@@ -141,10 +149,10 @@ impl<'a> Tile<'a> {
     }
 
     /// Hides the keys that a query must not see. Returns how many blocks of scores it has.
-    fn mask(&self, query: usize, scores: &mut [Line]) -> usize {
+    fn mask(&self, query: usize, prompt_blocks: Range<usize>, scores: &mut [Line]) -> usize {
         let [prompt, tail] = self.visible(self.locate(query).0);
         let mut offset = 0;
-        for (blocks, keys) in [(self.prompt_blocks(), prompt), (blocks_of(tail.clone()), tail)] {
+        for (blocks, keys) in [(prompt_blocks, prompt), (blocks_of(tail.clone()), tail)] {
             let edges = (blocks.start..keys.start.div_ceil(SIDE)).chain(keys.end / SIDE..blocks.end);
             for block in edges.filter(|block| blocks.contains(block)) {
                 let line = &mut scores[(offset + block - blocks.start) * self.queries.len()];
@@ -165,22 +173,25 @@ fn blocks_of(keys: Range<usize>) -> Range<usize> {
 /// Turns every `stride`th line into unnormalized probabilities, and returns their sum.
 #[inline(always)]
 fn exponentiate<S: Simd>(simd: S, lines: &mut [Line], count: usize, stride: usize) -> f32 {
-    let mut largest = simd.splat(f32::NEG_INFINITY);
-    for index in 0..count {
-        for lane in (0..SIDE).step_by(S::LANES) {
-            largest = simd.max(largest, simd.load(&lines[index * stride][lane..]));
+    // Each part of a line has a maximum and a sum of its own, so that neither waits on the last.
+    let (mut largest, mut totals) = ([simd.splat(f32::NEG_INFINITY); 4], [simd.splat(0.0); 4]);
+    let parts = SIDE / S::LANES;
+    for line in lines.iter().step_by(stride).take(count) {
+        for (part, largest) in largest[..parts].iter_mut().enumerate() {
+            *largest = simd.max(*largest, simd.load(&line[part * S::LANES..]));
         }
     }
-    let (largest, mut total) = (simd.splat(simd.max_lane(largest)), simd.splat(0.0));
-    for index in 0..count {
-        for lane in (0..SIDE).step_by(S::LANES) {
-            let values = &mut lines[index * stride][lane..];
+    let largest =
+        simd.splat(simd.max_lane(simd.max(simd.max(largest[0], largest[1]), simd.max(largest[2], largest[3]))));
+    for line in lines.iter_mut().step_by(stride).take(count) {
+        for (part, total) in totals[..parts].iter_mut().enumerate() {
+            let values = &mut line[part * S::LANES..];
             let weights = simd.exp2(simd.sub(simd.load(values), largest));
-            total = simd.add(total, weights);
+            *total = simd.add(*total, weights);
             simd.store(weights, values);
         }
     }
-    simd.sum_lanes(total)
+    simd.sum_lanes(simd.add(simd.add(totals[0], totals[1]), simd.add(totals[2], totals[3])))
 }
 
 /// `out = lines × square`, or with `add`, `out += lines × square`. Meanwhile fetches `next`.

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable, cast_slice_mut};
 use mkml_flywheel::layout::{BLOCK_COLUMNS, HADAMARD};
 use mkml_model::Result;
 
-use crate::memory::{Disjoint, Pages};
+use crate::memory::{Disjoint, Pages, prefetch};
 use crate::pool::Pool;
 use crate::simd::{Isa, Simd, vectorized};
 
@@ -127,6 +127,7 @@ fn rotate<S: Simd>(simd: S, input: &[f32], gains: &[f32], rotated: &mut [f32]) -
     let count = HADAMARD / S::LANES;
     let inputs = input.as_chunks::<HADAMARD>().0.iter().zip(gains.as_chunks::<HADAMARD>().0);
     for ((input, gains), out) in inputs.zip(rotated.as_chunks_mut::<HADAMARD>().0) {
+        prefetch(input, 2048);
         let mut vectors = [simd.splat(0.0); 8];
         for (index, vector) in vectors[..count].iter_mut().enumerate() {
             let values = simd.load(&input[index * S::LANES..]);

@@ -7,6 +7,8 @@ mod nibble;
 mod vnni;
 mod weights;
 
+use std::ops::Range;
+
 use mkml_flywheel::layout::{BIAS, TILE_ROWS};
 use mkml_model::{Result, Sink};
 
@@ -17,7 +19,6 @@ use crate::memory::{Disjoint, Pages};
 use crate::pool::Pool;
 use crate::simd::{Isa, Simd, vectorized};
 
-const PANEL_BYTES: usize = 256 << 10;
 /// From this many tokens on, the VNNI kernel expands 4-bit weights once for all of them.
 const EXPAND_FROM_TOKENS: usize = 24;
 
@@ -30,6 +31,11 @@ pub(crate) enum Kernel {
 impl Kernel {
     fn group_tokens(self) -> usize {
         if self == Self::Vnni { vnni::GROUP_TOKENS } else { nibble::GROUP_TOKENS }
+    }
+
+    /// Half of the smallest L2 among the processors that use it.
+    fn panel_bytes(self) -> usize {
+        if self == Self::Vnni { 512 << 10 } else { 256 << 10 }
     }
 }
 
@@ -48,7 +54,7 @@ pub(crate) struct Multiplier {
 
 impl Multiplier {
     pub fn new(isa: Isa, kernel: Kernel, threads: usize, max_tokens: usize, max_columns: usize) -> Result<Self> {
-        let panels = (0..threads).map(|_| Pages::zeroed(PANEL_BYTES.max(PAIR_ROWS * max_columns)));
+        let panels = (0..threads).map(|_| Pages::zeroed(kernel.panel_bytes().max(PAIR_ROWS * max_columns)));
         let activations = Activations::new(kernel.group_tokens(), threads, max_tokens, max_columns)?;
         Ok(Self { isa, kernel, activations, panels: panels.collect::<Result<_>>()? })
     }
@@ -60,7 +66,8 @@ impl Multiplier {
 
     pub fn multiply(&mut self, pool: &mut Pool, weights: &Weights, sink: Sink, out: &mut [f32]) {
         let pairs = weights.scales.len() / PAIR_ROWS;
-        let panel_pairs = (PANEL_BYTES / (PAIR_ROWS * weights.gains.len())).min(pairs / (8 * pool.threads())).max(1);
+        let panel_pairs =
+            (self.kernel.panel_bytes() / (PAIR_ROWS * weights.gains.len())).min(pairs / (8 * pool.threads())).max(1);
         let product =
             Product { kernel: self.kernel, activations: &self.activations, weights, sink, out: Disjoint::new(out) };
         pool.run_with(&mut self.panels, pairs.div_ceil(panel_pairs), |task, panel| {
@@ -80,7 +87,7 @@ struct Product<'a> {
 
 impl Product<'_> {
     #[inline(always)]
-    fn panel<S: Simd>(&self, simd: S, pairs: std::ops::Range<usize>, scratch: &mut [u8]) {
+    fn panel<S: Simd>(&self, simd: S, pairs: Range<usize>, scratch: &mut [u8]) {
         let pair_bytes = PAIR_ROWS * self.weights.gains.len();
         let expand = self.kernel == Kernel::Vnni && self.activations.tokens() >= EXPAND_FROM_TOKENS;
         if expand {
@@ -97,6 +104,7 @@ impl Product<'_> {
                     Pair::Nibbles(_) if expand => Pair::of_bytes(expanded),
                     stored => stored,
                 };
+                (0..tokens.len()).for_each(|token| self.out.prefetch(self.place(index, tokens.first + token)));
                 match self.kernel {
                     Kernel::Vnni => vnni::multiply(simd, pair, &tokens, sums),
                     Kernel::Nibble => nibble::multiply(simd, pair, &tokens, sums),
@@ -106,15 +114,22 @@ impl Product<'_> {
         }
     }
 
+    /// Where a pair's results for a token go.
+    #[inline(always)]
+    fn place(&self, pair: usize, token: usize) -> Range<usize> {
+        let width = if self.sink == Sink::Gate { TILE_ROWS } else { PAIR_ROWS };
+        let start = (token * (self.weights.scales.len() / PAIR_ROWS) + pair) * width;
+        start..start + width
+    }
+
     /// Removes the weights' bias, applies both scales, and puts the results where they belong.
     #[inline(always)]
     fn deliver<S: Simd>(&self, simd: S, pair: usize, tokens: &Tokens, sums: &[Sums]) {
         let row_scales = &self.weights.scales[pair * PAIR_ROWS..][..PAIR_ROWS];
-        let width = if self.sink == Sink::Gate { TILE_ROWS } else { PAIR_ROWS };
-        let stride = self.weights.scales.len() / PAIR_ROWS * width;
         for (index, (sums, token)) in sums.iter().zip(tokens.summaries).enumerate() {
+            let place = self.place(pair, tokens.first + index);
             // SAFETY: each pair belongs to one task, and these columns to the pair.
-            let out = unsafe { self.out.part((tokens.first + index) * stride + pair * width, width) };
+            let out = unsafe { self.out.part(place.start, place.len()) };
             for lane in (0..TILE_ROWS).step_by(S::LANES) {
                 let mut products = [simd.splat(0.0); 2];
                 for (tile, product) in products.iter_mut().enumerate() {

@@ -35,6 +35,13 @@ fn tile<S: Simd, const TOKENS: usize>(simd: S, pair: Pair, strips: &[Strip], out
                     for quad in 0..8 {
                         prefetch(&first[quad], PREFETCH_BYTES);
                         prefetch(&second[quad], PREFETCH_BYTES);
+                        // A prompt's activations outgrow L2.
+                        if quad < TOKENS.div_ceil(2) {
+                            prefetch(
+                                &strips[block / 2][0],
+                                PREFETCH_BYTES + (block % 2 * TOKENS.div_ceil(2) + quad) * size_of::<Strip>(),
+                            );
+                        }
                         let weights = [simd.load_int(&first[quad][4 * row..]), simd.load_int(&second[quad][4 * row..])];
                         accumulate(simd, &mut sums, weights, &strips[block / 2], block % 2, quad);
                     }

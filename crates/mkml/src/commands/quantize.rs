@@ -50,7 +50,7 @@ pub fn run(args: Args) -> Result<()> {
     let quantization = Quantization {
         source: &Source::open(&args.source, &args.options.options())?,
         profile: args.profile,
-        calibration: calibration.as_deref().unwrap_or(mkml_quantizer::TEXT),
+        calibration: calibration.as_deref().map_or(mkml_quantizer::TEXT, str::trim),
         out: args.out.as_deref().filter(|_| matches!(out, Some(Store::Folder(_)))),
         max_shard_bytes: args.max_shard_size.map_or(DEFAULT_MAX_SHARD_BYTES, |size| size.0),
         force: args.force,

@@ -71,7 +71,7 @@ fn files_saved_on_windows_read_as_clean_ones() {
         |text| text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
     ];
     let files = ["tiny/config.json", "tiny/tokenizer.json", "calibration.txt"].map(|name| fixture.path(name));
-    let texts = files.each_ref().map(|path| fs::read_to_string(path).unwrap().replace('\n', "\r\n"));
+    let texts = files.each_ref().map(|path| (fs::read_to_string(path).unwrap() + "\n \n").replace('\n', "\r\n"));
     for encode in encodings {
         files.iter().zip(&texts).for_each(|(path, text)| fs::write(path, encode(text)).unwrap());
         quantize(&fixture, "tiny").arg("--calibration").arg(&files[2]).succeeds();
