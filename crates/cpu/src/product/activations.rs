@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable, cast_slice_mut};
 use mkml_flywheel::layout::{BLOCK_COLUMNS, HADAMARD};
 use mkml_model::Result;
 
+use super::Kernel;
 use crate::memory::{Disjoint, Pages, prefetch};
 use crate::pool::Pool;
 use crate::simd::{Isa, Simd, vectorized};
@@ -38,6 +39,7 @@ impl Tokens<'_> {
 }
 
 pub(super) struct Activations {
+    kernel: Kernel,
     group_tokens: usize,
     tokens: usize,
     strips_per_token: usize,
@@ -49,9 +51,10 @@ pub(super) struct Activations {
 }
 
 impl Activations {
-    pub fn new(group_tokens: usize, threads: usize, max_tokens: usize, max_columns: usize) -> Result<Self> {
+    pub fn new(kernel: Kernel, threads: usize, max_tokens: usize, max_columns: usize) -> Result<Self> {
         Ok(Self {
-            group_tokens,
+            kernel,
+            group_tokens: 1,
             tokens: 0,
             strips_per_token: 0,
             strips: Pages::zeroed(max_tokens * max_columns / HADAMARD)?,
@@ -78,9 +81,9 @@ impl Activations {
     }
 
     pub fn quantize(&mut self, isa: Isa, pool: &mut Pool, input: &[f32], gains: &[f32], epsilon: Option<f32>) {
-        let (columns, group_tokens) = (gains.len(), self.group_tokens);
+        let (columns, group_tokens) = (gains.len(), self.kernel.group_tokens(input.len() / gains.len()));
         let (tokens, strips_per_token) = (input.len() / columns, columns / HADAMARD);
-        (self.tokens, self.strips_per_token) = (tokens, strips_per_token);
+        (self.tokens, self.group_tokens, self.strips_per_token) = (tokens, group_tokens, strips_per_token);
         let task_tokens = if tokens > 4 * group_tokens { group_tokens } else { TASK_VALUES.div_ceil(columns) };
         let (strips, block_sums) = (Disjoint::new(&mut self.strips), Disjoint::new(&mut self.block_sums));
         let summaries = Disjoint::new(&mut self.summaries);

@@ -29,8 +29,12 @@ pub(crate) enum Kernel {
 }
 
 impl Kernel {
-    fn group_tokens(self) -> usize {
-        if self == Self::Vnni { vnni::GROUP_TOKENS } else { nibble::GROUP_TOKENS }
+    fn group_tokens(self, tokens: usize) -> usize {
+        match self {
+            Self::Vnni if tokens < EXPAND_FROM_TOKENS => vnni::NIBBLE_GROUP_TOKENS,
+            Self::Vnni => vnni::GROUP_TOKENS,
+            Self::Nibble => nibble::GROUP_TOKENS,
+        }
     }
 
     /// Half of the smallest L2 among the processors that use it.
@@ -55,7 +59,7 @@ pub(crate) struct Multiplier {
 impl Multiplier {
     pub fn new(isa: Isa, kernel: Kernel, threads: usize, max_tokens: usize, max_columns: usize) -> Result<Self> {
         let panels = (0..threads).map(|_| Pages::zeroed(kernel.panel_bytes().max(PAIR_ROWS * max_columns)));
-        let activations = Activations::new(kernel.group_tokens(), threads, max_tokens, max_columns)?;
+        let activations = Activations::new(kernel, threads, max_tokens, max_columns)?;
         Ok(Self { isa, kernel, activations, panels: panels.collect::<Result<_>>()? })
     }
 

@@ -1,4 +1,4 @@
-//! The product kernel for VNNI: two tiles by up to eight tokens, with all sums in registers.
+//! The product kernel for VNNI: two tiles by up to twelve tokens, with all sums in registers.
 
 use bytemuck::cast_slice_mut;
 use mkml_flywheel::layout::TILE_ROWS;
@@ -9,7 +9,9 @@ use super::weights::{PREFETCH_BYTES, Pair, Quad, decode_headers, split_nibbles};
 use crate::memory::prefetch;
 use crate::simd::Simd;
 
-pub(super) const GROUP_TOKENS: usize = 8;
+pub(super) const GROUP_TOKENS: usize = 12;
+/// Expanding nibbles on the way takes registers too.
+pub(super) const NIBBLE_GROUP_TOKENS: usize = 8;
 
 #[inline(always)]
 pub(super) fn multiply<S: Simd>(simd: S, pair: Pair, tokens: &Tokens, sums: &mut [Sums]) {
@@ -21,7 +23,7 @@ pub(super) fn multiply<S: Simd>(simd: S, pair: Pair, tokens: &Tokens, sums: &mut
             }
         };
     }
-    with_token_count!(1 2 3 4 5 6 7 8)
+    with_token_count!(1 2 3 4 5 6 7 8 9 10 11 12)
 }
 
 #[inline(always)]
@@ -47,6 +49,7 @@ fn tile<S: Simd, const TOKENS: usize>(simd: S, pair: Pair, strips: &[Strip], out
                     }
                 }
             }
+            Pair::Nibbles(_) if TOKENS > NIBBLE_GROUP_TOKENS => unreachable!("these would have been expanded"),
             Pair::Nibbles([(first, first_headers), (second, second_headers)]) => {
                 for (block, (first, second)) in first.iter().zip(second).enumerate() {
                     let expanders = [
