@@ -36,11 +36,11 @@ impl TextEncoder {
         let mut inner = tokenizers::Tokenizer::from_bytes(text).map_err(invalid)?;
         // Leftovers from training must not change the ids.
         inner.with_padding(None).with_truncation(None).map_err(invalid)?;
-        if let ModelWrapper::BPE(bpe) = inner.get_model()
-            && bpe.dropout.is_some()
-        {
+        if let ModelWrapper::BPE(bpe) = inner.get_model() {
             let mut bpe = bpe.clone();
             bpe.dropout = None;
+            // Every thread would keep up to 80 MB of users' words, for good.
+            bpe.resize_cache(0);
             inner.with_model(bpe);
         }
 
