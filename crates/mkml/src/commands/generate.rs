@@ -71,6 +71,21 @@ struct SamplingArgs {
     seed: Option<u64>,
 }
 
+impl From<&SamplingArgs> for Sampling {
+    fn from(flags: &SamplingArgs) -> Self {
+        Self {
+            temperature: flags.temperature,
+            top_k: flags.top_k.try_into().unwrap_or(0),
+            top_p: flags.top_p,
+            min_p: flags.min_p,
+            repetition_penalty: flags.repetition_penalty,
+            frequency_penalty: flags.frequency_penalty,
+            presence_penalty: flags.presence_penalty,
+            ..Self::default()
+        }
+    }
+}
+
 #[derive(Serialize)]
 struct Outcome {
     /// Best first.
@@ -90,33 +105,13 @@ struct Candidate {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let SamplingArgs {
-        temperature,
-        top_k,
-        top_p,
-        min_p,
-        repetition_penalty,
-        frequency_penalty,
-        presence_penalty,
-        seed,
-    } = args.sampling;
-    let (top_k, logit_bias) = (top_k.try_into().unwrap_or(0), Default::default());
     let options = Options {
         candidates: args.best_of.into(),
         max_tokens: args.max_tokens,
-        sampling: Sampling {
-            temperature,
-            top_k,
-            top_p,
-            min_p,
-            repetition_penalty,
-            frequency_penalty,
-            presence_penalty,
-            logit_bias,
-        },
+        sampling: Sampling::from(&args.sampling),
         stop: args.stop,
         ignore_eos: args.ignore_eos,
-        seed,
+        seed: args.sampling.seed,
         ..Options::default()
     };
     let limits = LimitArgs::default().seating(args.best_of);
