@@ -12,6 +12,7 @@ mod matrix;
 mod reader;
 mod role;
 mod rotary;
+pub mod second_pass;
 mod shape;
 mod staging;
 #[cfg(test)]

@@ -18,6 +18,9 @@ pub struct Linear<'a> {
     pub input_norm: Cow<'a, [f32]>,
     /// Follows the QKV matrix of a layer that has one.
     pub qk_norm: Option<QkNorm>,
+    /// 8-bit weights with the same gains, whose product cancels most of the matrix's rounding error and its input's. The
+    /// matrix is whole without them.
+    pub second_pass: Option<Matrix<'a>>,
 }
 
 /// The weights of the RMSNorm of queries, and of keys. All heads share them.
@@ -52,12 +55,16 @@ impl Linear<'_> {
             Some(norm) => needs_qk_norm && [norm.query.len(), norm.key.len()] == [shape.head_dim; 2],
             None => !needs_qk_norm,
         };
+        let second_pass_fits = self.second_pass.as_ref().is_none_or(|second| {
+            id.role().allows_second_pass() && second.has_dimensions(matrix.rows(), shape.columns(id.role()))
+        });
         let can_be_looked_up = !matrix.lookup_gains.is_empty() && matrix.nibbles.is_empty();
         matrix.has_dimensions(shape.rows(id.role()), shape.columns(id.role()))
             && (can_be_looked_up || !id.is_table(shape))
             && (!matrix.biases.is_empty() || !needs_biases)
             && [0, matrix.columns()].contains(&self.input_norm.len())
             && qk_norm_fits
+            && second_pass_fits
     }
 
     /// What a shard holds of it, in the order of its checksum.
@@ -69,6 +76,10 @@ impl Linear<'_> {
         let mut tensors = Vec::from(self.matrix.tensors());
         for (suffix, values) in norms {
             tensors.push(Tensor { suffix, dtype: Dtype::F32, shape: vec![values.len()], data: cast_slice(values) });
+        }
+        if let Some(second) = &self.second_pass {
+            let [_, _, scales, _, _, bytes, _] = second.tensors();
+            tensors.extend([Tensor { suffix: "second_scales", ..scales }, Tensor { suffix: "second_bytes", ..bytes }]);
         }
         tensors.retain(|tensor| !tensor.data.is_empty());
         tensors

@@ -61,9 +61,8 @@ impl Flywheel {
         let Some(shard) = self.manifest.matrices.get(&name).and_then(|entry| self.shards.get(entry.shard)) else {
             return;
         };
-        for info in
-            ["nibbles", "headers", "bytes"].iter().filter_map(|suffix| shard.metadata.info(&format!("{name}.{suffix}")))
-        {
+        let large = ["nibbles", "headers", "bytes", "second_bytes"];
+        for info in large.iter().filter_map(|suffix| shard.metadata.info(&format!("{name}.{suffix}"))) {
             let (start, end) = info.data_offsets;
             // SAFETY: the map is a read-only view of a file, so dropped pages come back the same.
             let _ = unsafe {
@@ -73,6 +72,7 @@ impl Flywheel {
     }
 
     /// For callers that go by the shape alone. It refuses a model that is not plain, which they would run wrongly.
+    /// A second pass is left out.
     pub fn matrix(&self, id: MatrixId) -> Result<Matrix<'_>> {
         if !self.architecture.is_plain() {
             return Err(Error::NotPlain { path: self.folder.clone() });
@@ -109,10 +109,17 @@ impl Flywheel {
             bytes: shard.tensor(&name, "bytes")?,
         };
         let qk_norm = QkNorm::new(shard.tensor(&name, "query_norm")?.into(), shard.tensor(&name, "key_norm")?.into());
+        let second = Matrix {
+            gains: matrix.gains.clone(),
+            scales: shard.tensor(&name, "second_scales")?,
+            bytes: shard.tensor(&name, "second_bytes")?,
+            ..Matrix::default()
+        };
         let linear = Linear {
             matrix,
             input_norm: shard.tensor(&name, "input_norm")?,
             qk_norm: if qk_norm.query.is_empty() { None } else { Some(qk_norm) },
+            second_pass: if second.scales.is_empty() { None } else { Some(second) },
         };
         if !linear.fits(&self.architecture, id) {
             let rows = self.manifest.shape.rows(id.role());

@@ -25,6 +25,11 @@ impl Role {
     pub fn is_normed(self) -> bool {
         matches!(self, Self::Qkv | Self::GateUp | Self::Head)
     }
+
+    /// Whether a second product can be added to its results, since nothing has been applied to them yet.
+    pub fn allows_second_pass(self) -> bool {
+        matches!(self, Self::AttentionOut | Self::Down | Self::Head)
+    }
 }
 
 impl fmt::Display for Role {

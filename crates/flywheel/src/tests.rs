@@ -94,7 +94,19 @@ fn described_linear(id: MatrixId) -> Linear<'static> {
         linear.input_norm = vec![3.0; 64].into();
         linear.qk_norm = Some(QkNorm::new(vec![1.5; 64], vec![2.5; 64]));
     }
+    if id == MatrixId::Head {
+        linear.second_pass = Some(second_pass(&linear.matrix));
+    }
     linear
+}
+
+fn second_pass(first: &Matrix) -> Matrix<'static> {
+    Matrix {
+        gains: first.gains.to_vec().into(),
+        scales: vec![0.5; first.rows()].into(),
+        bytes: vec![7; first.rows() * first.columns()].into(),
+        ..Matrix::default()
+    }
 }
 
 fn write_described(folder: &Path, edit: impl Fn(&mut Linear)) {
@@ -136,6 +148,20 @@ fn a_matrix_that_lacks_what_its_layer_describes_is_refused() {
         write_described(folder.path(), edit);
         let error = Flywheel::open(folder.path()).unwrap().verify().unwrap_err().to_string();
         assert!(error.contains("layers.1.qkv is not a whole"), "{error}");
+    }
+}
+
+#[test]
+fn a_second_pass_of_another_size_or_after_an_activation_is_refused() {
+    let edits: [fn(&mut Linear); 2] = [
+        |linear| linear.second_pass = Some(second_pass(&matrix(MatrixId::Layer(0, Role::GateUp)))),
+        |linear| linear.second_pass = Some(second_pass(&linear.matrix)),
+    ];
+    for (edit, id) in edits.into_iter().zip([MatrixId::Head, MatrixId::Layer(0, Role::GateUp)]) {
+        let folder = tempdir().unwrap();
+        write_described(folder.path(), edit);
+        let error = Flywheel::open(folder.path()).unwrap().linear(id).unwrap_err().to_string();
+        assert!(error.contains(&format!("{id} is not a whole")), "{error}");
     }
 }
 
