@@ -37,9 +37,9 @@ INLINE void merge_run(Run& sum, int column, Span partials, const float* partial_
 }
 
 // Without gains, the merged rows go to `attended` instead, where a prompt's are already.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
 merge(const Step* __restrict__ step, const float* partial_sums, const float2* partial_weights, float* attended, const float* gains,
-      u8* quantized, TokenSummary* summaries, const Prefetch prefetch) {
+      const Quantized out, const Quantized second, const Prefetch prefetch) {
   admit_later_kernels();
   if (prefetch.takes(blockIdx.x, gridDim.x)) return;
   if (blockIdx.x >= step->rows.count) return;
@@ -49,7 +49,7 @@ merge(const Step* __restrict__ step, const float* partial_sums, const float2* pa
     if (partials.start == partials.end) return load_run(run, row + column);
     merge_run(run, column, partials, partial_sums, partial_weights);
   };
-  if (gains) return quantize_token(load, gains, 0, quantized, summaries);
+  if (gains) return quantize_token(load, gains, 0, out, second);
   await_earlier_kernels();
   for (int run = 0; run_column(run) < COLUMNS; run++) {
     Run values;

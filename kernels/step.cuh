@@ -74,3 +74,9 @@ struct __align__(16) LayerConstants {
 
 // What a GEMM needs to know of a quantized token.
 struct __align__(8) TokenSummary { float scale; int sum; };
+
+// A GEMM's input.
+struct Quantized { u8* activations; TokenSummary* summaries; };
+
+// Of a matrix's second pass, as docs/format.md defines it.
+constexpr float OVERSHOOT = 7, FIRST_SHARE = OVERSHOOT / (OVERSHOOT + 1), HEADROOM = 31.0f / 32;

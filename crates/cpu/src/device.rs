@@ -1,7 +1,7 @@
 //! Holds the buffers, and hands each operation to its kernel.
 
 use bytemuck::Zeroable;
-use mkml_flywheel::{Matrix, Role, Shape};
+use mkml_flywheel::{Linear, Matrix, Role, Shape};
 use mkml_model::{AdapterSlots, AttentionParams, Buffer, Capacity, Device, Result, Sample, Sink, Step};
 
 use crate::attention::Attention;
@@ -60,11 +60,18 @@ impl Cpu {
             return;
         }
         let from = Buffer::input_of(role);
-        let input = &buffers[from as usize][..*rows * from.width(shape)];
-        multiplier.quantize(pool, input, matrix, role.is_normed().then_some(shape.norm_epsilon));
+        let [input, out] = buffers
+            .get_disjoint_mut([from as usize, Buffer::output_of(role) as usize])
+            .expect("no matrix writes to its own input");
+        let input = &input[..*rows * from.width(shape)];
+        let epsilon = role.is_normed().then_some(shape.norm_epsilon);
+        multiplier.quantize(pool, input, matrix, epsilon);
         let expansion = layer.and_then(|layer| adapters.shrink(*isa, pool, Site { shape, layer, role }, input));
-        let out = &mut buffers[Buffer::output_of(role) as usize];
         multiplier.multiply(pool, matrix, expansion.as_ref(), Sink::of(role, shape), out);
+        if let Some(second) = matrix.second_pass() {
+            multiplier.quantize(pool, input, second, epsilon);
+            multiplier.multiply(pool, second, None, Sink::Add, out);
+        }
     }
 }
 
@@ -77,6 +84,10 @@ impl Device for Cpu {
 
     fn load(&mut self, matrix: &Matrix) -> Result<Weights> {
         Weights::new(matrix)
+    }
+
+    fn load_linear(&mut self, linear: &Linear) -> Result<Weights> {
+        Weights::of_linear(linear)
     }
 
     fn configure_attention(&mut self, layer: usize, params: &AttentionParams) -> Result<()> {
@@ -190,7 +201,9 @@ mod tests {
             for (kernel, threads) in [(Kernel::Vnni, 2), (Kernel::Pmadd, 3)] {
                 for shape in selftest::shapes() {
                     let mut cpu = Cpu::with_kernel(&shape, selftest::CAPACITY, isa, threads, kernel).unwrap();
-                    for check in selftest::run(&mut cpu, &shape, selftest::Depth::Thorough).unwrap() {
+                    let mut checks = selftest::run(&mut cpu, &shape, selftest::Depth::Thorough).unwrap();
+                    checks.extend(selftest::second_passes(&mut cpu, &shape).unwrap());
+                    for check in checks {
                         assert!(check.passed(), "{} {kernel:?}: {check:?} on {shape:?}", isa.name());
                     }
                 }

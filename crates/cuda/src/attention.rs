@@ -11,7 +11,7 @@ use crate::Gpu;
 use crate::driver::{Address, Context, Kernel, Memory, Stream};
 use crate::exchange::Lists;
 use crate::frame::Frame;
-use crate::gemm::Quantized;
+use crate::gemm::input::Quantized;
 use crate::kv_splits::{MAX_PARTIALS, Plan};
 use crate::prefetch::Prefetch;
 use crate::transfer::Uploader;
@@ -189,7 +189,7 @@ impl Attention {
 
     /// Leaves every row's whole result in [`Buffer::Attended`].
     pub fn merge(&mut self, frame: &Frame) -> Result<()> {
-        self.merge_and_quantize(frame, 0, Quantized::default(), Prefetch::NONE)
+        self.merge_and_quantize(frame, 0, Default::default(), Prefetch::NONE)
     }
 
     /// Does nothing unless there is something to merge.
@@ -197,7 +197,7 @@ impl Attention {
         &mut self,
         frame: &Frame,
         gains: Address,
-        out: Quantized,
+        [out, second]: [Quantized; 2],
         prefetch: Prefetch,
     ) -> Result<()> {
         let Some(step) = self.unmerged.take() else { return Ok(()) };
@@ -212,8 +212,8 @@ impl Attention {
                     &self.partial_weights.address,
                     &frame.buffer(Buffer::Attended),
                     &gains,
-                    &out.activations,
-                    &out.summaries,
+                    &out,
+                    &second,
                     &prefetch,
                 ],
             )

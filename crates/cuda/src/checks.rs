@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
-use mkml_flywheel::{Architecture, Family, MatrixId, Shape};
+use mkml_flywheel::{Architecture, Family, Linear, MatrixId, Role, Shape};
 use mkml_model::selftest::{self, Check, Depth};
 use mkml_model::{
     BLOCK_TOKENS, BlockCopy, BlockId, Capacity, Decoder, Draw, Error, HostKv, Result, Row, Runner, Sample, Step,
@@ -137,7 +137,11 @@ fn one_random_layer(gpu: &Arc<Gpu>, shape: &Shape, tiling: Tiling, kv_blocks: us
         settings.prefetch_in_attention = 1 << 12;
     }
     device.apply(settings);
-    let mut decoder = Decoder::load(device, shape, |id: MatrixId| Ok(random::matrix(&mut rng, shape, id.role(), 0)))?;
+    let mut decoder = Decoder::build(device, &Architecture::plain(shape), |id: MatrixId| {
+        let mut linear = Linear::from(random::matrix(&mut rng, shape, id.role(), 0));
+        linear.second_pass = (id.role() == Role::AttentionOut).then(|| random::second_pass(&mut rng, &linear.matrix));
+        Ok(linear)
+    })?;
     decoder.allocate_kv(kv_blocks)?;
     Ok(decoder)
 }
@@ -264,10 +268,13 @@ pub fn before_serving(gpu: &Arc<Gpu>, shape: &Shape) -> Result<()> {
     }
     let mut device = Cuda::new(gpu, &hollow, CAPACITY)?;
     checks.extend(selftest::run(&mut device, &hollow, Depth::Quick)?);
+    checks.extend(selftest::second_passes(&mut device, &hollow)?);
     for tiling in BASELINE {
         checks.extend(check_tiling(&mut device, tiling, SMALL_WAVE, &hollow, Depth::Quick)?);
     }
-    checks.extend(selftest::run(&mut Cuda::new(gpu, &thin, CAPACITY)?, &thin, Depth::Quick)?);
+    let mut device = Cuda::new(gpu, &thin, CAPACITY)?;
+    checks.extend(selftest::run(&mut device, &thin, Depth::Quick)?);
+    checks.extend(selftest::second_passes(&mut device, &thin)?);
     all_passed(gpu, checks)?;
     vet_tilings(gpu, shape)
 }

@@ -24,6 +24,7 @@ pub struct Weights {
     pub(crate) nibbles: Address,
     pub(crate) headers: Address,
     pub(crate) bytes: Address,
+    pub(crate) second_pass: Option<Box<Weights>>,
     /// One allocation for all, since the driver rounds each up to 2 MB.
     memory: Arc<Memory>,
     stream: Arc<Stream>,
@@ -59,6 +60,7 @@ impl Weights {
             nibbles,
             headers,
             bytes,
+            second_pass: None,
             memory: memory.into(),
             stream: stream.clone(),
         })

@@ -71,11 +71,11 @@ impl<D: Device> Decoder<D> {
     ) -> Result<Self> {
         let shape = architecture.shape();
         let mut load = |id| {
-            let linear = source(id)?;
+            let mut linear = source(id)?;
             if let MatrixId::Layer(layer, Role::Qkv) = id {
-                configure_layer(&mut device, layer, architecture, layer, linear.qk_norm)?;
+                configure_layer(&mut device, layer, architecture, layer, linear.qk_norm.take())?;
             }
-            device.load(&linear.matrix)
+            device.load_linear(&linear)
         };
         let embedding = if shape.tied_head { None } else { Some(load(MatrixId::Embedding)?) };
         let layers = Layers::load(shape.layers, |layer, role| load(MatrixId::Layer(layer, role)))?;

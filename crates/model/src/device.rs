@@ -1,6 +1,6 @@
 //! The fused operations that a back end provides.
 
-use mkml_flywheel::{Family, Matrix, Role, Shape};
+use mkml_flywheel::{Family, Linear, Matrix, Role, Shape};
 
 use crate::{AdapterSlots, AttentionParams, BLOCK_TOKENS, Error, HostKv, Result, Sample, Step};
 
@@ -102,6 +102,17 @@ pub trait Device: Send {
     fn describe(&self) -> String;
 
     fn load(&mut self, matrix: &Matrix) -> Result<Self::Matrix>;
+
+    /// As [`load`](Self::load), and [`linear`](Self::linear) then makes the second pass if the matrix has one.
+    fn load_linear(&mut self, linear: &Linear) -> Result<Self::Matrix> {
+        if linear.second_pass.is_some() {
+            return Err(Error::Device(format!(
+                "this model has matrices with a second pass, which {} cannot run",
+                self.describe()
+            )));
+        }
+        self.load(&linear.matrix)
+    }
 
     /// Replaces a layer's window and rope, which start as the shape's, and gives it what a shape cannot describe.
     ///

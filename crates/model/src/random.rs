@@ -21,6 +21,16 @@ pub fn linear(rng: &mut Rng, architecture: &Architecture, id: MatrixId, four_bit
     linear
 }
 
+/// Weights for a matrix's second pass. They cancel nothing, and weigh as much as the first's, so that a slip shows.
+pub fn second_pass(rng: &mut Rng, first: &Matrix) -> Matrix<'static> {
+    Matrix {
+        gains: first.gains.to_vec().into(),
+        scales: first.scales.iter().rev().copied().collect(),
+        bytes: bytes(rng, first.rows() * first.columns()).into(),
+        ..Matrix::default()
+    }
+}
+
 pub(crate) fn qk_norm(rng: &mut Rng, shape: &Shape) -> QkNorm {
     let mut weights = || (0..shape.head_dim).map(|_| 0.5 + rng.f32()).collect();
     QkNorm::new(weights(), weights())

@@ -2,8 +2,10 @@
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 use mkml_flywheel::layout::{BLOCK_COLUMNS, HADAMARD};
+use mkml_flywheel::second_pass::{FIRST_SHARE, HEADROOM, OVERSHOOT};
 use mkml_model::Result;
 
+use super::weights::Pass;
 use super::{Kernel, Weights};
 use crate::memory::{Disjoint, Pages, prefetch};
 use crate::pool::Pool;
@@ -116,6 +118,14 @@ impl Activations {
             vectorized!(isa, |simd| for token in task * task_tokens..tokens.min((task + 1) * task_tokens) {
                 let (largest, squares) = rotate(simd, &input[token * columns..][..columns], gains, rotated);
                 let scale = if largest < 1e-30 { 1.0 } else { largest / 127.0 };
+                let (factor, share) = match weights.pass {
+                    Pass::Only => (1.0 / scale, 1.0),
+                    Pass::First { .. } => (1.0 / scale, FIRST_SHARE),
+                    Pass::Second => {
+                        overshoot(simd, rotated, 1.0 / scale);
+                        (HEADROOM, 1.0)
+                    }
+                };
                 let first = token - token % group_tokens;
                 let mut sum = 0;
                 // SAFETY: each token belongs to one task, and this list to the token.
@@ -125,7 +135,7 @@ impl Activations {
                     let at = first * strips_per_token + index * group_tokens.min(tokens - first) + token - first;
                     // SAFETY: each token belongs to one task, and these places to the token.
                     let (strip, pair) = unsafe { (&mut strips.part(at, 1)[0], &mut block_sums.part(at, 1)[0]) };
-                    let [low, high] = round_strip(simd, values, 1.0 / scale, strip);
+                    let [low, high] = round_strip(simd, values, factor, strip);
                     *pair = (low & 0xffff) | high << 16;
                     sum += low + high;
                     let mut quads = if may_saturate { large_quads_of(simd, strip) } else { 0 };
@@ -138,7 +148,7 @@ impl Activations {
                 let norm = epsilon.map_or(1.0, |epsilon| (squares / columns as f32 + epsilon).sqrt());
                 // SAFETY: as above.
                 let summary = unsafe { summaries.part(token, 1) };
-                summary[0] = Summary { scale: scale / norm, sum, large_quads: listed as u32 };
+                summary[0] = Summary { scale: scale / norm * share, sum, large_quads: listed as u32 };
             });
         });
     }
@@ -187,6 +197,16 @@ fn rotate<S: Simd>(simd: S, input: &[f32], gains: &[f32], rotated: &mut [f32]) -
         }
     }
     (simd.max_lane(largest), simd.sum_lanes(squares))
+}
+
+/// Scales the values, and moves each away from the integer that the first pass rounds it to.
+#[inline(always)]
+fn overshoot<S: Simd>(simd: S, values: &mut [f32], inverse_scale: f32) {
+    for values in values.chunks_exact_mut(S::LANES) {
+        let scaled = simd.mul(simd.load(values), simd.splat(inverse_scale));
+        let error = simd.sub(scaled, simd.to_float(simd.round(scaled)));
+        simd.store(simd.add(scaled, simd.mul(simd.splat(OVERSHOOT), error)), values);
+    }
 }
 
 /// Returns the sum of each block.

@@ -1,8 +1,8 @@
 //! A matrix in memory, in the layout of its shard.
 
 use bytemuck::cast_slice;
-use mkml_flywheel::Matrix;
 use mkml_flywheel::layout::{self, BIAS, BLOCK_COLUMNS, Header, TILE_ROWS};
+use mkml_flywheel::{Linear, Matrix};
 use mkml_model::{Result, TokenId};
 
 use crate::memory::Pages;
@@ -21,11 +21,18 @@ pub struct Weights {
     pub(super) gains: Vec<f32>,
     pub(super) scales: Vec<f32>,
     pub(super) biases: Vec<f32>,
+    pub(super) pass: Pass,
     lookup_gains: Vec<f32>,
     four_bit_rows: usize,
     nibbles: Pages<u8>,
     headers: Vec<u8>,
     bytes: Pages<u8>,
+}
+
+pub(super) enum Pass {
+    Only,
+    First { second: Box<Weights> },
+    Second,
 }
 
 /// A tile's blocks of 32 columns, for each of two tiles.
@@ -54,12 +61,25 @@ impl Weights {
             gains: matrix.gains.to_vec(),
             scales: matrix.scales.to_vec(),
             biases: matrix.biases.to_vec(),
+            pass: Pass::Only,
             lookup_gains: matrix.lookup_gains.to_vec(),
             four_bit_rows: matrix.four_bit_rows(),
             nibbles: Pages::copied(&matrix.nibbles)?,
             headers: matrix.headers.to_vec(),
             bytes: Pages::copied(&matrix.bytes)?,
         })
+    }
+
+    pub(crate) fn of_linear(linear: &Linear) -> Result<Self> {
+        let mut weights = Self::new(&linear.matrix)?;
+        if let Some(second) = &linear.second_pass {
+            weights.pass = Pass::First { second: Self { pass: Pass::Second, ..Self::new(second)? }.into() };
+        }
+        Ok(weights)
+    }
+
+    pub(crate) fn second_pass(&self) -> Option<&Self> {
+        if let Pass::First { second } = &self.pass { Some(second) } else { None }
     }
 
     pub(super) fn has_eight_bit_rows(&self) -> bool {

@@ -6,7 +6,7 @@ use std::mem;
 use std::sync::Arc;
 
 use half::bf16;
-use mkml_flywheel::{Matrix, Role, Shape};
+use mkml_flywheel::{Linear, Matrix, Role, Shape};
 use mkml_model::{AdapterSlots, AttentionParams, Buffer, Capacity, Device, HostKv, Result, Sample, Step};
 
 use self::tuning::Settings;
@@ -145,6 +145,15 @@ impl Device for Cuda {
         Weights::upload(matrix, &self.frame.stream, &mut self.uploader)
     }
 
+    fn load_linear(&mut self, linear: &Linear) -> Result<Weights> {
+        let mut weights = self.load(&linear.matrix)?;
+        if let Some(second) = &linear.second_pass {
+            self.multiplier.prepare_for_second_passes(self.gpu.card.context, self.capacity.rows)?;
+            weights.second_pass = Some(self.load(second)?.into());
+        }
+        Ok(weights)
+    }
+
     fn configure_attention(&mut self, layer: usize, params: &AttentionParams) -> Result<()> {
         self.graphs.clear();
         self.frame.stream.synchronize()?;
@@ -238,7 +247,7 @@ impl Device for Cuda {
     fn linear(&mut self, role: Role, matrix: &Weights) -> Result<()> {
         let prefetch = self.approach(role, matrix);
         if role == Role::AttentionOut && self.attention.is_unmerged() {
-            self.attention.merge_and_quantize(&self.frame, matrix.gains, self.multiplier.input(), prefetch)?;
+            self.attention.merge_and_quantize(&self.frame, matrix.gains, self.multiplier.inputs(matrix), prefetch)?;
         } else {
             self.multiplier.quantize(&self.frame, role, matrix, prefetch)?;
         }

@@ -1,6 +1,7 @@
 //! Quantizes a linear layer's input, and multiplies.
 
 pub(crate) mod arguments;
+pub(crate) mod input;
 mod plan;
 mod tuning;
 
@@ -12,27 +13,26 @@ use mkml_flywheel::{Role, Shape};
 use mkml_model::{Buffer, Capacity, Result, Sink};
 
 use self::arguments::{Gemm, TensorMaps};
+use self::input::{InputBuffers, Quantized};
 use self::plan::{BUCKETS, Partition, Plan, bucket};
 pub(crate) use self::tuning::by_rule;
 use crate::Gpu;
 use crate::adapters::{Expand, Shrink};
-use crate::driver::{Address, Kernel, Memory, Stream};
+use crate::driver::{Context, Kernel, Memory, Stream};
 use crate::frame::Frame;
 use crate::prefetch::Prefetch;
 use crate::tiling::{BASELINE, Tiling};
 use crate::variant::Variant;
 use crate::weights::Weights;
 
-/// Of a `TokenSummary` in `step.cuh`.
-pub(crate) const SUMMARY_BYTES: usize = 8;
-
 type Plans = [Plan; BUCKETS.len()];
 
-/// Where the next GEMM finds its input.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Quantized {
-    pub activations: Address,
-    pub summaries: Address,
+/// One GEMM of a linear layer.
+struct Pass<'a> {
+    weights: &'a Weights,
+    input: Quantized,
+    epilogue: Sink,
+    expand: Option<Expand>,
 }
 
 struct TiledKernel {
@@ -92,8 +92,9 @@ pub(crate) struct Multiplier {
     adapting_quantizers: Vec<Arc<Kernel>>,
     plans: [Plans; Role::ALL.len()],
     kernels: Kernels,
-    activations: Memory,
-    summaries: Memory,
+    input: InputBuffers,
+    /// Once a matrix has a second pass.
+    second_input: Option<InputBuffers>,
     pub evicts_first: bool,
     /// Tells apart the matrices that have been tuned for.
     pub tuned_for: String,
@@ -104,15 +105,14 @@ impl Multiplier {
     pub fn new(gpu: &Gpu, shape: &Shape, capacity: Capacity, stream: &Stream) -> Result<Self> {
         let kernels = Kernels::load(gpu, stream, &BASELINE)?;
         let quantizers = Role::ALL.iter().map(|&role| gpu.kernel(&Variant::quantize(shape, role)));
-        let most_columns = Role::ALL.iter().map(|&role| shape.columns(role)).fold(0, usize::max);
         Ok(Self {
             shape: shape.clone(),
             quantizers: quantizers.collect::<Result<_>>()?,
             adapting_quantizers: Vec::new(),
             plans: [kernels.plans_by_rule(); Role::ALL.len()],
             kernels,
-            activations: Memory::new(stream.context, capacity.rows * most_columns)?,
-            summaries: Memory::new(stream.context, capacity.rows * SUMMARY_BYTES)?,
+            input: InputBuffers::new(stream.context, shape, capacity.rows)?,
+            second_input: None,
             evicts_first: false,
             tuned_for: String::new(),
         })
@@ -150,8 +150,17 @@ impl Multiplier {
         Ok(())
     }
 
-    pub fn input(&self) -> Quantized {
-        Quantized { activations: self.activations.address, summaries: self.summaries.address }
+    pub fn prepare_for_second_passes(&mut self, context: Context, most_rows: usize) -> Result<()> {
+        if self.second_input.is_none() {
+            self.second_input = Some(InputBuffers::new(context, &self.shape, most_rows)?);
+        }
+        Ok(())
+    }
+
+    /// Where each of a matrix's passes finds its input. The second is null if it has only one.
+    pub fn inputs(&self, weights: &Weights) -> [Quantized; 2] {
+        let second = self.second_input.as_ref().filter(|_| weights.second_pass.is_some());
+        [self.input.addresses(), second.map(InputBuffers::addresses).unwrap_or_default()]
     }
 
     pub fn quantize(&self, frame: &Frame, role: Role, weights: &Weights, prefetch: Prefetch) -> Result<()> {
@@ -168,7 +177,7 @@ impl Multiplier {
         (shrink, expand): (Shrink, Expand),
     ) -> Result<()> {
         self.quantize_with(&self.adapting_quantizers[role as usize], frame, role, weights, prefetch, shrink)?;
-        self.multiply_by(self.plan(frame, role), frame, role, weights, Some(expand))
+        self.run_passes(frame, role, weights, Some(expand))
     }
 
     fn quantize_with(
@@ -182,36 +191,38 @@ impl Multiplier {
     ) -> Result<()> {
         let input = frame.buffer(Buffer::input_of(role));
         let epsilon = if role.is_normed() { self.shape.norm_epsilon } else { 0.0 };
-        let Quantized { activations, summaries } = self.input();
+        let [out, second] = self.inputs(weights);
         // SAFETY: the arguments are those of quantize.cu, and the buffers hold the frame's rows.
         unsafe {
             kernel.launch(
                 &frame.stream,
                 [frame.rows + shrink.blocks as usize + prefetch.blocks(), 1],
-                [&input, &weights.gains, &epsilon, &activations, &summaries, &prefetch, &shrink],
+                [&input, &weights.gains, &epsilon, &out, &second, &prefetch, &shrink],
             )
         }
     }
 
     pub fn multiply(&self, frame: &Frame, role: Role, weights: &Weights) -> Result<()> {
-        self.multiply_by(self.plan(frame, role), frame, role, weights, None)
+        self.run_passes(frame, role, weights, None)
     }
 
-    fn plan(&self, frame: &Frame, role: Role) -> Plan {
-        self.plans[role as usize][bucket(frame.rows)]
+    fn run_passes(&self, frame: &Frame, role: Role, weights: &Weights, expand: Option<Expand>) -> Result<()> {
+        let plan = self.plans[role as usize][bucket(frame.rows)];
+        self.multiply_by(plan, frame, role, Pass { expand, ..self.first_pass(role, weights) })?;
+        let Some(second) = &weights.second_pass else { return Ok(()) };
+        let [_, input] = self.inputs(weights);
+        self.multiply_by(plan, frame, role, Pass { weights: second, input, epilogue: Sink::Add, expand: None })
     }
 
-    fn multiply_by(
-        &self,
-        plan: Plan,
-        frame: &Frame,
-        role: Role,
-        weights: &Weights,
-        expand: Option<Expand>,
-    ) -> Result<()> {
+    fn first_pass<'a>(&self, role: Role, weights: &'a Weights) -> Pass<'a> {
+        Pass { weights, input: self.input.addresses(), epilogue: Sink::of(role, &self.shape), expand: None }
+    }
+
+    fn multiply_by(&self, plan: Plan, frame: &Frame, role: Role, pass: Pass) -> Result<()> {
         if frame.rows == 0 {
             return Ok(());
         }
+        let Pass { weights, input, epilogue, expand } = pass;
         let TiledKernel { tiling, kernel, adapting, wave } = &self.kernels.all[plan.tiling];
         let kernel = if expand.is_some() { adapting.as_ref().expect("adapters come after tuning") } else { kernel };
         let partition = Partition::new(*tiling, plan.wave, weights, frame.rows);
@@ -222,8 +233,8 @@ impl Multiplier {
             bytes: weights.bytes,
             row_scales: weights.scales,
             biases: weights.biases,
-            activations: self.activations.address,
-            summaries: self.summaries.address,
+            activations: input.activations,
+            summaries: input.summaries,
             out: frame.buffer(Buffer::output_of(role)),
             partial_sums: self.kernels.partial_sums.address,
             arrivals: self.kernels.arrivals.address,
@@ -231,7 +242,7 @@ impl Multiplier {
             four_bit_rows: weights.four_bit_rows as u32,
             columns: weights.columns as u32,
             tokens: frame.rows as u32,
-            epilogue: Sink::of(role, &self.shape) as u32,
+            epilogue: epilogue as u32,
             whole_tiles: partition.whole_tiles as u32,
             split_tiles: partition.split_tiles as u32,
             splits: partition.splits as u32,

@@ -134,7 +134,7 @@ impl Contest<'_> {
     fn take_turn(&self, plan: Plan, turn: u32) -> Result<()> {
         let weights = self.matrices[turn as usize % self.matrices.len()];
         self.multiplier.quantize(self.frame, self.role, weights, Prefetch::NONE)?;
-        self.multiplier.multiply_by(plan, self.frame, self.role, weights, None)
+        self.multiplier.multiply_by(plan, self.frame, self.role, self.multiplier.first_pass(self.role, weights))
     }
 
     fn describe(&self, plan: Plan, time: Duration) -> String {

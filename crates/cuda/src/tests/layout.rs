@@ -2,6 +2,7 @@
 
 use std::mem::offset_of;
 
+use mkml_flywheel::second_pass::{HEADROOM, OVERSHOOT};
 use mkml_kernels::Source;
 use mkml_model::encode::FEEDBACK_COLUMNS;
 use mkml_model::{
@@ -13,6 +14,7 @@ use crate::attention::LayerConstants;
 use crate::encoder::Rows;
 use crate::exchange::{List, Lists};
 use crate::gemm::arguments::{Gemm, TensorMaps};
+use crate::gemm::input::{Quantized, SUMMARY_BYTES};
 use crate::kv_splits::KvSplit;
 use crate::nvrtc::{Nvrtc, Output};
 use crate::prefetch::Prefetch;
@@ -69,13 +71,16 @@ fn structs_and_constants_are_the_same_in_rust_and_cuda() {
             nibbles, headers, bytes, row_scales, biases, activations, summaries, out, partial_sums, arrivals, rows,
             four_bit_rows, columns, tokens, epilogue, whole_tiles, split_tiles, splits, evicts_first, padding, expand
         }),
+        same_layout!(Quantized as "Quantized" { activations, summaries }),
         same_layout!(TensorMaps as "TensorMaps" { nibbles, headers, bytes, activations }),
         same_layout!(Operands as "Adapters" { slots, slot_pairs, runs, shrunk, stride, matrix }),
         same_layout!(Shrink as "Shrink" { adapters, partial_sums, arrivals, first_block, blocks }),
         same_layout!(Expand as "Expand" { adapters, later_rows }),
         same_layout!(Prefetch as "Prefetch" { start, bytes, blocks }),
         same_layout!(Rows as "Rows" { values, count, columns, is_bf16, padding }),
-        equal("sizeof(TokenSummary)", crate::gemm::SUMMARY_BYTES),
+        equal("sizeof(TokenSummary)", SUMMARY_BYTES),
+        equal("OVERSHOOT", OVERSHOOT as usize),
+        equal("HEADROOM * 1024", (HEADROOM * 1024.0) as usize),
         equal("sizeof(AdapterRun)", size_of::<AdapterRun>()),
         equal("OFFSET(AdapterRun, slot)", offset_of!(AdapterRun, slot)),
         equal("sizeof(Update)", size_of::<Update>()),

@@ -8,7 +8,7 @@ mod sampling;
 
 use std::mem;
 
-use mkml_flywheel::{Matrix, Role, Shape};
+use mkml_flywheel::{Linear, Matrix, Role, Shape};
 use rayon::prelude::*;
 
 use self::attention::AttentionLayer;
@@ -45,7 +45,10 @@ impl Scalar {
                 let factors = self.adapters.adapter(run).factors(&self.shape, layer, role);
                 adapter::add_update(factors, input, epsilon, &mut products);
             }
-            linear::epilogue(&products, Sink::of(role, &self.shape), out)
+            linear::epilogue(&products, Sink::of(role, &self.shape), out);
+            if let Some(products) = matrix.multiply_again(input, epsilon) {
+                linear::epilogue(&products, Sink::Add, out);
+            }
         });
         self.buffers[to as usize] = outputs;
     }
@@ -60,6 +63,10 @@ impl Device for Scalar {
 
     fn load(&mut self, matrix: &Matrix) -> Result<Dense> {
         Ok(Dense::new(matrix))
+    }
+
+    fn load_linear(&mut self, linear: &Linear) -> Result<Dense> {
+        Ok(Dense::of_linear(linear))
     }
 
     fn configure_attention(&mut self, layer: usize, params: &AttentionParams) -> Result<()> {

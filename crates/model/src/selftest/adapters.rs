@@ -6,7 +6,7 @@ use std::thread;
 use half::bf16;
 use mkml_flywheel::{Projection, Role};
 
-use super::linear::mixed_matrix;
+use super::linear::with_second_pass;
 use super::{Check, Pair, plain_step, relative_error};
 use crate::{Adapter, AdapterRun, Buffer, Device, Result, random};
 
@@ -47,10 +47,10 @@ fn load(device: &mut impl Device, slot: usize, adapter: &Arc<Adapter>) -> Result
 }
 
 fn compare<D: Device>(pair: &mut Pair<D>, role: Role, slots: &[Option<usize>]) -> Result<[Check; 2]> {
-    let matrix = mixed_matrix(pair, role);
-    let ours = pair.device.load(&matrix)?;
-    let theirs = pair.reference.load(&matrix)?;
-    let columns = matrix.columns();
+    let linear = with_second_pass(pair, role);
+    let ours = pair.device.load_linear(&linear)?;
+    let theirs = pair.reference.load_linear(&linear)?;
+    let columns = linear.matrix.columns();
     let width = Buffer::output_of(role).width(pair.shape);
     let mut input = random::floats(&mut pair.rng, slots.len() * columns, 2.0);
     input.iter_mut().for_each(|value| *value = bf16::from_f32(*value).to_f32());

@@ -2,7 +2,7 @@
 
 use half::bf16;
 use mkml_flywheel::layout::ROW_MULTIPLE;
-use mkml_flywheel::{Matrix, Role};
+use mkml_flywheel::{Linear, Matrix, Role};
 
 use super::{CAPACITY, Check, Pair, plain_step, relative_error};
 use crate::{Buffer, Device, Result, Step, random};
@@ -18,39 +18,55 @@ pub(super) fn products_at<D: Device>(pair: &mut Pair<D>, row_counts: &[usize]) -
     let mut checks = Vec::new();
     for role in Role::ALL {
         let matrix = mixed_matrix(pair, role);
-        checks.push(compare(pair, role, &matrix, row_counts, "")?);
+        checks.push(compare(pair, role, &matrix.into(), row_counts, "")?);
     }
     // A kernel may lay a wholly 4-bit matrix out in its own way, so the longest rows come again as one.
     let matrix = random::matrix(&mut pair.rng, pair.shape, Role::Down, pair.shape.rows(Role::Down));
-    checks.push(compare(pair, Role::Down, &matrix, row_counts, ", all 4-bit")?);
+    checks.push(compare(pair, Role::Down, &matrix.into(), row_counts, ", all 4-bit")?);
+    Ok(checks)
+}
+
+pub(super) fn second_passes<D: Device>(pair: &mut Pair<D>) -> Result<Vec<Check>> {
+    let mut checks = Vec::new();
+    for role in Role::ALL.into_iter().filter(|role| role.allows_second_pass()) {
+        let linear = with_second_pass(pair, role);
+        checks.push(compare(pair, role, &linear, &[5], ", with a second pass")?);
+    }
     Ok(checks)
 }
 
 pub(super) fn with_biases<D: Device>(pair: &mut Pair<D>, role: Role) -> Result<Check> {
     let mut matrix = mixed_matrix(pair, role);
     matrix.biases = random::floats(&mut pair.rng, matrix.rows(), 1.0).into();
-    compare(pair, role, &matrix, &[13], ", with biases")
+    compare(pair, role, &matrix.into(), &[13], ", with biases")
 }
 
 /// Half its rows are 4-bit, so that one product covers both precisions and their boundary.
-pub(super) fn mixed_matrix<D>(pair: &mut Pair<D>, role: Role) -> Matrix<'static> {
+fn mixed_matrix<D>(pair: &mut Pair<D>, role: Role) -> Matrix<'static> {
     let four_bit_rows = (pair.shape.rows(role) / 2).next_multiple_of(ROW_MULTIPLE);
     random::matrix(&mut pair.rng, pair.shape, role, four_bit_rows)
+}
+
+/// A [`mixed_matrix`], with a second pass if its role allows one.
+pub(super) fn with_second_pass<D>(pair: &mut Pair<D>, role: Role) -> Linear<'static> {
+    let mut linear = Linear::from(mixed_matrix(pair, role));
+    linear.second_pass = role.allows_second_pass().then(|| random::second_pass(&mut pair.rng, &linear.matrix));
+    linear
 }
 
 fn compare<D: Device>(
     pair: &mut Pair<D>,
     role: Role,
-    matrix: &Matrix,
+    linear: &Linear,
     row_counts: &[usize],
     remark: &str,
 ) -> Result<Check> {
-    let rows = matrix.rows();
-    let columns = matrix.columns();
+    let rows = linear.matrix.rows();
+    let columns = linear.matrix.columns();
     let input = Buffer::input_of(role);
     let output = Buffer::output_of(role);
-    let ours = pair.device.load(matrix)?;
-    let theirs = pair.reference.load(matrix)?;
+    let ours = pair.device.load_linear(linear)?;
+    let theirs = pair.reference.load_linear(linear)?;
     let row_counts = if rows * columns > 1 << 22 { &[3] } else { row_counts };
     let mut error = 0.0f32;
     for &count in row_counts {

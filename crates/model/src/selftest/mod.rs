@@ -126,6 +126,11 @@ pub fn products_at<D: Device>(device: &mut D, shape: &Shape, row_counts: &[usize
     linear::products_at(&mut Pair { reference, ..Pair::new(device, shape, Depth::Thorough) }, row_counts)
 }
 
+/// Checks products that have a second pass, on a device built for `shape` and [`CAPACITY`].
+pub fn second_passes<D: Device>(device: &mut D, shape: &Shape) -> Result<Vec<Check>> {
+    linear::second_passes(&mut Pair::new(device, shape, Depth::Thorough))
+}
+
 /// Checks products of so many rows with a mix of adapters, on a device that holds them. Replaces its adapter slots.
 pub fn adapters<D: Device>(device: &mut D, shape: &Shape, rows: usize) -> Result<Vec<Check>> {
     let reference = Scalar::new(shape, Capacity { rows, outputs: rows, ..CAPACITY });
