@@ -9,7 +9,7 @@ use mkml_chat::ChatTemplate;
 use mkml_flywheel::{Architecture, Flywheel, Linear, Lora, MatrixId, Profile, Shape};
 use mkml_loader::{Companions, Tokenizer};
 use mkml_model::{Adapter, Decoder, Device, random};
-use mkml_quantizer::four_bit_rows;
+use mkml_quantizer::{expects_second_pass, four_bit_rows};
 use rayon::prelude::*;
 
 /// How many matrices are read and verified at once, while those before them go to the device.
@@ -96,7 +96,12 @@ impl Matrices {
             Self::Stored(flywheel) => flywheel.linear(id)?,
             Self::Random { architecture, profile, .. } => {
                 let four_bit_rows = four_bit_rows(self.shape(), *profile, id.role());
-                random::linear(&mut Rng::with_seed(seed), architecture, id, four_bit_rows)
+                let mut rng = Rng::with_seed(seed);
+                let mut linear = random::linear(&mut rng, architecture, id, four_bit_rows);
+                if expects_second_pass(self.shape(), *profile, id) {
+                    linear.second_pass = Some(random::second_pass(&mut rng, &linear.matrix));
+                }
+                linear
             }
         })
     }

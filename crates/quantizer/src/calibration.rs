@@ -13,7 +13,7 @@ pub(crate) const MIN_TOKENS: usize = 64;
 const WINDOWS: Windows = Windows { count: 8, tokens: 512 };
 /// For a model narrower than [`NARROW`]. Those are for trying mkml on a CPU, where calibration is most of the wait.
 const SHORT_WINDOWS: Windows = Windows { count: 8, tokens: 224 };
-const NARROW: usize = 1024;
+pub(crate) const NARROW: usize = 1024;
 
 /// What a [`Job`](crate::Job) needs of its device.
 pub const CAPACITY: Capacity = Capacity { rows: WINDOWS.count * WINDOWS.tokens, outputs: 1, context: WINDOWS.tokens };

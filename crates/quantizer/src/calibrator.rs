@@ -7,6 +7,7 @@ use mkml_flywheel::{Architecture, Layer, Matrix, MatrixId, Operation, QkNorm, Ro
 use mkml_model::encode::{Encoder, Feedback, FloatRows};
 use mkml_model::{Buffer, Device, Row, Step, configure_layer};
 
+use crate::second_pass::{Chooser, SAMPLE_TOKENS};
 use crate::transform::Transform;
 use crate::{Error, Result};
 
@@ -21,6 +22,8 @@ pub struct Calibrator<D> {
     encoder: Box<dyn Encoder<D>>,
     step: Step,
     token_weights: Vec<f32>,
+    /// Without one, no matrix gets a second pass.
+    pub(crate) chooser: Option<Chooser>,
 }
 
 impl<D: Device> Calibrator<D> {
@@ -38,7 +41,7 @@ impl<D: Device> Calibrator<D> {
         device.write(Buffer::Residual, &residual)?;
         let token_weights =
             step.rows.iter().map(|row| if row.position == 0 { FIRST_TOKEN_WEIGHT } else { 1.0 }).collect();
-        Ok(Self { device, encoder, step, token_weights })
+        Ok(Self { device, encoder, step, token_weights, chooser: None })
     }
 
     /// `norm` has the weights of the norm before the matrix, or ones. The result can also serve as a table.
@@ -96,6 +99,20 @@ impl<D: Device> Calibrator<D> {
             Ok(())
         })?;
         Ok(loaded)
+    }
+
+    /// For the head, or the matrix that the tokens have just been taken through.
+    pub(crate) fn wants_second_pass(&mut self, id: MatrixId, matrix: &Matrix) -> Result<bool> {
+        let Some(chooser) = &mut self.chooser else { return Ok(false) };
+        match id {
+            MatrixId::Layer(_, role) if role.allows_second_pass() => {
+                let tokens = self.step.rows.len().min(SAMPLE_TOKENS);
+                let inputs = self.device.read(Buffer::input_of(role), tokens)?;
+                Ok(chooser.accepts(matrix, &inputs, &self.device.read(Buffer::Residual, tokens)?))
+            }
+            // The head's error goes straight to the logits.
+            _ => Ok(id == MatrixId::Head),
+        }
     }
 
     pub fn into_device(self) -> D {

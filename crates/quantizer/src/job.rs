@@ -9,6 +9,7 @@ use mkml_loader::Checkpoint;
 use mkml_model::Device;
 use mkml_model::encode::Encoder;
 
+use crate::second_pass::{self, Chooser};
 use crate::{Calibrator, Error, Result, Rows, Windows, four_bit_rows};
 
 pub struct Job<'a> {
@@ -34,6 +35,7 @@ impl Job<'_> {
         let step = Windows::for_quantizing(shape).cut(calibration, tokenizer, shape)?;
         let mut calibrator =
             Calibrator::new(device, encoder, shape, step, |row, out| weights.embedding.read(row.token as usize, out))?;
+        calibrator.chooser = Chooser::new(shape, profile);
         thread::scope(|scope| {
             let (encoded, to_write) = mpsc::sync_channel(0);
             let written =
@@ -70,12 +72,19 @@ impl<D: Device> Calibrator<D> {
                 }
             });
             for (id, rows) in read {
-                let linear = encode(self, shape, profile, id, rows)?;
+                let mut linear = encode(self, shape, profile, id, &rows)?;
                 if let MatrixId::Layer(layer, role) = id {
                     if role == Role::Qkv {
                         self.begin_layer(architecture, layer, linear.qk_norm.clone())?;
                     }
                     self.advance(role, &linear.matrix)?;
+                }
+                if self.wants_second_pass(id, &linear.matrix)? {
+                    linear.second_pass = Some(second_pass::encode(&rows, &linear.matrix));
+                }
+                drop(rows);
+                if !id.is_table(shape) {
+                    linear.matrix.lookup_gains = Default::default();
                 }
                 if encoded(id, linear).is_break() {
                     break;
@@ -91,10 +100,10 @@ fn encode<D: Device>(
     shape: &Shape,
     profile: Profile,
     id: MatrixId,
-    rows: Rows,
+    rows: &Rows,
 ) -> Result<Linear<'static>> {
     let norm = rows.norm()?;
-    let mut linear = match calibrator.encode(id, &rows, &norm, four_bit_rows(shape, profile, id.role())) {
+    let mut linear = match calibrator.encode(id, rows, &norm, four_bit_rows(shape, profile, id.role())) {
         Err(Error::UnfitWeights(_)) => return Err(rows.blame()),
         result => Linear::from(result?),
     };
@@ -102,9 +111,6 @@ fn encode<D: Device>(
     linear.qk_norm = rows.qk_norm()?;
     if id != MatrixId::Embedding && id.role().is_normed() {
         linear.input_norm = norm.into();
-    }
-    if !id.is_table(shape) {
-        linear.matrix.lookup_gains = Default::default();
     }
     Ok(linear)
 }

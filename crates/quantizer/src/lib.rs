@@ -6,6 +6,7 @@ mod extraction;
 mod host;
 mod job;
 mod rows;
+mod second_pass;
 mod transform;
 
 use mkml_flywheel::{MatrixId, Profile, Role, Shape};
@@ -16,6 +17,7 @@ pub use self::extraction::Extraction;
 pub use self::host::HostEncoder;
 pub use self::job::Job;
 pub use self::rows::Rows;
+pub use self::second_pass::expects_second_pass;
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -59,7 +61,7 @@ pub enum Error {
 type Result<T> = std::result::Result<T, Error>;
 
 /// Rises whenever the same input would be encoded differently, so that cached outputs are made again.
-const REVISION: u32 = 5;
+const REVISION: u32 = 6;
 /// The same for adapter folders.
 const ADAPTER_REVISION: u32 = 1;
 
@@ -103,5 +105,6 @@ pub fn expected_bytes(shape: &Shape, profile: Profile) -> u64 {
         let narrow = four_bit_rows(shape, profile, role);
         (rows - narrow) * columns + narrow * columns * 17 / 32 + (rows + columns) * size_of::<f32>()
     };
-    MatrixId::all(shape).map(|id| bytes(id.role()) as u64).sum()
+    let passes = |id| if expects_second_pass(shape, profile, id) { 2 } else { 1 };
+    MatrixId::all(shape).map(|id| passes(id) * bytes(id.role()) as u64).sum()
 }

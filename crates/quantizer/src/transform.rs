@@ -40,6 +40,11 @@ impl Transform {
     }
 }
 
+/// The [`Transform::weight_gains`] that go with a smoothing.
+pub(crate) fn weight_gains_for(smoothing: &[f32]) -> Vec<f32> {
+    smoothing.iter().map(|gain| (HADAMARD as f32 * gain).recip()).collect()
+}
+
 /// Each value as a multiple of the median of those that are not zero, floored.
 fn relative(rms: Vec<f32>) -> Vec<f32> {
     let mut live: Vec<f32> = rms.iter().copied().filter(|value| value.is_normal()).collect();

@@ -173,6 +173,9 @@ fn code_that_knows_only_shapes_loads_a_plain_model_and_refuses_any_other() {
         [by_shape, on_minimal].map(|error| error.map(|error| error.to_string()))
     };
     assert_eq!(errors(generated(json!({ "sliding_window": 9 }))), [None, None]);
+    let [by_shape, on_minimal] = errors(generated(json!({ "hidden_size": 1024 })));
+    assert_eq!(by_shape, None);
+    assert!(on_minimal.unwrap().contains("a second pass, which a minimal device cannot run"));
     // Its biases are all that sets it apart.
     let [by_shape, on_minimal] = errors(generated(json!({ "architectures": ["Qwen2ForCausalLM"] })));
     assert!(by_shape.unwrap().contains("layers that its shape does not describe"));

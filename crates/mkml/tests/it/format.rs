@@ -14,10 +14,10 @@ fn stored(name: &str) -> PathBuf {
 
 /// Version 2 has a Qwen3 with every option in q4, and a Ministral 3 in s0.
 async fn give_their_log_probabilities(serve: impl Fn() -> Invocation, tolerance: f64) {
-    for version in ["v1", "v2"] {
+    for (version, profiles) in [("v1", &["q4", "s0"][..]), ("v2", &["q4", "s0"]), ("v2-second-pass", &["s0"])] {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored").join(version);
         let expected = read_json(&folder.join("logprobs.json"));
-        for profile in ["q4", "s0"] {
+        for &profile in profiles {
             let server = serve().arg(folder.join(profile)).listening();
             let request = json!({ "prompt": expected["prompt"], "max_tokens": 0, "echo": true, "logprobs": 0 });
             let answer = server.complete(request).await;

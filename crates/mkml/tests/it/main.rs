@@ -31,6 +31,7 @@ mod properties;
 mod real_model;
 mod reward;
 mod sampling;
+mod second_pass;
 mod shared_weights;
 mod tokenizer_files;
 mod traffic;

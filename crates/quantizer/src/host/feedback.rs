@@ -13,7 +13,7 @@ const BAND: usize = 128;
 /// `gemm` cuts a longer sum by the size of the processor's cache, and its rounding would then differ among processors.
 const SUM_TOKENS: usize = 512;
 
-pub(super) struct Feedback {
+pub(crate) struct Feedback {
     columns: usize,
     /// Row j holds column j of U, then Dⱼ on the diagonal.
     factors: Vec<f32>,

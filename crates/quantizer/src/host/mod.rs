@@ -92,7 +92,7 @@ impl HostEncoder {
     }
 }
 
-fn encode_matrix(
+pub(crate) fn encode_matrix(
     weights: &dyn FloatRows,
     gains: &[f32],
     spans: Option<&[Feedback]>,
