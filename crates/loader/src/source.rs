@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use mkml_flywheel::{Architecture, Shape};
+use rayon::prelude::*;
 
 use crate::adapter::Adapter;
 use crate::hub::Repo;
@@ -149,7 +150,7 @@ impl Source {
             // Offline, a file that was never downloaded looks absent. What is made without it must not pass for whole.
             Place::Hub(repo) => {
                 let is_present = |name: &&str| repo.fetch(name).is_ok_and(|found| found.is_some());
-                let present: Vec<_> = companions.iter().map(is_present).collect();
+                let present: Vec<_> = companions.par_iter().with_max_len(1).map(is_present).collect();
                 return Ok(format!("{} {present:?}", repo.commit()));
             }
         };

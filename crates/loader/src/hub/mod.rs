@@ -8,7 +8,9 @@ mod remote;
 mod settings;
 mod transfer;
 
+use std::collections::HashSet;
 use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 use std::{panic, thread};
 
@@ -31,6 +33,8 @@ const MARKERS: [&str; 2] = [CONFIG, ADAPTER_CONFIG];
 pub(crate) struct Repo {
     hub: Hub,
     commit: String,
+    /// A mirror's 404 may name no commit, and then the cache does not record it.
+    absent: Mutex<HashSet<String>>,
 }
 
 impl Repo {
@@ -39,7 +43,7 @@ impl Repo {
         let revision = revision.unwrap_or("main");
         let hub = Hub::new(name)?;
         let commit = hub.resolve(revision)?;
-        let repo = Self { hub, commit };
+        let repo = Self { hub, commit, absent: Mutex::default() };
         if repo.fetch(CONFIG)?.is_none() && repo.fetch(ADAPTER_CONFIG)?.is_none() {
             return Err(repo.hub.no_checkpoint());
         }
@@ -67,8 +71,19 @@ impl Repo {
         if cached.is_some() || self.is_offline() || self.hub.cache.is_absent(&self.commit, file) {
             return Ok(cached);
         }
+        if self.absent().contains(file) {
+            return Ok(None);
+        }
         let outcome = on_own_thread(|| self.hub.download(&self.commit, file));
-        outcome.map_err(|failure| self.hub.explain(&failure, file, &self.commit))
+        let found = outcome.map_err(|failure| self.hub.explain(&failure, file, &self.commit))?;
+        if found.is_none() {
+            self.absent().insert(file.into());
+        }
+        Ok(found)
+    }
+
+    fn absent(&self) -> MutexGuard<'_, HashSet<String>> {
+        self.absent.lock().expect("nothing panics while it holds the lock")
     }
 }
 
