@@ -81,11 +81,10 @@ impl Header {
 pub fn hadamard(values: &mut [f32]) {
     #[inline(always)]
     fn butterflies<const STRIDE: usize>(group: &mut [f32; HADAMARD]) {
-        for pair in group.chunks_exact_mut(2 * STRIDE) {
-            let (low, high) = pair.split_at_mut(STRIDE);
-            for (a, b) in low.iter_mut().zip(high) {
-                (*a, *b) = (*a + *b, *a - *b);
-            }
+        // With the same sum in every lane, even the narrow strides are vectorized.
+        let old = *group;
+        for (index, value) in group.iter_mut().enumerate() {
+            *value = old[index ^ STRIDE] + if index & STRIDE == 0 { old[index] } else { -old[index] };
         }
     }
     for group in values.as_chunks_mut().0 {
