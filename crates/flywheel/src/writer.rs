@@ -107,12 +107,14 @@ impl Writer {
         file.seek(SeekFrom::Start(data_start as u64)).map_err(Error::io("write", &path))?;
         self.manifest.shards += 1;
         let header = Map::from_iter([("__metadata__".into(), metadata)]);
-        Ok(Shard { path, file, header, data_start, data_bytes: 0 })
+        Ok(Shard { path, file, header, data_start, data_bytes: 0, synced_bytes: 0 })
     }
 }
 
 /// Up to nine tensors, each with a name, five dimensions and two offsets.
 const HEADER_BYTES_PER_MATRIX: usize = 9 * 144;
+/// A shard goes to the disk in pieces of about this size, while later matrices are encoded, and not all at its end.
+const SYNC_BYTES: usize = 16 << 20;
 
 struct Shard {
     path: PathBuf,
@@ -120,6 +122,7 @@ struct Shard {
     header: Map<String, Value>,
     data_start: usize,
     data_bytes: usize,
+    synced_bytes: usize,
 }
 
 impl Shard {
@@ -134,6 +137,10 @@ impl Shard {
             let info = json!({ "dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": offsets });
             self.header.insert(format!("{id}.{}", tensor.suffix), info);
             self.data_bytes = offsets[1];
+        }
+        if self.data_bytes - self.synced_bytes >= SYNC_BYTES {
+            self.file.sync_data()?;
+            self.synced_bytes = self.data_bytes;
         }
         Ok(())
     }
