@@ -30,6 +30,7 @@ pub(super) fn low_byte(value: f32) -> u32 {
 }
 
 /// Code c stands for `lowest + c × step`.
+#[derive(Clone, Copy)]
 pub(super) struct Grid {
     step: Lanes,
     /// In quarters of a step.

@@ -41,34 +41,47 @@ pub(super) fn encode(values: &[f32], spans: Option<&[Feedback]>, mut out: Packed
         }
         let importance = array::from_fn(|index| span.map_or(1.0, |span| span.importance(start + index)));
 
-        for tile in 0..TILES {
-            let block = tile * columns / BLOCK_COLUMNS + column / BLOCK_COLUMNS;
-            vectorized(
-                #[inline(always)]
-                || {
-                    let mut codes: Block = array::from_fn(|index| aims[index][tile]);
-                    let grid = if matches!(out, Packed::Bytes(_)) {
-                        Grid::of_bytes()
-                    } else {
-                        Grid::of_nibbles(&codes, &importance)
-                    };
-                    let errors = &mut errors[start..][..BLOCK_COLUMNS];
-                    for (index, aim) in codes.iter_mut().enumerate() {
-                        let mut sum = *aim;
-                        for (errors, share) in
-                            errors.iter().zip(span.map_or(&[][..], |span| &span.shares(start + index)[start..]))
-                        {
-                            sum = lanes(|row| errors[tile][row].mul_add(*share, sum[row]));
-                        }
-                        let rounded;
-                        (*aim, rounded) = grid.round(&sum);
-                        errors[index][tile] = lanes(|row| errors[index][tile][row] - rounded[row]);
+        vectorized(
+            #[inline(always)]
+            || {
+                let mut grids = [Grid::of_bytes(); TILES];
+                if matches!(out, Packed::Nibbles(..)) {
+                    for (tile, grid) in grids.iter_mut().enumerate() {
+                        *grid = Grid::of_nibbles(&array::from_fn(|index| aims[index][tile]), &importance);
                     }
-                    out.put(block, &grid, &codes);
-                },
-            );
+                }
+                let shares = |index: usize| span.map_or(&[][..], |span| &span.shares(start + index)[start..]);
+                let codes = round_block(&aims, &grids, shares, &mut errors[start..][..BLOCK_COLUMNS]);
+                for tile in 0..TILES {
+                    out.put((tile * columns + column) / BLOCK_COLUMNS, &grids[tile], &codes[tile]);
+                }
+            },
+        );
+    }
+}
+
+/// Feeds each column's error to the block's later ones. The tiles go side by side, since each sum waits on itself.
+#[inline(always)]
+fn round_block<'a>(
+    aims: &[Column; BLOCK_COLUMNS],
+    grids: &[Grid; TILES],
+    shares: impl Fn(usize) -> &'a [f32],
+    errors: &mut [Column],
+) -> [Block; TILES] {
+    let mut codes = [Block::default(); TILES];
+    for (index, mut sums) in aims.iter().copied().enumerate() {
+        for (errors, share) in errors.iter().zip(shares(index)) {
+            for tile in 0..TILES {
+                sums[tile] = lanes(|row| errors[tile][row].mul_add(*share, sums[tile][row]));
+            }
+        }
+        for tile in 0..TILES {
+            let rounded;
+            (codes[tile][index], rounded) = grids[tile].round(&sums[tile]);
+            errors[index][tile] = lanes(|row| errors[index][tile][row] - rounded[row]);
         }
     }
+    codes
 }
 
 impl Packed<'_> {
