@@ -77,13 +77,13 @@ impl<'a> Quantization<'a> {
         if let Some(flywheel) = self.finished_in(&folder)? {
             return Ok(flywheel);
         }
-        staging.check_room(mkml_quantizer::expected_bytes(self.source.architecture()?.shape(), profile))?;
+        staging.check_room(mkml_quantizer::most_bytes(self.source.architecture()?.shape(), profile))?;
 
         let checkpoint = Checkpoint::read(self.source)?;
         let shape = &checkpoint.shape;
         let start = Instant::now();
         // Again, since the download may have taken the room.
-        staging.check_room(mkml_quantizer::expected_bytes(shape, profile))?;
+        staging.check_room(mkml_quantizer::most_bytes(shape, profile))?;
         let origin = Origin { name: name.into(), commit: self.source.commit().map(Into::into), recipe };
         let writer = Writer::new(staging, shape.clone(), profile, origin);
         let mut writer = writer.with_max_shard_bytes(self.max_shard_bytes);

@@ -17,6 +17,7 @@ pub use self::extraction::Extraction;
 pub use self::host::HostEncoder;
 pub use self::job::Job;
 pub use self::rows::Rows;
+use self::second_pass::Chooser;
 pub use self::second_pass::expects_second_pass;
 
 #[derive(Debug, thiserror::Error)]
@@ -99,12 +100,21 @@ pub fn four_bit_rows(shape: &Shape, profile: Profile, role: Role) -> usize {
 
 /// About how large a profile's shards will be.
 pub fn expected_bytes(shape: &Shape, profile: Profile) -> u64 {
-    let bytes = |role| {
-        let rows = shape.rows(role);
-        let columns = shape.columns(role);
-        let narrow = four_bit_rows(shape, profile, role);
-        (rows - narrow) * columns + narrow * columns * 17 / 32 + (rows + columns) * size_of::<f32>()
-    };
     let passes = |id| if expects_second_pass(shape, profile, id) { 2 } else { 1 };
-    MatrixId::all(shape).map(|id| passes(id) * bytes(id.role()) as u64).sum()
+    MatrixId::all(shape).map(|id| passes(id) * matrix_bytes(shape, profile, id)).sum()
+}
+
+/// The same, with as many second passes as could be chosen.
+pub fn most_bytes(shape: &Shape, profile: Profile) -> u64 {
+    let first_passes: u64 = MatrixId::all(shape).map(|id| matrix_bytes(shape, profile, id)).sum();
+    let second_passes = Chooser::new(shape, profile)
+        .map_or(0, |chooser| chooser.room_bytes() + matrix_bytes(shape, profile, MatrixId::Head));
+    first_passes + second_passes
+}
+
+fn matrix_bytes(shape: &Shape, profile: Profile, id: MatrixId) -> u64 {
+    let rows = shape.rows(id.role());
+    let columns = shape.columns(id.role());
+    let narrow = four_bit_rows(shape, profile, id.role());
+    ((rows - narrow) * columns + narrow * columns * 17 / 32 + (rows + columns) * size_of::<f32>()) as u64
 }

@@ -37,6 +37,10 @@ impl Chooser {
             .then_some(Self { layers_weights: (shape.layers * layer_weights) as f64, room: BUDGET })
     }
 
+    pub fn room_bytes(&self) -> u64 {
+        (self.room * self.layers_weights) as u64
+    }
+
     /// For a matrix that adds to the residual stream: `inputs` reached it, and `residual` has those tokens after it.
     pub fn accepts(&mut self, matrix: &Matrix, inputs: &[f32], residual: &[f32]) -> bool {
         let cost = (matrix.rows() * matrix.columns()) as f64 / self.layers_weights;

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use mkml_flywheel::{Flywheel, MatrixId};
+use mkml_flywheel::{Flywheel, MatrixId, Profile, Role};
 use serde_json::{Value, json};
 
 use crate::accuracy::{S0_TOLERANCE, TOKENS, assert_near, ours, reference};
@@ -28,6 +28,22 @@ fn only_a_wide_model_in_s0_gets_one() {
     assert_eq!(with_second_pass(&wide.path("s0")), [MatrixId::Head]);
     assert_eq!(with_second_pass(&wide.quantized("q4")), []);
     assert_eq!(with_second_pass(&Fixture::new().quantized("s0")), []);
+}
+
+#[test]
+fn a_layer_gets_one_where_its_noise_is_much_of_the_residual_stream() {
+    let sizes = json!({
+        "hidden_size": 1024, "intermediate_size": 64, "num_hidden_layers": 48, "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+    });
+    // Here the stream grows with each layer, so the first one's noise counts most.
+    let fixture = Fixture::edited(sizes, |_, _| {});
+    let folder = fixture.quantized("s0");
+    let chosen = with_second_pass(&folder);
+    assert!(chosen.contains(&MatrixId::Layer(0, Role::AttentionOut)) && chosen.len() < 8, "{chosen:?}");
+
+    let flywheel = Flywheel::open(&folder).unwrap();
+    assert!(flywheel.size_bytes() as u64 <= mkml_quantizer::most_bytes(&flywheel.manifest().shape, Profile::S0));
 }
 
 #[tokio::test]
