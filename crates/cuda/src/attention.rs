@@ -11,7 +11,7 @@ use crate::Gpu;
 use crate::driver::{Address, Context, Kernel, Memory, Stream};
 use crate::exchange::Lists;
 use crate::frame::Frame;
-use crate::gemm::input::Quantized;
+use crate::gemm::input::Inputs;
 use crate::kv_splits::{MAX_PARTIALS, Plan};
 use crate::prefetch::Prefetch;
 use crate::transfer::Uploader;
@@ -189,17 +189,11 @@ impl Attention {
 
     /// Leaves every row's whole result in [`Buffer::Attended`].
     pub fn merge(&mut self, frame: &Frame) -> Result<()> {
-        self.merge_and_quantize(frame, 0, Default::default(), Prefetch::NONE)
+        self.merge_and_quantize(frame, 0, Inputs::default(), Prefetch::NONE)
     }
 
     /// Does nothing unless there is something to merge.
-    pub fn merge_and_quantize(
-        &mut self,
-        frame: &Frame,
-        gains: Address,
-        [out, second]: [Quantized; 2],
-        prefetch: Prefetch,
-    ) -> Result<()> {
+    pub fn merge_and_quantize(&mut self, frame: &Frame, gains: Address, out: Inputs, prefetch: Prefetch) -> Result<()> {
         let Some(step) = self.unmerged.take() else { return Ok(()) };
         // SAFETY: the arguments are those of merge.cu, and the buffers hold the frame's rows.
         unsafe {
@@ -212,8 +206,8 @@ impl Attention {
                     &self.partial_weights.address,
                     &frame.buffer(Buffer::Attended),
                     &gains,
-                    &out,
-                    &second,
+                    &out.first,
+                    &out.second,
                     &prefetch,
                 ],
             )

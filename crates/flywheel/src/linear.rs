@@ -78,8 +78,11 @@ impl Linear<'_> {
             tensors.push(Tensor { suffix, dtype: Dtype::F32, shape: vec![values.len()], data: cast_slice(values) });
         }
         if let Some(second) = &self.second_pass {
-            let [_, _, scales, _, _, bytes, _] = second.tensors();
-            tensors.extend([Tensor { suffix: "second_scales", ..scales }, Tensor { suffix: "second_bytes", ..bytes }]);
+            tensors.extend(second.tensors().into_iter().filter_map(|tensor| match tensor.suffix {
+                "scales" => Some(Tensor { suffix: "second_scales", ..tensor }),
+                "bytes" => Some(Tensor { suffix: "second_bytes", ..tensor }),
+                _ => None,
+            }));
         }
         tensors.retain(|tensor| !tensor.data.is_empty());
         tensors

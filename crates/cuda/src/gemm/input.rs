@@ -17,6 +17,14 @@ pub(crate) struct Quantized {
     pub summaries: Address,
 }
 
+/// Where each of a matrix's passes finds its input.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Inputs {
+    pub first: Quantized,
+    /// Null if it has only one.
+    pub second: Quantized,
+}
+
 pub(super) struct InputBuffers {
     activations: Memory,
     summaries: Memory,

@@ -13,7 +13,7 @@ use mkml_flywheel::{Role, Shape};
 use mkml_model::{Buffer, Capacity, Result, Sink};
 
 use self::arguments::{Gemm, TensorMaps};
-use self::input::{InputBuffers, Quantized};
+use self::input::{InputBuffers, Inputs, Quantized};
 use self::plan::{BUCKETS, Partition, Plan, bucket};
 pub(crate) use self::tuning::by_rule;
 use crate::Gpu;
@@ -157,10 +157,9 @@ impl Multiplier {
         Ok(())
     }
 
-    /// Where each of a matrix's passes finds its input. The second is null if it has only one.
-    pub fn inputs(&self, weights: &Weights) -> [Quantized; 2] {
+    pub fn inputs(&self, weights: &Weights) -> Inputs {
         let second = self.second_input.as_ref().filter(|_| weights.second_pass.is_some());
-        [self.input.addresses(), second.map(InputBuffers::addresses).unwrap_or_default()]
+        Inputs { first: self.input.addresses(), second: second.map(InputBuffers::addresses).unwrap_or_default() }
     }
 
     pub fn quantize(&self, frame: &Frame, role: Role, weights: &Weights, prefetch: Prefetch) -> Result<()> {
@@ -191,13 +190,13 @@ impl Multiplier {
     ) -> Result<()> {
         let input = frame.buffer(Buffer::input_of(role));
         let epsilon = if role.is_normed() { self.shape.norm_epsilon } else { 0.0 };
-        let [out, second] = self.inputs(weights);
+        let Inputs { first, second } = self.inputs(weights);
         // SAFETY: the arguments are those of quantize.cu, and the buffers hold the frame's rows.
         unsafe {
             kernel.launch(
                 &frame.stream,
                 [frame.rows + shrink.blocks as usize + prefetch.blocks(), 1],
-                [&input, &weights.gains, &epsilon, &out, &second, &prefetch, &shrink],
+                [&input, &weights.gains, &epsilon, &first, &second, &prefetch, &shrink],
             )
         }
     }
@@ -210,7 +209,7 @@ impl Multiplier {
         let plan = self.plans[role as usize][bucket(frame.rows)];
         self.multiply_by(plan, frame, role, Pass { expand, ..self.first_pass(role, weights) })?;
         let Some(second) = &weights.second_pass else { return Ok(()) };
-        let [_, input] = self.inputs(weights);
+        let input = self.inputs(weights).second;
         self.multiply_by(plan, frame, role, Pass { weights: second, input, epilogue: Sink::Add, expand: None })
     }
 
