@@ -89,7 +89,8 @@ impl Activations {
 
     #[inline(always)]
     pub fn group(&self, index: usize) -> Tokens<'_> {
-        let (first, end) = (index * self.group_tokens, self.tokens.min((index + 1) * self.group_tokens));
+        let first = index * self.group_tokens;
+        let end = self.tokens.min((index + 1) * self.group_tokens);
         let strips = first * self.strips_per_token..end * self.strips_per_token;
         let quads_per_token = self.strips_per_token * STRIP_QUADS;
         Tokens {
@@ -105,11 +106,16 @@ impl Activations {
     pub fn quantize(&mut self, isa: Isa, pool: &mut Pool, input: &[f32], weights: &Weights, epsilon: Option<f32>) {
         let gains = &weights.gains[..];
         let may_saturate = self.kernel == Kernel::Pmadd && weights.has_eight_bit_rows();
-        let (columns, group_tokens) = (gains.len(), self.kernel.group_tokens(input.len() / gains.len()));
-        let (tokens, strips_per_token) = (input.len() / columns, columns / HADAMARD);
-        (self.tokens, self.group_tokens, self.strips_per_token) = (tokens, group_tokens, strips_per_token);
+        let columns = gains.len();
+        let tokens = input.len() / columns;
+        let group_tokens = self.kernel.group_tokens(tokens);
+        let strips_per_token = columns / HADAMARD;
+        self.tokens = tokens;
+        self.group_tokens = group_tokens;
+        self.strips_per_token = strips_per_token;
         let task_tokens = if tokens > 4 * group_tokens { group_tokens } else { TASK_VALUES.div_ceil(columns) };
-        let (strips, block_sums) = (Disjoint::new(&mut self.strips), Disjoint::new(&mut self.block_sums));
+        let strips = Disjoint::new(&mut self.strips);
+        let block_sums = Disjoint::new(&mut self.block_sums);
         let summaries = Disjoint::new(&mut self.summaries);
         let large_quads = Disjoint::new(&mut self.large_quads);
 
@@ -159,7 +165,8 @@ impl Activations {
 fn rotate<S: Simd>(simd: S, input: &[f32], gains: &[f32], rotated: &mut [f32]) -> (f32, f32) {
     /// For each stride within a vector, -1 in the lanes that hold a butterfly's difference.
     const SIGNS: [[f32; 16]; 4] = {
-        let (mut signs, mut index) = ([[1.0; 16]; 4], 0);
+        let mut signs = [[1.0; 16]; 4];
+        let mut index = 0;
         while index < 64 {
             if (index % 16) >> (index / 16) & 1 == 1 {
                 signs[index / 16][index % 16] = -1.0;
@@ -168,7 +175,8 @@ fn rotate<S: Simd>(simd: S, input: &[f32], gains: &[f32], rotated: &mut [f32]) -
         }
         signs
     };
-    let (mut largest, mut squares) = (simd.splat(0.0), simd.splat(0.0));
+    let mut largest = simd.splat(0.0);
+    let mut squares = simd.splat(0.0);
     let count = HADAMARD / S::LANES;
     let inputs = input.as_chunks::<HADAMARD>().0.iter().zip(gains.as_chunks::<HADAMARD>().0);
     for ((input, gains), out) in inputs.zip(rotated.as_chunks_mut::<HADAMARD>().0) {

@@ -88,8 +88,10 @@ impl Weights {
 
     #[inline(always)]
     pub(super) fn pair(&self, index: usize) -> Pair<'_> {
-        let (row, columns) = (index * PAIR_ROWS, self.gains.len());
-        let (start, len) = (row * columns, PAIR_ROWS * columns);
+        let row = index * PAIR_ROWS;
+        let columns = self.gains.len();
+        let start = row * columns;
+        let len = PAIR_ROWS * columns;
         if row >= self.four_bit_rows {
             return Pair::of_bytes(&self.bytes[start - self.four_bit_rows * columns..][..len]);
         }
@@ -123,6 +125,7 @@ pub(super) fn decode_headers<S: Simd>(simd: S, headers: &[u8]) -> (S::I, S::I) {
 /// The low nibbles and the high nibbles, a byte each.
 #[inline(always)]
 pub(super) fn split_nibbles<S: Simd>(simd: S, packed: &[u8]) -> [S::I; 2] {
-    let (packed, mask) = (simd.load_int(packed), simd.splat_i16(0x0f0f));
+    let packed = simd.load_int(packed);
+    let mask = simd.splat_i16(0x0f0f);
     [simd.and(packed, mask), simd.and(simd.shift_right_i16(packed, 4), mask)]
 }

@@ -44,7 +44,8 @@ pub(super) struct Grid {
 impl Grid {
     #[inline(always)]
     fn new(step: Lanes, zero: Lanes, last_code: f32) -> Self {
-        let (lowest, inverse) = (lanes(|row| -(step[row] * zero[row] / 4.0).floor()), lanes(|row| step[row].recip()));
+        let lowest = lanes(|row| -(step[row] * zero[row] / 4.0).floor());
+        let inverse = lanes(|row| step[row].recip());
         Self { step, zero, lowest, inverse, offset: lanes(|row| -lowest[row] * inverse[row]), last_code }
     }
 
@@ -56,7 +57,8 @@ impl Grid {
     /// The best of twelve headers: three steps around the one that spans the block, and four zero points for each.
     #[inline(always)]
     pub fn of_nibbles(block: &Block, importance: &[f32; BLOCK_COLUMNS]) -> Self {
-        let (mut low, mut high) = (block[0], block[0]);
+        let mut low = block[0];
+        let mut high = block[0];
         for column in block {
             low = lanes(|row| within(column[row], f32::MIN, low[row]));
             high = lanes(|row| within(column[row], high[row], f32::MAX));
@@ -119,7 +121,8 @@ mod tests {
         let legal: Vec<Header> =
             (1..=16).flat_map(|step| (23..39).filter_map(move |zero| Header::new(step, zero))).collect();
         for spread in [2.0, 12.0, 35.0, 60.0] {
-            let (mut found, mut best) = (0.0, 0.0);
+            let mut found = 0.0;
+            let mut best = 0.0;
             for _ in 0..12 {
                 let mut normal = || (0..12).map(|_| rng.f32()).sum::<f32>() - 6.0;
                 let block: Block = array::from_fn(|_| array::from_fn(|_| (normal() * spread).clamp(-120.0, 120.0)));

@@ -140,7 +140,8 @@ fn vectorized<R>(work: impl FnOnce() -> R) -> R {
 
 fn column_squares(rows: usize, columns: usize, read: &(dyn Fn(usize, &mut [f32]) + Sync)) -> Vec<f32> {
     let of_run = |run: usize| {
-        let (mut sums, mut values) = (vec![0.0; columns], vec![0.0; columns]);
+        let mut sums = vec![0.0; columns];
+        let mut values = vec![0.0; columns];
         for row in run * RUN_ROWS..rows.min((run + 1) * RUN_ROWS) {
             read(row, &mut values);
             sums.iter_mut().zip(&values).for_each(|(sum, value)| *sum += value * value);

@@ -26,7 +26,8 @@ pub(super) fn encode(values: &[f32], spans: Option<&[Feedback]>, mut out: Packed
     // A column holds its weights until it is rounded, and then how far each fell short.
     let mut errors = vec![Column::default(); FEEDBACK_COLUMNS];
     for column in (0..columns).step_by(BLOCK_COLUMNS) {
-        let (span, start) = (spans.map(|spans| &spans[column / FEEDBACK_COLUMNS]), column % FEEDBACK_COLUMNS);
+        let span = spans.map(|spans| &spans[column / FEEDBACK_COLUMNS]);
+        let start = column % FEEDBACK_COLUMNS;
         let mut aims = [Column::default(); BLOCK_COLUMNS];
         for (row, values) in values.chunks_exact(columns).enumerate() {
             aims.iter_mut()
@@ -35,8 +36,8 @@ pub(super) fn encode(values: &[f32], spans: Option<&[Feedback]>, mut out: Packed
         }
         errors[start..][..BLOCK_COLUMNS].copy_from_slice(&aims);
         if let Some(span) = span {
-            let (aims, earlier) =
-                (aims.as_flattened_mut().as_flattened_mut(), View(errors.as_flattened().as_flattened(), [1, ROWS]));
+            let aims = aims.as_flattened_mut().as_flattened_mut();
+            let earlier = View(errors.as_flattened().as_flattened(), [1, ROWS]);
             add_product(aims, [1, ROWS], [ROWS, BLOCK_COLUMNS, start], earlier, span.shares_from(start));
         }
         let importance = array::from_fn(|index| span.map_or(1.0, |span| span.importance(start + index)));
