@@ -51,7 +51,7 @@ impl fmt::Display for AdapterSummary {
         let changes = if self.projections.is_empty() { "no weights".into() } else { self.projections.join(", ") };
         writeln!(f, "folder     {}", self.folder)?;
         writeln!(f, "source     {}", self.source)?;
-        writeln!(f, "commit     {}", self.source_commit.as_deref().unwrap_or("none (a local folder)"))?;
+        writeln!(f, "commit     {}", self.source_commit.as_deref().unwrap_or("none (not a hub repo)"))?;
         writeln!(f, "base       {}", self.base)?;
         writeln!(f, "adapter    {parameters} parameters, {matrices} matrices of rank {ranks}")?;
         writeln!(f, "changes    {changes}")?;

@@ -76,7 +76,7 @@ impl fmt::Display for Summary {
         let size = ByteSize(self.size_bytes as u64).display().si();
         writeln!(f, "folder     {}", self.folder)?;
         writeln!(f, "source     {}", self.source)?;
-        writeln!(f, "commit     {}", self.source_commit.as_deref().unwrap_or("none (a local folder)"))?;
+        writeln!(f, "commit     {}", self.source_commit.as_deref().unwrap_or("none (not a hub repo)"))?;
         writeln!(
             f,
             "model      {} parameters, {layers} layers of width {hidden}, {vocabulary} tokens",
