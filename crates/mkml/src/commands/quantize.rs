@@ -18,7 +18,7 @@ use crate::runtime::block_on;
 pub struct Args {
     /// A Hugging Face repo, or a checkpoint's folder or s3:// prefix
     source: String,
-    /// q4 (mostly 4.25 bits a weight) or s0 (8 bits)
+    /// q4 (mostly 4.25 bits a weight) or s0 (mostly 8)
     #[arg(long, default_value = "q4")]
     profile: Profile,
     /// The folder or s3://BUCKET/PREFIX to write [default: a folder in the cache, where the other commands find it by SOURCE]
