@@ -47,11 +47,13 @@ fn bytes_read(launch: &Value) -> f64 {
 #[test]
 #[ignore = "needs the simulator and NVRTC; scripts/test runs it"]
 fn products_read_each_weight_once_and_give_every_multiprocessor_work() {
-    let shapes = [(6144.0, 5120.0), (5120.0, 4096.0), (65_536.0, 5120.0), (5120.0, 32_768.0)];
-    for (card, multiprocessors, profile) in [("l40s", 142, "q4"), ("a100", 108, "s0")] {
+    for (card, multiprocessors, profile, passes) in [("l40s", 142, "q4", 1), ("a100", 108, "s0", 2)] {
+        // In s0, `attention_out` and the head have a second pass.
+        let attention_out = vec![(5120.0, 4096.0); passes];
+        let shapes = [vec![(6144.0, 5120.0)], attention_out, vec![(65_536.0, 5120.0), (5120.0, 32_768.0)]].concat();
         let step = decode_step(card, profile, 1, json!({}));
         let products: Vec<_> = step.iter().filter(|launch| launch["kernel"] == "multiply").collect();
-        assert_eq!(products.len(), 5);
+        assert_eq!(products.len(), shapes.len() + passes);
         for (index, (launch, (rows, columns))) in products.into_iter().zip(shapes).enumerate() {
             // q4 keeps the 2,048 rows of keys and values in 8 bits.
             let wide_rows = if profile == "s0" {
