@@ -3,6 +3,7 @@
 //! A decode step is some 250 parallel regions of tens of microseconds each, about as long as it takes to wake
 //! a sleeping thread. So workers spin through the gaps within a step, and sleep between requests.
 
+use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -63,6 +64,25 @@ impl Pool {
         let scratch = Disjoint::new(scratch);
         // SAFETY: a thread runs one task at a time, and no two threads have the same index.
         self.post(&Job { tasks, run: &|index, thread| task(index, &mut unsafe { scratch.part(thread, 1) }[0]) });
+    }
+
+    /// Shares out `0..len` by guided scheduling. The first ranges are long, so that a thread streams through memory, and
+    /// the last are short, so that the threads finish together.
+    pub fn run_ranges<S: Send>(
+        &mut self,
+        scratch: &mut [S],
+        len: usize,
+        longest: usize,
+        task: impl Fn(Range<usize>, &mut S) + Sync,
+    ) {
+        let threads = self.threads();
+        let end_of = |start: usize| start + ((len - start) / (2 * threads)).clamp(1, longest);
+        let next = AtomicUsize::new(0);
+        self.run_with(scratch, threads.min(len), |_, scratch| {
+            while let Ok(start) = next.fetch_update(Relaxed, Relaxed, |start| (start < len).then(|| end_of(start))) {
+                task(start..end_of(start), scratch);
+            }
+        });
     }
 
     fn post(&mut self, job: &Job) {
@@ -142,6 +162,21 @@ mod tests {
             let mut seen = seen.concat();
             seen.sort_unstable();
             assert_eq!(seen, (0..tasks).collect::<Vec<_>>());
+        }
+    }
+
+    #[test]
+    fn ranges_cover_every_index_once_and_shrink_to_one() {
+        let mut pool = Pool::new(3).unwrap();
+        for len in 0..200 {
+            let mut ranges = vec![Vec::new(); 3];
+            pool.run_ranges(&mut ranges, len, 7, |range, ranges| ranges.push(range));
+            let mut ranges = ranges.concat();
+            ranges.sort_by_key(|range| range.start);
+            let lengths = Vec::from_iter(ranges.iter().map(Range::len));
+            assert!(lengths.is_sorted_by(|a, b| a >= b) && lengths.last().is_none_or(|&last| last == 1));
+            assert!(len < 42 || lengths[0] == 7, "{lengths:?}");
+            assert!(ranges.into_iter().flatten().eq(0..len));
         }
     }
 }

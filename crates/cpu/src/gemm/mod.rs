@@ -86,8 +86,7 @@ impl Multiplier {
         out: &mut [f32],
     ) {
         let pairs = weights.scales.len() / PAIR_ROWS;
-        let panel_pairs =
-            (self.kernel.panel_bytes() / (PAIR_ROWS * weights.gains.len())).min(pairs / (8 * pool.threads())).max(1);
+        let panel_pairs = (self.kernel.panel_bytes() / (PAIR_ROWS * weights.gains.len())).max(1);
         let gemm = Gemm {
             kernel: self.kernel,
             activations: &self.activations,
@@ -96,8 +95,7 @@ impl Multiplier {
             epilogue,
             out: Disjoint::new(out),
         };
-        pool.run_with(&mut self.panels, pairs.div_ceil(panel_pairs), |task, panel| {
-            let pairs = task * panel_pairs..pairs.min((task + 1) * panel_pairs);
+        pool.run_ranges(&mut self.panels, pairs, panel_pairs, |pairs, panel| {
             vectorized!(self.isa, |simd| gemm.panel(simd, pairs, panel));
         });
     }
