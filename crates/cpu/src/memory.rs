@@ -1,9 +1,9 @@
 //! Aligned buffers, and a way for tasks to write disjoint parts of one.
 
-use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
-use std::slice;
+use std::{ptr, slice};
 
 use bytemuck::Pod;
 use memmap2::MmapMut;
@@ -66,7 +66,7 @@ impl<'a, T> Disjoint<'a, T> {
 
     #[inline(always)]
     pub fn prefetch(&self, range: Range<usize>) {
-        prefetch_bytes(self.start.wrapping_add(range.start).cast(), range.len() * size_of::<T>());
+        prefetch_bytes::<_MM_HINT_T0>(self.start.wrapping_add(range.start).cast(), range.len() * size_of::<T>());
     }
 
     /// # Safety
@@ -82,13 +82,19 @@ impl<'a, T> Disjoint<'a, T> {
 /// Asks for as many bytes as `value` has, `distance` bytes beyond it.
 #[inline(always)]
 pub(crate) fn prefetch<T: ?Sized>(value: &T, distance: usize) {
-    prefetch_bytes(std::ptr::from_ref(value).cast::<i8>().wrapping_add(distance), size_of_val(value));
+    prefetch_bytes::<_MM_HINT_T0>(ptr::from_ref(value).cast::<i8>().wrapping_add(distance), size_of_val(value));
+}
+
+/// As [`prefetch`], but only as far as L2, which reads faster from main memory.
+#[inline(always)]
+pub(crate) fn prefetch_to_l2<T: ?Sized>(value: &T, distance: usize) {
+    prefetch_bytes::<_MM_HINT_T1>(ptr::from_ref(value).cast::<i8>().wrapping_add(distance), size_of_val(value));
 }
 
 #[inline(always)]
-fn prefetch_bytes(start: *const i8, bytes: usize) {
+fn prefetch_bytes<const HINT: i32>(start: *const i8, bytes: usize) {
     for line in 0..bytes.div_ceil(64) {
         // SAFETY: a prefetch cannot fault, whatever the address.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(64 * line)) }
+        unsafe { _mm_prefetch::<HINT>(start.wrapping_add(64 * line)) }
     }
 }

@@ -6,12 +6,14 @@ use mkml_flywheel::layout::TILE_ROWS;
 use super::Sums;
 use super::activations::{Strip, Tokens};
 use super::weights::{PREFETCH_BYTES, Pair, Quad, decode_headers, split_nibbles};
-use crate::memory::prefetch;
+use crate::memory::{prefetch, prefetch_to_l2};
 use crate::simd::Simd;
 
 pub(super) const GROUP_TOKENS: usize = 12;
 /// Expanding nibbles on the way takes registers too.
 pub(super) const NIBBLE_GROUP_TOKENS: usize = 8;
+/// How far ahead weights are fetched from main memory.
+const STREAM_BYTES: usize = 4096;
 
 #[inline(always)]
 pub(super) fn multiply<S: Simd>(simd: S, pair: Pair, tokens: &Tokens, sums: &mut [Sums]) {
@@ -32,11 +34,11 @@ fn tile<S: Simd, const TOKENS: usize>(simd: S, pair: Pair, strips: &[Strip], out
     for row in (0..TILE_ROWS).step_by(S::LANES) {
         let mut sums = [[simd.splat_i32(0); 2]; TOKENS];
         match pair {
-            Pair::Bytes([first, second]) => {
-                for (block, (first, second)) in first.iter().zip(second).enumerate() {
+            Pair::Bytes([first_tile, second_tile]) => {
+                for (block, (first, second)) in first_tile.iter().zip(second_tile).enumerate() {
+                    let distance = stream_distance(first_tile, block);
                     for quad in 0..8 {
-                        prefetch(&first[quad], PREFETCH_BYTES);
-                        prefetch(&second[quad], PREFETCH_BYTES);
+                        prefetch_weights::<TOKENS>([&first[quad], &second[quad]], distance);
                         // A prompt's activations outgrow L2.
                         if quad < TOKENS.div_ceil(2) {
                             prefetch(
@@ -50,15 +52,15 @@ fn tile<S: Simd, const TOKENS: usize>(simd: S, pair: Pair, strips: &[Strip], out
                 }
             }
             Pair::Nibbles(_) if TOKENS > NIBBLE_GROUP_TOKENS => unreachable!("these would have been expanded"),
-            Pair::Nibbles([(first, first_headers), (second, second_headers)]) => {
-                for (block, (first, second)) in first.iter().zip(second).enumerate() {
+            Pair::Nibbles([(first_tile, first_headers), (second_tile, second_headers)]) => {
+                for (block, (first, second)) in first_tile.iter().zip(second_tile).enumerate() {
+                    let distance = stream_distance(first_tile, block);
                     let expanders = [
                         Expander::new(simd, &first_headers[block][row..]),
                         Expander::new(simd, &second_headers[block][row..]),
                     ];
                     for quad in 0..4 {
-                        prefetch(&first[quad], PREFETCH_BYTES);
-                        prefetch(&second[quad], PREFETCH_BYTES);
+                        prefetch_weights::<TOKENS>([&first[quad], &second[quad]], distance);
                         let a = expanders[0].expand(&first[quad][4 * row..]);
                         let b = expanders[1].expand(&second[quad][4 * row..]);
                         accumulate(simd, &mut sums, [a[0], b[0]], &strips[block / 2], block % 2, quad);
@@ -71,6 +73,25 @@ fn tile<S: Simd, const TOKENS: usize>(simd: S, pair: Pair, strips: &[Strip], out
         for token in 0..TOKENS {
             simd.store_int(sums[token][0], &mut out[token].0[0][row..]);
             simd.store_int(sums[token][1], &mut out[token].0[1][row..]);
+        }
+    }
+}
+
+/// Bytes from a block to the one that is read [`STREAM_BYTES`] later. Past its tile's end, that is in the next pair.
+#[inline(always)]
+fn stream_distance<Block>(tile: &[Block], block: usize) -> usize {
+    let is_within = STREAM_BYTES < size_of_val(&tile[block..]);
+    if is_within { STREAM_BYTES } else { STREAM_BYTES + size_of_val(tile) }
+}
+
+/// A decode step's weights come from main memory, and a prompt's from the panel in L2.
+#[inline(always)]
+fn prefetch_weights<const TOKENS: usize>(quads: [&Quad; 2], stream_distance: usize) {
+    for quad in quads {
+        if TOKENS <= NIBBLE_GROUP_TOKENS {
+            prefetch_to_l2(quad, stream_distance)
+        } else {
+            prefetch(quad, PREFETCH_BYTES)
         }
     }
 }
@@ -97,7 +118,7 @@ pub(super) fn expand<S: Simd>(simd: S, pair: Pair, to: &mut [u8]) {
     let to: &mut [[Quad; 8]] = cast_slice_mut(to);
     for ((blocks, headers), to) in tiles.into_iter().zip(to.chunks_exact_mut(tiles[0].0.len())) {
         for ((block, headers), to) in blocks.iter().zip(headers).zip(to) {
-            prefetch(block, PREFETCH_BYTES);
+            prefetch_to_l2(block, STREAM_BYTES);
             for row in (0..TILE_ROWS).step_by(S::LANES) {
                 let expander = Expander::new(simd, &headers[row..]);
                 for quad in 0..4 {
