@@ -34,7 +34,7 @@ def main() -> None:
         panel.margins(x=0.12)
         panel.spines[["top", "right", "bottom"]].set_visible(False)
     panels[0, 0].invert_yaxis()
-    figure.supxlabel("Seconds on two EPYC cores (lower is better)", fontsize=9)
+    figure.supxlabel("Seconds on two AVX2 cores (lower is better)", fontsize=9)
     figure.savefig(DOCS / "latency.svg", metadata={"Date": None})
 
 
