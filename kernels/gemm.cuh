@@ -33,7 +33,7 @@ struct Gemm {
   // The output is cut into block tiles of ROWS × TOKENS. Those that fill whole waves of the GPU are a task each.
   // The rest are split along K, so that the last wave is full too.
   u32 whole_tiles, split_tiles, splits;
-  // Whether the weights leave L2 before anything else does.
+  // Whether the weights leave L2 before anything else does. Only the TMA takes that policy.
   u32 evicts_first, padding;
   Expand expand;
 };

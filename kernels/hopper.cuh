@@ -29,6 +29,18 @@ struct Barrier {
 // Makes new barriers visible to the TMA.
 INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
+// How L2 treats what a copy brings in.
+struct CachePolicy {
+  u64 bits;
+
+  INLINE explicit CachePolicy(bool evicts_first) {
+    u64 first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+    bits = evicts_first ? first : normal;
+  }
+};
+
 // The driver's description of a tensor, and of the box that one copy takes. What lies outside the tensor reads as zeros.
 struct __align__(64) TensorMap {
   u64 opaque[16];

@@ -1,6 +1,6 @@
 // The GEMM of every card: mma.sync, fed by a pipeline of cp.async. A block takes a task.
 //
-// Macros: those of gemm.cuh, SHARED_BYTES, CACHE_HINTS (whether copies of weights carry a cache policy).
+// Macros: those of gemm.cuh, SHARED_BYTES.
 #include "gemm.cuh"
 
 constexpr int THREADS = 32 * WARPS;
@@ -43,9 +43,9 @@ template <int PIECES, int PIECE_BYTES> struct Copier {
   }
 
   // `to` is where this thread's first chunk goes. The swizzles repeat within a round.
-  template <typename... Policy> INLINE void copy_next(bool exists, u32 to, Policy... policy) {
+  INLINE void copy_next(bool exists, u32 to) {
     const bool wanted = exists && (CHUNKS % THREADS == 0 || threadIdx.x < CHUNKS);
-    UNROLL for (int round = 0; round < ROUNDS; round++) copy_async_if(wanted, to + round * THREADS * 16, from + offsets[round], policy...);
+    UNROLL for (int round = 0; round < ROUNDS; round++) copy_async_if(wanted, to + round * THREADS * 16, from + offsets[round]);
     from += PIECE_BYTES;
   }
 };
@@ -94,16 +94,9 @@ template <int BITS> INLINE void accumulate(const Gemm& p, const Task& task, Sums
   Copier<TILES, 32> headers(p.headers, task.first_tile(p), tiles, row_steps, task.first_step);
   Copier<TOKENS, STEP_COLUMNS> activations(p.activations, task.first_token, p.tokens - task.first_token, row_steps, task.first_step);
 
-  const u32 first_to = shared_address(shared) + S::weight_chunk(threadIdx.x) * 16;
-  u32 to = first_to;
+  const u32 weights_to = shared_address(shared) + S::weight_chunk(threadIdx.x) * 16;
   auto fetch_weights = [&](u32 step, u32 stage) {
-#if CACHE_HINTS
-    // ptxas 12 loses the policy of a copy whose target has a uniform part, so each thread steps its own.
-    weights.copy_next(step < task.steps, to, CachePolicy(p.evicts_first));
-    to = to == first_to + (S::COUNT - 1) * S::BYTES ? first_to : to + S::BYTES;
-#else
-    weights.copy_next(step < task.steps, to + stage);
-#endif
+    weights.copy_next(step < task.steps, weights_to + stage);
     if (BITS == 4) headers.copy_next(step < task.steps, shared_address(shared) + stage + S::HEADERS + threadIdx.x * 16);
   };
   // Commits even an empty group, so that a wait always counts the same number of them.

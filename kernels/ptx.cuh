@@ -42,30 +42,14 @@ INLINE void admit_later_kernels() {
 INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 INLINE u64 global_address(const void* pointer) { return __cvta_generic_to_global(pointer); }
 
-// How L2 treats what a copy brings in.
-struct CachePolicy {
-  u64 bits;
-
-  INLINE explicit CachePolicy(bool evicts_first) {
-    u64 first, normal;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
-    bits = evicts_first ? first : normal;
-  }
-};
-
 INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global_address(address))); }
 
 // Goes around L1, since nothing that is copied is read twice by a block. The condition is a predicate: a branch would
 // split the caller's loop, and the assembler would no longer interleave its copies with its mmas.
+// It takes no cache policy: with one, ptxas before 13.4 can make a copy that traps on sm_90.
 INLINE void copy_async_if(bool wanted, u32 to, const void* from) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }"
                ::"r"(to), "l"(from), "r"(u32(wanted)) : "memory");
-}
-
-INLINE void copy_async_if(bool wanted, u32 to, const void* from, CachePolicy policy) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %3; }"
-               ::"r"(to), "l"(from), "r"(u32(wanted)), "l"(policy.bits) : "memory");
 }
 
 INLINE void copy_async_or_zero(u32 to, const void* from, bool present) {

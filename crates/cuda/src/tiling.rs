@@ -7,15 +7,13 @@ use crate::variant::Variant;
 
 /// The only architecture that has `wgmma`.
 const HOPPER: u32 = 90;
-/// Up to this many tokens, a GEMM is bound by reading its weights.
+/// Up to this many tokens, a GEMM is bound by reading its weights, and more stages gain nothing.
 const DECODE_TOKENS: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Kind {
     /// `multiply.cu`, as every card can run it.
     Baseline,
-    /// With a cache policy on its weights.
-    Hinted,
     /// With all the shared memory that it can have at the baseline's occupancy.
     Deep,
     /// `multiply_wgmma.cu`, with this many blocks on a multiprocessor.
@@ -54,9 +52,7 @@ impl Tiling {
         let mut tilings = BASELINE.to_vec();
         for tiling in BASELINE {
             let shared_kb = share_kb(96 / tiling.shared_kb);
-            if tiling.tokens() <= DECODE_TOKENS {
-                tilings.push(Self { kind: Kind::Hinted, ..tiling });
-            } else if shared_kb >= tiling.shared_kb * 3 / 2 {
+            if tiling.tokens() > DECODE_TOKENS && shared_kb >= tiling.shared_kb * 3 / 2 {
                 tilings.push(Self { kind: Kind::Deep, shared_kb, ..tiling });
             }
         }
@@ -95,7 +91,6 @@ impl Tiling {
     pub fn optimization(self) -> Option<Optimization> {
         match self.kind {
             Kind::Baseline => None,
-            Kind::Hinted => Some(Optimization::EvictFirst),
             Kind::Deep => Some(Optimization::DeepStages),
             Kind::Wgmma { .. } => Some(Optimization::Wgmma),
         }
@@ -111,7 +106,6 @@ impl Tiling {
         ];
         let shared_bytes = self.shared_kb << 10;
         let Kind::Wgmma { blocks } = self.kind else {
-            macros.push(("CACHE_HINTS", (self.kind == Kind::Hinted).into()));
             return Variant::pipelined(mkml_kernels::MULTIPLY, 32 * self.warps(), shared_bytes, &macros).overlapping();
         };
         // A wide tiling takes the registers of a whole producer warpgroup. Otherwise one warp is enough.
@@ -130,9 +124,6 @@ impl fmt::Display for Tiling {
         write!(f, "{instruction} {} × {} in {} KB", self.rows(), self.tokens(), self.shared_kb)?;
         if self.token_warps > 1 {
             write!(f, ", square")?;
-        }
-        if self.kind == Kind::Hinted {
-            write!(f, ", hinted")?;
         }
         Ok(())
     }

@@ -106,11 +106,6 @@ fn check_prefill_loop(name: &str, body: &[String], most_others: f32) {
 fn check_mma(name: &str, sass: &Sass, tiling: Tiling, architecture: u32) {
     let copies = sass.with("LDGSTS");
     assert!(copies.iter().all(|copy| copy.contains(".128")) && !sass.with("LDSM").is_empty(), "{name}");
-    // ptxas 12 gives a copy with a cache policy and a uniform offset a descriptor that it never wrote.
-    assert!(
-        tiling.kind != Kind::Hinted || !copies.iter().any(|copy| copy.contains("+UR") && copy.contains("desc[")),
-        "{name}"
-    );
     let loops = sass.loops_with("IMMA.16832");
     assert_eq!(loops.len(), 2, "{name}");
     if tiling.tokens() < 128 {
