@@ -19,6 +19,8 @@ const EVENT_BLOCKING_SYNC: u32 = 1;
 const EVENT_DISABLE_TIMING: u32 = 2;
 const LEAST_PRIORITY: i32 = 0;
 const GREATEST_PRIORITY: i32 = -5;
+const HOST_MEMORY: u32 = 1;
+const DEVICE_MEMORY: u32 = 2;
 const UNKNOWN_CODE: u32 = 9999;
 
 /// `CUlaunchConfig`.
@@ -29,6 +31,26 @@ struct LaunchConfig {
     /// Each starts with its number, and has its value two words on.
     attributes: *const u32,
     attribute_count: u32,
+}
+
+/// One side of a `CUDA_MEMCPY2D`.
+#[repr(C)]
+struct Plane {
+    origin: [usize; 2],
+    memory_type: u32,
+    host: *mut u8,
+    device: u64,
+    array: Handle,
+    pitch: usize,
+}
+
+/// `CUDA_MEMCPY2D`.
+#[repr(C)]
+struct Copy2d {
+    from: Plane,
+    to: Plane,
+    width: usize,
+    height: usize,
 }
 
 /// Defines entry points that `$needs` gives a driver to.
@@ -150,6 +172,22 @@ entry_points! { in_context, |driver|
         driver.upload(to, slice::from_raw_parts(from, bytes), stream)?;
     cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, bytes: usize, stream: Handle) =>
         driver.download(slice::from_raw_parts_mut(to, bytes), from, stream)?;
+    cuMemcpy2DAsync_v2(copy: *const Copy2d, stream: Handle) => {
+        let Copy2d { from, to, width, height } = copy.read();
+        let has_pitch = |plane: &Plane| (width..=Profile::MAX_PITCH as usize).contains(&plane.pitch);
+        require(has_pitch(&from) && has_pitch(&to), Code::InvalidValue, "a pitch is below the width, or above the limit")?;
+        require([from.origin, to.origin] == [[0; 2]; 2], Code::NotSupported, "only copies from the origin are simulated")?;
+        for row in 0..height {
+            let [from_offset, to_offset] = [row * from.pitch, row * to.pitch];
+            match (from.memory_type, to.memory_type) {
+                (HOST_MEMORY, DEVICE_MEMORY) =>
+                    driver.upload(to.device + to_offset as u64, slice::from_raw_parts(from.host.add(from_offset), width), stream)?,
+                (DEVICE_MEMORY, HOST_MEMORY) =>
+                    driver.download(slice::from_raw_parts_mut(to.host.add(to_offset), width), from.device + from_offset as u64, stream)?,
+                _ => return Err(Code::NotSupported.because("only copies between the host and the card are simulated")),
+            }
+        }
+    };
     cuMemcpyHtoD_v2(to: u64, from: *const u8, bytes: usize) =>
         driver.upload(to, slice::from_raw_parts(from, bytes), 0).and_then(|()| driver.synchronize_stream(0))?;
     cuMemcpyDtoH_v2(to: *mut u8, from: u64, bytes: usize) =>
@@ -213,6 +251,7 @@ entry_points! { in_context, |driver|
     cuStreamCreate(out: *mut Handle, flags: u32) => *out = create_stream(driver, flags)?;
     cuStreamCreateWithPriority(out: *mut Handle, flags: u32, priority: i32) => *out = create_stream(driver, flags)?;
     cuStreamDestroy_v2(stream: Handle) => driver.destroy_stream(stream)?;
+    cuStreamQuery(stream: Handle) => driver.query_stream(stream)?;
     cuStreamSynchronize(stream: Handle) => driver.synchronize_stream(stream)?;
 
     cuEventCreate(out: *mut Handle, flags: u32) => {

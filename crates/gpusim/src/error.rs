@@ -34,6 +34,7 @@ codes! {
     NotFound = 500 c"CUDA_ERROR_NOT_FOUND",
     NotReady = 600 c"CUDA_ERROR_NOT_READY",
     IllegalAddress = 700 c"CUDA_ERROR_ILLEGAL_ADDRESS",
+    LaunchOutOfResources = 701 c"CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES",
     MisalignedAddress = 716 c"CUDA_ERROR_MISALIGNED_ADDRESS",
     LaunchFailed = 719 c"CUDA_ERROR_LAUNCH_FAILED",
     NotSupported = 801 c"CUDA_ERROR_NOT_SUPPORTED",

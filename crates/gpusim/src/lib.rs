@@ -6,6 +6,7 @@ mod api;
 mod counters;
 mod driver;
 mod error;
+mod injection;
 mod memory;
 mod ptx;
 mod queue;

@@ -12,6 +12,8 @@ pub(crate) struct Memory {
     /// One for each allocation.
     writers: Vec<Writers>,
     pub free_bytes: usize,
+    /// Whether a launch's vector stores each get a wrong bit. Narrower ones hold counters, which must stay right.
+    pub corrupts_stores: bool,
 }
 
 /// The numbers of the launches that wrote to an allocation. Launches count from 1.
@@ -23,7 +25,7 @@ struct Writers {
 
 impl Memory {
     pub fn new(free_bytes: usize) -> Self {
-        Self { allocations: vec![None], writers: vec![Writers::default()], free_bytes }
+        Self { allocations: vec![None], writers: vec![Writers::default()], free_bytes, corrupts_stores: false }
     }
 
     pub fn allocate(&mut self, bytes: usize) -> Result<u64> {
@@ -62,6 +64,9 @@ impl Memory {
     #[inline]
     pub fn write_in_launch(&mut self, address: u64, bytes: &[u8], launch: u64) -> Result<()> {
         self.write(address, bytes)?;
+        if self.corrupts_stores && bytes.len() >= 8 {
+            self.stored(address, bytes.len())?[2] ^= 0x10;
+        }
         let writers = &mut self.writers[split(address).0];
         if writers.last != launch {
             *writers = Writers { last: launch, before_last: writers.last };

@@ -8,6 +8,7 @@ use std::{fmt, slice};
 use serde_json::json;
 
 use crate::counters::Counters;
+use crate::injection::Fault;
 use crate::ptx::Kernel;
 use crate::run::{Machine, Overlap};
 use crate::{Code, Failure, Geometry, Result, Settings};
@@ -18,6 +19,7 @@ pub(crate) struct Launch {
     pub geometry: Geometry,
     pub parameters: Vec<u8>,
     pub overlaps: bool,
+    pub fault: Option<Fault>,
 }
 
 #[derive(Clone)]
@@ -65,7 +67,7 @@ impl Executor {
     }
 
     /// `replay` numbers the graph launch that the action belongs to. `oldest_running` is the stream's: the number of
-    /// the first launch since its last action that did not overlap began.
+    /// the first launch since its last action that did not overlap began. An action that hangs gives `NotReady`.
     pub fn perform(&mut self, action: &Action, replay: Option<u64>, oldest_running: &mut u64) -> Result<()> {
         if !matches!(action, Action::Launch(Launch { overlaps: true, .. })) || *oldest_running == 0 {
             *oldest_running = self.machine.launches + 1;
@@ -91,12 +93,15 @@ impl Executor {
     }
 
     fn launch(&mut self, launch: &Launch, replay: Option<u64>, oldest_running: u64) -> Result<()> {
-        let Launch { ref kernel, geometry, ref parameters, overlaps } = *launch;
+        let Launch { ref kernel, geometry, ref parameters, overlaps, fault } = *launch;
         let overlap = overlaps.then_some(Overlap { oldest_running });
         self.machine.launches += 1;
-        if self.failure.is_some_and(|due| {
-            due == Failure::Launch(self.machine.launches) || Some(due) == replay.map(Failure::Replay)
-        }) {
+        self.machine.memory.corrupts_stores = fault == Some(Fault::Wrong);
+        if fault == Some(Fault::Hang) {
+            return Err(Code::NotReady.into());
+        }
+        let is_due = |due| due == Failure::Launch(self.machine.launches) || Some(due) == replay.map(Failure::Replay);
+        if fault == Some(Fault::Trap) || self.failure.is_some_and(is_due) {
             return Err(Code::LaunchFailed.because(format!("kernel {}: an injected failure", kernel.name)));
         }
         let Some(file) = &mut self.counters else {

@@ -3,6 +3,7 @@
 use std::env;
 use std::path::PathBuf;
 
+use crate::injection::Injection;
 use crate::{Code, Result};
 
 /// A card's limits, from the CUDA programming guide's table of compute capabilities and NVIDIA's data sheets.
@@ -27,6 +28,8 @@ impl Profile {
 
     pub(crate) const BLOCK_THREADS: u32 = 1024;
     pub(crate) const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
+    /// The longest distance between the rows of a two-dimensional copy.
+    pub(crate) const MAX_PITCH: u32 = i32::MAX as u32;
 
     const fn new(name: &'static str, architecture: u32, count: u32, threads: u32, shared_kb: u32, gb: usize) -> Self {
         Self {
@@ -84,8 +87,6 @@ impl Settings {
 pub(crate) enum Mishap {
     Hang(u64),
     UnknownCode(u64),
-    /// Every `wgmma` takes its unsigned operand for a signed one.
-    WrongWgmma,
 }
 
 /// What the variables ask for.
@@ -93,6 +94,7 @@ pub(crate) struct Environment {
     pub settings: Settings,
     pub cuda_version: i32,
     pub mishap: Option<Mishap>,
+    pub injection: Option<Injection>,
 }
 
 impl Environment {
@@ -110,16 +112,16 @@ impl Environment {
         settings.counters = variable("GPUSIM_COUNTERS", "a path", |text| Some(text.into()))?;
         let cuda_version = variable("GPUSIM_CUDA_VERSION", "a number such as 12080", |text| text.parse().ok())?;
         let cuda_version = cuda_version.unwrap_or(Self::DEFAULT_CUDA_VERSION);
-        let mut environment = Self { settings, cuda_version, mishap: None };
-        variable("GPUSIM_FAIL", "allocation:N, launch:N, replay:N, hang:N, unknown:N or wgmma", |text| {
+        let mut environment = Self { settings, cuda_version, mishap: None, injection: None };
+        variable("GPUSIM_FAIL", "allocation:N, launch:N, replay:N, hang:N, unknown:N or FAULT@CONDITIONS", |text| {
             environment.plan(text)
         })?;
         Ok(environment)
     }
 
     fn plan(&mut self, failure: &str) -> Option<()> {
-        if failure == "wgmma" {
-            self.mishap = Some(Mishap::WrongWgmma);
+        self.injection = Injection::parse(if failure == "wgmma" { "wrong@wgmma" } else { failure });
+        if self.injection.is_some() {
             return Some(());
         }
         let (kind, count) = failure.split_once(':')?;

@@ -3,14 +3,16 @@
 use std::sync::Arc;
 
 use super::{Driver, Handle};
+use crate::injection::Fault;
 use crate::ptx::{self, Kernel};
 use crate::queue::{Action, Launch};
-use crate::settings::Mishap;
 use crate::{Code, Geometry, Profile, Result};
 
 pub(super) struct Function {
     kernel: Arc<Kernel>,
     max_dynamic_shared_bytes: u32,
+    /// Whether its PTX has the words that the injection asks for.
+    is_targeted: bool,
 }
 
 impl Driver {
@@ -19,15 +21,15 @@ impl Driver {
         let text = str::from_utf8(image).ok().filter(|text| !text.starts_with("\x7fELF"));
         // A program that offers a cubin goes on to offer its PTX.
         let text = text.ok_or(Code::NoBinaryForGpu)?;
-        let miscompiled = (self.mishap == Some(Mishap::WrongWgmma)).then(|| text.replace("k32.s32.u8", "k32.s32.s8"));
-        let text = miscompiled.as_deref().unwrap_or(text);
+        let is_targeted = self.injection.as_ref().is_some_and(|injection| injection.targets_module(text));
         let mut functions = Vec::new();
         for kernel in ptx::load(text, self.profile().architecture)? {
             let max_dynamic_shared_bytes = Profile::DEFAULT_SHARED_BYTES
                 .checked_sub(kernel.static_shared_bytes)
                 .ok_or_else(|| Code::InvalidPtx.because(format!("{} declares too much shared memory", kernel.name)))?;
             let handle = self.new_handle();
-            functions.push(self.functions.insert(handle, Function { kernel: kernel.into(), max_dynamic_shared_bytes }));
+            let function = Function { kernel: kernel.into(), max_dynamic_shared_bytes, is_targeted };
+            functions.push(self.functions.insert(handle, function));
         }
         let handle = self.new_handle();
         Ok(self.modules.insert(handle, functions))
@@ -76,7 +78,7 @@ impl Driver {
         stream: Handle,
         argument: impl Fn(usize, &mut [u8]),
     ) -> Result<()> {
-        let launch = self.prepare(function, geometry, argument)?;
+        let launch = self.prepare(function, geometry, false, argument)?;
         self.enqueue(stream, Action::Launch(launch))
     }
 
@@ -91,12 +93,18 @@ impl Driver {
         if self.profile().architecture < 90 {
             return Err(Code::NotSupported.because("overlap needs sm_90"));
         }
-        let launch = self.prepare(function, geometry, argument)?;
-        self.enqueue(stream, Action::Launch(Launch { overlaps: true, ..launch }))
+        let launch = self.prepare(function, geometry, true, argument)?;
+        self.enqueue(stream, Action::Launch(launch))
     }
 
-    fn prepare(&mut self, function: Handle, geometry: Geometry, argument: impl Fn(usize, &mut [u8])) -> Result<Launch> {
-        let Function { kernel, max_dynamic_shared_bytes } = self.functions.get(function)?;
+    fn prepare(
+        &mut self,
+        function: Handle,
+        geometry: Geometry,
+        overlaps: bool,
+        argument: impl Fn(usize, &mut [u8]),
+    ) -> Result<Launch> {
+        let Function { kernel, max_dynamic_shared_bytes, is_targeted } = self.functions.get(function)?;
         let (Geometry { grid, block, dynamic_shared_bytes }, threads) = (geometry, geometry.threads());
         let within =
             |sizes: [u32; 3], most: [u32; 3]| sizes.iter().zip(most).all(|(size, most)| (1..=most).contains(size));
@@ -113,10 +121,15 @@ impl Driver {
         if let Some((_, problem)) = rules.into_iter().find(|(holds, _)| !holds) {
             return Err(Code::InvalidValue.because(format!("kernel {}: {problem}, in {geometry:?}", kernel.name)));
         }
+        let injection = self.injection.as_ref().filter(|_| *is_targeted);
+        let fault = injection.and_then(|injection| injection.fault_of(geometry, overlaps));
+        if fault == Some(Fault::Error) {
+            return Err(Code::LaunchOutOfResources.because(format!("kernel {}: an injected error", kernel.name)));
+        }
         let mut parameters = vec![0xff; kernel.parameters.last().map_or(0, |last| last.end)];
         for (index, place) in kernel.parameters.iter().enumerate() {
             argument(index, &mut parameters[place.clone()]);
         }
-        Ok(Launch { kernel: kernel.clone(), geometry, parameters, overlaps: false })
+        Ok(Launch { kernel: kernel.clone(), geometry, parameters, overlaps, fault })
     }
 }

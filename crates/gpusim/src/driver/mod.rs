@@ -11,6 +11,7 @@ use memmap2::MmapMut;
 
 use self::functions::Function;
 use self::streams::{Event, Graph, Stream};
+use crate::injection::Injection;
 use crate::queue::Executor;
 use crate::settings::{Environment, Mishap};
 use crate::{Code, Error, Profile, Result, Settings};
@@ -25,6 +26,7 @@ pub struct Driver {
     fault: Option<Code>,
     pub(crate) cuda_version: i32,
     mishap: Option<Mishap>,
+    injection: Option<Injection>,
     /// The fault is to be reported with a code that has no name.
     pub(crate) fault_is_unknown: bool,
     /// The call that has just failed waited for work that will never finish.
@@ -49,6 +51,7 @@ impl Driver {
             fault: None,
             cuda_version: Environment::DEFAULT_CUDA_VERSION,
             mishap: None,
+            injection: None,
             fault_is_unknown: false,
             caller_hangs: false,
             allocations: 0,
@@ -64,8 +67,8 @@ impl Driver {
     }
 
     pub(crate) fn from_environment() -> Result<Self> {
-        let Environment { settings, cuda_version, mishap } = Environment::read()?;
-        Ok(Self { cuda_version, mishap, ..Self::new(settings)? })
+        let Environment { settings, cuda_version, mishap, injection } = Environment::read()?;
+        Ok(Self { cuda_version, mishap, injection, ..Self::new(settings)? })
     }
 
     pub(crate) fn profile(&self) -> Profile {

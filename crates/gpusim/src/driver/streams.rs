@@ -60,6 +60,13 @@ impl Driver {
         self.drain(stream, |_| false)
     }
 
+    /// As [`query_event`](Self::query_event), for all of a stream's work.
+    pub(crate) fn query_stream(&mut self, stream: Handle) -> Result<()> {
+        let outcome = self.synchronize_stream(stream);
+        self.caller_hangs = false;
+        outcome
+    }
+
     pub(crate) fn create_event(&mut self, is_timed: bool) -> Handle {
         let handle = self.new_handle();
         self.events.insert(handle, Event { is_timed, ..Event::default() })
@@ -161,9 +168,10 @@ impl Driver {
             }
             let Some(queued) = state.queue.pop_front() else { break };
             match queued {
-                Queued::Action(action) => {
-                    self.perform(&action, stream).inspect_err(|fault| self.fault = Some(fault.code))?;
-                }
+                Queued::Action(action) => match self.perform(&action, stream) {
+                    Err(error) if error.code == Code::NotReady => self.streams.get(stream)?.is_hung = true,
+                    outcome => outcome.inspect_err(|fault| self.fault = Some(fault.code))?,
+                },
                 Queued::Record(event) => {
                     if let Ok(event) = self.events.get(event) {
                         event.pending -= 1;
@@ -181,8 +189,7 @@ impl Driver {
             let number = self.executor.replays + 1;
             if self.mishap == Some(Mishap::Hang(number)) {
                 self.executor.replays = number;
-                stream.is_hung = true;
-                return Ok(());
+                return Err(Code::NotReady.into());
             }
             if self.mishap == Some(Mishap::UnknownCode(number)) {
                 self.fault_is_unknown = true;
