@@ -13,35 +13,27 @@ macro_rules! source {
     };
 }
 
-/// The oldest of [`INCLUDES`].
-pub const HEADERS: [Source; 6] = [
-    source!("ptx.cuh"),
-    source!("quantize.cuh"),
-    source!("reduce.cuh"),
-    source!("rotate.cuh"),
-    source!("step.cuh"),
-    source!("floats.cuh" in "encode"),
-];
-
 /// Every header that a source may include.
 pub const INCLUDES: &[Source] = &[
-    HEADERS[0],
-    HEADERS[1],
-    HEADERS[2],
-    HEADERS[3],
-    HEADERS[4],
-    HEADERS[5],
     source!("adapter.cuh"),
     source!("expand.cuh"),
+    source!("floats.cuh" in "encode"),
     source!("gemm.cuh"),
     source!("hopper.cuh"),
     source!("prefetch.cuh"),
+    source!("ptx.cuh"),
+    source!("quantize.cuh"),
+    source!("reduce.cuh"),
     source!("rope.cuh"),
+    source!("rotate.cuh"),
     source!("shrink.cuh"),
+    source!("step.cuh"),
 ];
 
+/// Every kernel that a step may launch.
+pub const DECODER: &[Source] = &[ATTEND, EMBED, KEEP_OUTPUTS, MERGE, MULTIPLY, MULTIPLY_WGMMA, QUANTIZE, ROPE, SAMPLE];
+
 pub const ATTEND: Source = source!("attend.cu");
-pub const COPY_BLOCK: Source = source!("copy_block.cu");
 pub const EMBED: Source = source!("embed.cu");
 pub const KEEP_OUTPUTS: Source = source!("keep_outputs.cu");
 pub const MERGE: Source = source!("merge.cu");
@@ -49,6 +41,7 @@ pub const MULTIPLY: Source = source!("multiply.cu");
 pub const MULTIPLY_WGMMA: Source = source!("multiply_wgmma.cu");
 pub const PEAK_BANDWIDTH: Source = source!("peak_bandwidth.cu");
 pub const PEAK_MMA: Source = source!("peak_mma.cu");
+pub const PEAK_WGMMA: Source = source!("peak_wgmma.cu");
 pub const QUANTIZE: Source = source!("quantize.cu");
 pub const ROPE: Source = source!("rope.cu");
 pub const SAMPLE: Source = source!("sample.cu");

@@ -3,12 +3,16 @@
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use mkml_cuda::{Cuda, CudaEncoder, Gpu, Optimization};
 use mkml_model::encode::Encoder;
 use mkml_model::{Device, Scalar};
 use mkml_quantizer::HostEncoder;
+
+/// A GPU's steps take a second at most. A large model's can take minutes on a CPU, which does not hang.
+pub(crate) const GPU_STEP_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Default)]
 #[non_exhaustive]
@@ -76,11 +80,22 @@ impl Backend {
             },
         };
         tracing::info!("using the GPU, since it suits the kernels: {gpu}");
-        Ok(Self(Kind::Cuda(gpu.without(&options.gpu_disable).into())))
+        let gpu = gpu.without(&options.gpu_disable);
+        tracing::info!("the optimizations to try are [{}]", gpu.optimization_names().join(", "));
+        Ok(Self(Kind::Cuda(gpu.into())))
     }
 
     pub fn gpu(&self) -> Option<&Arc<Gpu>> {
         if let Kind::Cuda(gpu) = &self.0 { Some(gpu) } else { None }
+    }
+
+    /// Repeats `attempt` without each of a GPU's optimizations that fails in it. A kernel has hung after `timeout`, or
+    /// by default after a minute. After a hang or a trap, the error is a [`LostContext`](mkml_cuda::LostContext).
+    pub fn falling_back<T>(&self, timeout: Option<Duration>, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        match self.gpu() {
+            Some(gpu) => gpu.falling_back(timeout.unwrap_or(GPU_STEP_TIMEOUT), attempt),
+            None => attempt(),
+        }
     }
 
     /// The kernels and threads for a model that runs on the CPU whatever the device.
@@ -107,7 +122,7 @@ impl Backend {
 }
 
 /// Pairs each device with the encoder that works where its activations are.
-pub(crate) trait Quantizes: Device + Sized {
+pub(crate) trait Quantizes: Device {
     fn encoder(&self) -> Result<Box<dyn Encoder<Self>>> {
         Ok(Box::new(HostEncoder::default()))
     }

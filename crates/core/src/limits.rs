@@ -9,13 +9,11 @@ use mkml_engine::Limits;
 use mkml_flywheel::Shape;
 use mkml_model::{BLOCK_TOKENS, kv_block_bytes};
 
-use crate::backend::Backend;
+use crate::backend::{Backend, GPU_STEP_TIMEOUT};
 use crate::memory;
 
 /// However much memory is spare, the KV cache need hold no more whole contexts than this, or than can run at once.
 const CACHED_CONTEXTS: usize = 1024;
-/// A GPU's steps take a second at most. A large model's can take minutes on a CPU, which does not hang.
-const GPU_STEP_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What the host cache leaves of the memory limit: for requests, the driver, a reward model and some fine-tunes.
 const OTHER_HOST_BYTES: u64 = 4_000_000_000;

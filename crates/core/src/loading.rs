@@ -11,6 +11,7 @@ use mkml_engine::Engine;
 use mkml_flywheel::{Architecture, Flywheel, Manifest, MatrixId, Profile, Role};
 use mkml_loader::{Source, SourceOptions};
 use mkml_model::{BLOCK_TOKENS, Capacity, Device, Runner};
+use mkml_scorer::Scorer;
 use mkml_store::{Bucket, Store};
 
 use crate::backend::{Backend, BackendOptions, with_device};
@@ -33,6 +34,8 @@ pub struct OpenOptions {
     pub source: SourceOptions,
     /// Reads only the config, and makes the weights up: for timing.
     pub random_weights: bool,
+    /// Makes s0's random weights without second passes, to time what those cost.
+    pub no_second_passes: bool,
 }
 
 #[derive(Clone, Default)]
@@ -102,7 +105,8 @@ impl Weights {
         let profile = options.profile.unwrap_or(options.default_profile);
         if options.random_weights {
             let (name, architecture) = architecture_of(name, &options.source)?;
-            return Ok(Self { matrices: Matrices::Random { name, architecture, profile }, backend });
+            let has_second_passes = !options.no_second_passes;
+            return Ok(Self { matrices: Matrices::Random { name, architecture, profile, has_second_passes }, backend });
         }
         let flywheel = open_flywheel(name, &options.source, profile, &backend)?;
         let stored = flywheel.manifest().profile;
@@ -145,6 +149,10 @@ impl Weights {
     }
 
     pub(crate) fn load_with(&self, capacity: Capacity, adapters: Option<AdapterRoom>) -> Result<Box<dyn Runner>> {
+        self.backend.falling_back(None, || self.try_loading(capacity, adapters))
+    }
+
+    fn try_loading(&self, capacity: Capacity, adapters: Option<AdapterRoom>) -> Result<Box<dyn Runner>> {
         let mut phases = Phases(Instant::now());
         if let Some(gpu) = self.backend.gpu() {
             self.check_fit(gpu)?;
@@ -154,7 +162,7 @@ impl Weights {
             if let Some(gpu) = self.backend.gpu() {
                 // Again, now that the buffers have taken their share.
                 self.check_fit(gpu)?;
-                mkml_cuda::checks::before_serving_architecture(gpu, self.matrices.architecture())?;
+                mkml_cuda::checks::before_serving(gpu, self.matrices.architecture())?;
                 phases.end("checked the kernels against the scalar reference");
             }
             let mut decoder = self.matrices.load(device)?;
@@ -187,15 +195,11 @@ impl Weights {
         );
 
         // The smaller model first, so that a mistake in it shows soon. Both come before the KV cache, which takes the rest.
-        let mut scorer = None;
-        if let Some(name) = &options.reward_model {
-            let mut phases = Phases(Instant::now());
-            let random_vocabulary = matches!(self.matrices, Matrices::Random { .. }).then_some(shape.vocabulary);
-            let loaded = reward::load(name, options.reward_revision.clone(), &self.backend, random_vocabulary)?;
-            scorer = Some(loaded.with_timeout(step_timeout));
-            phases.end("loaded the reward model");
-        }
-        let runner = self.load_with(limits.capacity(), adapters)?;
+        // They are loaded in one attempt, so that neither keeps an optimization that fails in the other.
+        let (scorer, runner) = self.backend.falling_back(options.limits.step_timeout, || {
+            let scorer = self.load_reward_model(options)?.map(|scorer| scorer.with_timeout(step_timeout));
+            Ok((scorer, self.try_loading(limits.capacity(), adapters)?))
+        })?;
         let host_blocks = options.limits.host_cache_blocks(shape, &self.backend);
         if let Some(gpu) = self.backend.gpu().filter(|_| host_blocks > 0) {
             mkml_cuda::checks::before_serving_host_cache(gpu, shape)?;
@@ -214,6 +218,16 @@ impl Weights {
         let mut model = Model::new(name, tokenizer, template, engine.with_step_timeout(step_timeout), scorer);
         model.base = adapters.map(|room| Base { matrices: self.matrices, max_rank: room.max_rank }.into());
         Ok(model)
+    }
+
+    fn load_reward_model(&self, options: &StartOptions) -> Result<Option<Scorer>> {
+        let Some(name) = &options.reward_model else { return Ok(None) };
+        let mut phases = Phases(Instant::now());
+        let is_random = matches!(self.matrices, Matrices::Random { .. });
+        let random_vocabulary = is_random.then_some(self.matrices.shape().vocabulary);
+        let scorer = reward::load(name, options.reward_revision.clone(), &self.backend, random_vocabulary)?;
+        phases.end("loaded the reward model");
+        Ok(Some(scorer))
     }
 
     fn check_fit(&self, gpu: &Gpu) -> Result<()> {

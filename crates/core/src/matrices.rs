@@ -17,7 +17,7 @@ const READ_AHEAD: usize = 8;
 
 pub(crate) enum Matrices {
     Stored(Flywheel),
-    Random { name: String, architecture: Architecture, profile: Profile },
+    Random { name: String, architecture: Architecture, profile: Profile, has_second_passes: bool },
 }
 
 impl Matrices {
@@ -94,11 +94,11 @@ impl Matrices {
     fn linear(&self, id: MatrixId, seed: u64) -> mkml_model::Result<Linear<'_>> {
         Ok(match self {
             Self::Stored(flywheel) => flywheel.linear(id)?,
-            Self::Random { architecture, profile, .. } => {
+            Self::Random { architecture, profile, has_second_passes, .. } => {
                 let four_bit_rows = four_bit_rows(self.shape(), *profile, id.role());
                 let mut rng = Rng::with_seed(seed);
                 let mut linear = random::linear(&mut rng, architecture, id, four_bit_rows);
-                if expects_second_pass(self.shape(), *profile, id) {
+                if *has_second_passes && expects_second_pass(self.shape(), *profile, id) {
                     linear.second_pass = Some(random::second_pass(&mut rng, &linear.matrix));
                 }
                 linear

@@ -22,9 +22,9 @@ pub fn load(
         match model {
             RewardModel::Ready(scorer) => Ok(scorer),
             RewardModel::NeedsDevice(blueprint) => {
-                backend.gpu().map_or(Ok(()), |gpu| {
-                    mkml_cuda::checks::before_serving_architecture(gpu, &blueprint.architecture())
-                })?;
+                backend
+                    .gpu()
+                    .map_or(Ok(()), |gpu| mkml_cuda::checks::before_serving(gpu, &blueprint.architecture()))?;
                 // A finished request waits only for its scores, so they go before the engine's next step.
                 with_device!(backend, mkml_cuda::Cuda::urgent, &blueprint.shape, Blueprint::CAPACITY, |device| {
                     let encoder = device.encoder()?;

@@ -20,10 +20,14 @@ pub struct SelfTest {
 
 impl SelfTest {
     pub fn run(backend: &Backend, depth: Depth) -> Result<Self> {
+        backend.falling_back(None, || Self::attempt(backend, depth))
+    }
+
+    fn attempt(backend: &Backend, depth: Depth) -> Result<Self> {
         let mut test = Self { device: String::new(), checks: Vec::new() };
         for shape in selftest::shapes() {
             test.add(&shape, |device_name| {
-                let mut checks = with_device!(backend, &shape, selftest::CAPACITY, |mut device| {
+                let mut checks = with_device!(backend, Cuda::optimized, &shape, selftest::CAPACITY, |mut device| {
                     *device_name = device.describe();
                     [selftest::run(&mut device, &shape, depth)?, selftest::second_passes(&mut device, &shape)?].concat()
                 });
@@ -34,14 +38,14 @@ impl SelfTest {
                     }
                     checks.push(mkml_cuda::checks::graphs(gpu, &shape)?);
                     checks.push(mkml_cuda::checks::cache_hit(gpu, &shape)?);
-                    checks.push(mkml_cuda::checks::host_cache(gpu, &shape)?);
+                    checks.push(mkml_cuda::checks::host_cache(gpu, &shape, 3)?);
                 }
                 Ok(checks)
             })?;
         }
         for shape in selftest::layer_shapes() {
             test.add(&shape, |_| {
-                with_device!(backend, &shape, selftest::CAPACITY, |mut device| {
+                with_device!(backend, Cuda::optimized, &shape, selftest::CAPACITY, |mut device| {
                     Ok(selftest::layers(&mut device, &shape, &selftest::varied_layers(&shape), depth)?)
                 })
             })?;
@@ -49,21 +53,21 @@ impl SelfTest {
         let shape = selftest::adapter_shape();
         test.add(&shape, |_| match backend.gpu() {
             Some(gpu) => Ok(mkml_cuda::checks::adapters(gpu, &shape, depth)?),
-            None => with_device!(backend, &shape, selftest::CAPACITY, |mut device| {
+            None => with_device!(backend, Cuda::optimized, &shape, selftest::CAPACITY, |mut device| {
                 Ok(selftest::adapters(&mut device, &shape, 77)?)
             }),
         })?;
         let shape = selftest::long_shape();
         if let Some(gpu) = backend.gpu() {
             test.add(&shape, |_| {
-                let mut device = Cuda::new(gpu, &shape, selftest::CAPACITY)?;
+                let mut device = Cuda::optimized(gpu, &shape, selftest::CAPACITY)?;
                 let mut encoder = CudaEncoder::new(&device)?;
                 Ok(selftest::encoding(&mut device, &shape, &mut encoder, &mut HostEncoder::default())?)
             })?;
         }
         if depth == Depth::Thorough {
             test.add(&shape, |_| {
-                with_device!(backend, &shape, selftest::LONG_CAPACITY, |mut device| {
+                with_device!(backend, Cuda::optimized, &shape, selftest::LONG_CAPACITY, |mut device| {
                     Ok(selftest::long_attention(&mut device, &shape)?)
                 })
             })?;

@@ -1,4 +1,4 @@
-//! Keeps compiled kernels and tuned tilings on disk. Losing any of it only costs time.
+//! Keeps compiled kernels, tuned tilings and the results of checks on disk. Losing any of it only costs time.
 
 use std::fs;
 use std::io::{self, Write};
@@ -26,21 +26,27 @@ impl Cache {
         format!("{:032x}", xxh3_128([&self.salt, key].concat().as_bytes()))
     }
 
-    /// An entry starts with its checksum, and a damaged one is made again.
-    pub fn get_or_make(&self, kind: &str, key: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
-        let Some(folder) = &self.folder else { return make() };
-        let path = folder.join(format!("{}.{kind}", self.name(key)));
-        if let Some((checksum, content)) = fs::read(&path).unwrap_or_default().split_first_chunk()
-            && *checksum == xxh3_128(content).to_le_bytes()
-        {
-            return Ok(content.into());
-        }
-        let content = make()?;
-        if let Err(error) = store(folder, &path, &content) {
+    pub fn path(&self, kind: &str, key: &str) -> Option<PathBuf> {
+        Some(self.folder.as_ref()?.join(format!("{}.{kind}", self.name(key))))
+    }
+
+    /// An entry starts with its checksum, and a damaged entry counts as absent.
+    pub fn get(&self, kind: &str, key: &str) -> Option<Vec<u8>> {
+        let entry = fs::read(self.path(kind, key)?).ok()?;
+        let (checksum, content) = entry.split_first_chunk()?;
+        (*checksum == xxh3_128(content).to_le_bytes()).then(|| content.into())
+    }
+
+    pub fn put(&self, kind: &str, key: &str, content: &[u8]) {
+        let Some((folder, path)) = self.folder.as_ref().zip(self.path(kind, key)) else { return };
+        if let Err(error) = store(folder, &path, content) {
             let folder = folder.display();
             self.warning.call_once(|| tracing::warn!("cannot cache kernels in {folder} ({error}). Set MKML_CACHE"));
         }
-        Ok(content)
+    }
+
+    pub fn get_or_make(&self, kind: &str, key: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+        self.get(kind, key).map_or_else(|| make().inspect(|content| self.put(kind, key, content)), Ok)
     }
 }
 

@@ -1,9 +1,10 @@
 //! A card that is fit to use, with the compiler and the kernels that its devices share.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::time::Duration;
+use std::{fmt, fs};
 
 use mkml_model::{Error, Result};
 use rayon::prelude::*;
@@ -11,12 +12,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::Optimization;
 use crate::cache::Cache;
-use crate::driver::{Card, Kernel};
+use crate::driver::{Card, Kernel, with_wait_limit};
 use crate::nvrtc::{self, Nvrtc, Output};
-use crate::tiling::{BASELINE, Tiling};
+use crate::optimization::Optimizations;
+use crate::tiling::Tiling;
+use crate::trials::Trials;
 use crate::variant::Variant;
+use crate::{Dropped, LostContext, Optimization};
 
 /// cp.async and the int8 mma shape came with Ampere.
 const OLDEST_ARCHITECTURE: u32 = 80;
@@ -24,6 +27,7 @@ const OLDEST_DRIVER: i32 = 12_000;
 /// Kernels can overlap from Hopper, and within a graph from CUDA 12.3.
 const OVERLAP_ARCHITECTURE: u32 = 90;
 const OVERLAP_DRIVER: i32 = 12_030;
+const WGMMA_NVRTC: (i32, i32) = (12, 4);
 
 /// Why a GPU cannot be used, with the remedy.
 #[derive(Debug, thiserror::Error)]
@@ -39,9 +43,9 @@ pub struct Gpu {
     cache: Cache,
     /// Whether tilings are timed, or picked by rule.
     pub(crate) autotunes: bool,
-    disabled: Mutex<Vec<Optimization>>,
-    /// Whether each tiling beyond the baseline has been built, and agreed with the scalar reference.
-    verdicts: Mutex<HashMap<Tiling, bool>>,
+    /// The optimizations that suit the card, and that the user has not switched off.
+    offered: Optimizations,
+    pub(crate) trials: Trials,
     /// What tuning chose, by its name in the cache: what was adopted, and what is in use.
     choices: Mutex<BTreeMap<String, Value>>,
     nvrtc: Nvrtc,
@@ -77,7 +81,7 @@ impl Gpu {
             )));
         }
         let nvrtc = Nvrtc::find().map_err(|error| present(error.to_string()))?;
-        if nvrtc.major_version > version / 1000 {
+        if nvrtc.release.0 > version / 1000 {
             return Err(present(format!(
                 "NVRTC {} makes code for a newer driver than this one, which supports CUDA {}.{}. NVRTC 13 needs \
                  driver 580. Upgrade the driver, or `pip install nvidia-cuda-nvrtc-cu12` and set MKML_NVRTC to its \
@@ -90,13 +94,16 @@ impl Gpu {
         let headers = mkml_kernels::INCLUDES;
         let salt =
             format!("{name} {architecture} {multiprocessors} {} {:?} {headers:?}", nvrtc.version, nvrtc::OPTIONS);
-        let can_overlap = nvrtc.architecture_for(*architecture) >= OVERLAP_ARCHITECTURE && version >= OVERLAP_DRIVER;
+        // The kernel module's version is finer than the CUDA version that the driver reports.
+        let module = fs::read_to_string("/proc/driver/nvidia/version").unwrap_or_default();
+        let trials_salt =
+            format!("{salt} {version} {module} {} {:?}", env!("CARGO_PKG_VERSION"), mkml_kernels::DECODER);
         Ok(Self {
+            offered: suitable_optimizations(&card, version, &nvrtc),
             card,
+            trials: Trials::new(Cache::new(cache_folder.clone(), trials_salt)),
             cache: Cache::new(cache_folder, salt),
             autotunes,
-            disabled: Mutex::new(if can_overlap { Vec::new() } else { vec![Optimization::KernelOverlap] }),
-            verdicts: Mutex::default(),
             choices: Mutex::default(),
             nvrtc,
             kernels: Mutex::default(),
@@ -106,38 +113,47 @@ impl Gpu {
 
     #[must_use]
     pub fn without(self, optimizations: &[Optimization]) -> Self {
-        self.disable(optimizations);
-        self
+        Self { offered: optimizations.iter().copied().fold(self.offered, Optimizations::without), ..self }
     }
 
-    pub(crate) fn disable(&self, optimizations: &[Optimization]) {
-        locked(&self.disabled).extend(optimizations);
+    /// Repeats `attempt` for as long as it fails by an optimization, which is dropped each time. A kernel that takes
+    /// longer than `timeout` has hung.
+    pub fn falling_back<T, E: From<LostContext>>(
+        &self,
+        timeout: Duration,
+        mut attempt: impl FnMut() -> std::result::Result<T, E>,
+    ) -> std::result::Result<T, E> {
+        loop {
+            let outcome = with_wait_limit(timeout, &mut attempt);
+            if outcome.is_ok() || !self.trials.can_go_on() {
+                return outcome;
+            }
+            if self.card.context.is_lost() {
+                return Err(self.trials.lost_context().into());
+            }
+        }
     }
 
-    pub(crate) fn allows(&self, optimization: Optimization) -> bool {
-        !locked(&self.disabled).contains(&optimization)
+    pub fn dropped(&self) -> Vec<Dropped> {
+        self.trials.dropped()
     }
 
-    /// Every tiling that suits the card and is not switched off, whether or not it has been checked.
-    pub(crate) fn offered_tilings(&self) -> Vec<Tiling> {
+    /// The names of the optimizations that suit the card, and are neither switched off nor dropped.
+    pub fn optimization_names(&self) -> Vec<&'static str> {
+        self.allowed().iter().map(Optimization::name).collect()
+    }
+
+    pub(crate) fn allowed(&self) -> Optimizations {
+        let dropped = self.trials.dropped().into_iter().map(|dropped| dropped.optimization);
+        let allowed = dropped.fold(self.offered, Optimizations::without);
+        if allowed.contains(Optimization::Wgmma) { allowed } else { allowed.without(Optimization::EvictFirst) }
+    }
+
+    /// The baseline's tilings, and then those of these optimizations.
+    pub(crate) fn tilings(&self, optimizations: Optimizations) -> Vec<Tiling> {
         let mut tilings = Tiling::all(self.card.architecture, self.card.shared_bytes);
-        tilings.retain(|tiling| tiling.optimization().is_none_or(|optimization| self.allows(optimization)));
+        tilings.retain(|tiling| tiling.is_within(optimizations));
         tilings
-    }
-
-    /// The tilings that may serve.
-    pub(crate) fn proven_tilings(&self) -> Vec<Tiling> {
-        let mut tilings = self.offered_tilings();
-        tilings.retain(|tiling| BASELINE.contains(tiling) || self.verdict(*tiling) == Some(true));
-        tilings
-    }
-
-    pub(crate) fn verdict(&self, tiling: Tiling) -> Option<bool> {
-        locked(&self.verdicts).get(&tiling).copied()
-    }
-
-    pub(crate) fn record_verdict(&self, tiling: Tiling, is_sound: bool) {
-        locked(&self.verdicts).insert(tiling, is_sound);
     }
 
     pub fn free_and_total_bytes(&self) -> Result<(usize, usize)> {
@@ -177,6 +193,15 @@ impl Gpu {
     /// Compiles on every core, so that [`kernel`](Self::kernel) finds these ready.
     pub(crate) fn prepare(&self, variants: &[Variant]) -> Result<()> {
         variants.par_iter().with_max_len(1).try_for_each(|variant| self.kernel(variant).map(drop))
+    }
+
+    /// As [`prepare`](Self::prepare), for a `variant` of each tiling. A tiling that cannot be built has failed a trial.
+    pub(crate) fn prepare_tilings(&self, tilings: &[Tiling], variant: fn(Tiling) -> Variant) -> Result<()> {
+        let build = |&tiling: &Tiling| (tiling, self.kernel(&variant(tiling)));
+        let built: Vec<_> = tilings.par_iter().with_max_len(1).map(build).collect();
+        built.into_iter().try_for_each(|(tiling, kernel)| {
+            self.trials.run(tiling.needs(), format_args!("building {tiling}"), || kernel.map(drop))
+        })
     }
 
     pub(crate) fn has_built(&self, variant: &Variant) -> bool {
@@ -221,6 +246,23 @@ impl Gpu {
         self.cubin_refusal.get_or_init(|| refusal);
         Ok(kernel)
     }
+}
+
+fn suitable_optimizations(card: &Card, driver_version: i32, nvrtc: &Nvrtc) -> Optimizations {
+    let tilings = Tiling::all(card.architecture, card.shared_bytes);
+    let has_tilings = |optimization| tilings.iter().any(|tiling| tiling.needs().contains(optimization));
+    let suits = |optimization: &Optimization| match optimization {
+        Optimization::Wgmma if has_tilings(Optimization::Wgmma) && nvrtc.release < WGMMA_NVRTC => {
+            tracing::warn!("doing without wgmma, which needs NVRTC 12.4. This is {}", nvrtc.version);
+            false
+        }
+        Optimization::Wgmma | Optimization::DeepStages => has_tilings(*optimization),
+        Optimization::KernelOverlap => {
+            nvrtc.architecture_for(card.architecture) >= OVERLAP_ARCHITECTURE && driver_version >= OVERLAP_DRIVER
+        }
+        Optimization::EvictFirst | Optimization::Prefetch | Optimization::RunAhead => true,
+    };
+    Optimization::ALL.iter().copied().filter(suits).collect()
 }
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -8,67 +8,33 @@ use mkml_flywheel::Shape;
 use mkml_model::{BlockCopy, BlockId, Error, HostKv, Result, kv_block_bytes};
 
 use crate::Gpu;
-use crate::driver::{Address, Kernel, Memory, Pinned, Priority, Stream};
-use crate::variant::Variant;
+use crate::driver::{Address, Memory, Pinned, Priority, Rows, Stream};
 
-/// The unit of `copy_block.cu`.
-const VECTOR_BYTES: usize = 16;
-
-/// Where a block's pieces are: one for each layer, `stride` bytes apart.
-#[derive(Clone, Copy)]
-struct Pieces {
-    first: Address,
-    stride: usize,
-}
-
+/// It copies with the card's copy engines alone. A kernel would wait behind any GEMM that fills the multiprocessors.
 struct Copier {
     stream: Stream,
-    kernel: Arc<Kernel>,
-    layers: usize,
-    /// Those of the pool's first block.
-    pool: Pieces,
-    /// One block in a single run, so that it crosses the bus as one copy.
-    staging: Memory,
+    /// The pool's first block, which has a row in each layer.
+    first_block: Rows,
     slots: Pinned,
 }
 
 impl Copier {
     fn run(&mut self, copies: &[BlockCopy]) -> Result<()> {
-        let bytes = self.staging.bytes;
-        let staged = Pieces { first: self.staging.address, stride: bytes / self.layers };
-        let pool = self.pool;
-        let pooled =
-            |BlockId(block)| Pieces { first: pool.first + (block as usize * staged.stride) as Address, ..pool };
+        let first = self.first_block;
+        let block_bytes = first.count * first.bytes;
+        let rows_of = |BlockId(block)| Rows { start: first.start + (block as usize * first.bytes) as Address, ..first };
         for &copy in copies {
-            match copy {
-                BlockCopy::ToHost { block, slot } => {
-                    self.copy_pieces(pooled(block), staged)?;
-                    // SAFETY: only this stream uses the slots.
-                    unsafe {
-                        self.stream
-                            .begin_download::<u8>(&mut self.slots.values()[slot * bytes..][..bytes], staged.first)
-                    }?;
+            let (BlockCopy::ToHost { slot, .. } | BlockCopy::ToDevice { slot, .. }) = copy;
+            let host = &mut self.slots.values()[slot * block_bytes..][..block_bytes];
+            // SAFETY: only this stream uses the slots, and the engine names only the pool's blocks.
+            unsafe {
+                match copy {
+                    BlockCopy::ToHost { block, .. } => self.stream.begin_download_rows(host, rows_of(block)),
+                    BlockCopy::ToDevice { block, .. } => self.stream.begin_upload_rows(rows_of(block), host),
                 }
-                BlockCopy::ToDevice { slot, block } => {
-                    // SAFETY: as above.
-                    unsafe {
-                        self.stream.begin_upload::<u8>(staged.first, &self.slots.values()[slot * bytes..][..bytes])
-                    }?;
-                    self.copy_pieces(staged, pooled(block))?;
-                }
-            }
+            }?;
         }
         self.stream.synchronize()
-    }
-
-    fn copy_pieces(&self, from: Pieces, to: Pieces) -> Result<()> {
-        let width = self.staging.bytes / self.layers / VECTOR_BYTES;
-        let [from_stride, to_stride] = [from, to].map(|pieces| (pieces.stride / VECTOR_BYTES) as u64);
-        let grid = [width.div_ceil(self.kernel.threads()), self.layers];
-        // SAFETY: the arguments are those of copy_block.cu, and the engine names only the pool's blocks.
-        unsafe {
-            self.kernel.launch(&self.stream, grid, [&from.first, &from_stride, &to.first, &to_stride, &(width as u32)])
-        }
     }
 }
 
@@ -86,15 +52,13 @@ impl HostCache {
             let size = ByteSize((slots * block_bytes) as u64).display().si();
             Error::Device(format!("cannot pin {size} of host memory ({error}). Lower --host-cache-size"))
         })?;
-        let copier = Copier {
-            // Its kernels are tiny, and the bus would idle while they waited behind a step's.
-            stream: Stream::new(context, Priority::Highest)?,
-            kernel: gpu.kernel(&Variant::copy_block())?,
-            layers: shape.layers,
-            pool: Pieces { first: pool.address, stride: pool.bytes / shape.layers },
-            staging: Memory::new(context, block_bytes)?,
-            slots: pinned,
+        let first_block = Rows {
+            start: pool.address,
+            count: shape.layers,
+            bytes: block_bytes / shape.layers,
+            pitch: pool.bytes / shape.layers,
         };
+        let copier = Copier { stream: Stream::new(context, Priority::Usual)?, first_block, slots: pinned };
         Ok(Self { copier: Arc::new(copier.into()), copying: None })
     }
 }

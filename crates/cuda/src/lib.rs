@@ -25,6 +25,7 @@ mod sampling;
 mod tests;
 mod tiling;
 mod transfer;
+mod trials;
 mod variant;
 mod weights;
 
@@ -32,3 +33,4 @@ pub use device::Cuda;
 pub use encoder::CudaEncoder;
 pub use gpu::{Gpu, Unusable};
 pub use optimization::Optimization;
+pub use trials::{Dropped, LostContext};

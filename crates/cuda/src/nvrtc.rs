@@ -26,7 +26,8 @@ pub(crate) enum Output {
 pub(crate) struct Nvrtc {
     library: Library,
     pub version: String,
-    pub major_version: i32,
+    /// The major and minor version.
+    pub release: (i32, i32),
     architectures: Vec<c_int>,
 }
 
@@ -71,7 +72,7 @@ impl Nvrtc {
             call!(library, "nvrtcGetNumSupportedArchs", &mut count => *mut c_int)?;
             let mut architectures = vec![0; count as usize];
             call!(library, "nvrtcGetSupportedArchs", architectures.as_mut_ptr() => *mut c_int)?;
-            Ok(Self { library, version: format!("{major}.{minor}"), major_version: major, architectures })
+            Ok(Self { library, version: format!("{major}.{minor}"), release: (major, minor), architectures })
         }
     }
 

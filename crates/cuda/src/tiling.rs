@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::Optimization;
+use crate::optimization::Optimizations;
 use crate::variant::Variant;
 
 /// The only architecture that has `wgmma`.
@@ -87,13 +88,21 @@ impl Tiling {
         matches!(self.kind, Kind::Wgmma { .. })
     }
 
-    /// What switches it off.
-    pub fn optimization(self) -> Option<Optimization> {
+    /// The optimization that it belongs to, unless it is one of the baseline's.
+    pub fn needs(self) -> Optimizations {
         match self.kind {
-            Kind::Baseline => None,
-            Kind::Deep => Some(Optimization::DeepStages),
-            Kind::Wgmma { .. } => Some(Optimization::Wgmma),
+            Kind::Baseline => Optimizations::NONE,
+            Kind::Deep => Optimizations::NONE.with(Optimization::DeepStages),
+            Kind::Wgmma { .. } => Optimizations::NONE.with(Optimization::Wgmma),
         }
+    }
+
+    pub fn is_within(self, optimizations: Optimizations) -> bool {
+        self.needs().iter().all(|optimization| optimizations.contains(optimization))
+    }
+
+    pub fn adapting_variant(self) -> Variant {
+        self.variant().adapting()
     }
 
     pub fn variant(self) -> Variant {

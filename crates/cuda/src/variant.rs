@@ -74,10 +74,6 @@ impl Variant {
         Self::new(kernels::KEEP_OUTPUTS, 64, &[])
     }
 
-    pub fn copy_block() -> Self {
-        Self::new(kernels::COPY_BLOCK, 256, &[])
-    }
-
     pub fn quantize(shape: &Shape, role: Role) -> Self {
         let columns = shape.columns(role);
         let macros = [("COLUMNS", columns), ("IS_BF16", is_bf16(Buffer::input_of(role)).into()), ("ADAPTS", 0)];

@@ -4,6 +4,7 @@ mod commands;
 mod flags;
 mod logging;
 mod output;
+mod restart;
 mod runtime;
 mod submissions;
 
@@ -18,6 +19,11 @@ fn main() -> ExitCode {
     logging::init(command.log_style());
     let outcome = command.run();
     if let Err(error) = &outcome {
+        if let Some(lost) = error.downcast_ref() {
+            tracing::warn!("starting again, since only a new process can use the GPU after that fault");
+            logging::flush();
+            tracing::error!("cannot start again: {}", restart::exec(lost));
+        }
         logging::write(&format!("error: {error:#}\n"));
     }
     logging::flush();

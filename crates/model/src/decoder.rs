@@ -86,7 +86,11 @@ impl<D: Device> Decoder<D> {
     pub fn tune(&mut self) -> Result<()> {
         self.weights.layers.tune(&mut self.device)?;
         self.device.tune(Role::Head, &[&self.weights.head])?;
-        self.device.tune_steps(|device, step| self.weights.forward(device, step))
+        D::tune_steps(self)
+    }
+
+    pub fn device_mut(&mut self) -> &mut D {
+        &mut self.device
     }
 
     /// See [`Device::allocate_adapters`].

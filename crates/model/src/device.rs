@@ -2,7 +2,7 @@
 
 use mkml_flywheel::{Family, Linear, Matrix, Role, Shape};
 
-use crate::{AdapterSlots, AttentionParams, BLOCK_TOKENS, Error, HostKv, Result, Sample, Step};
+use crate::{AdapterSlots, AttentionParams, BLOCK_TOKENS, Decoder, Error, HostKv, Result, Sample, Step};
 
 /// The largest step that a device sizes its buffers for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,7 +95,7 @@ pub fn kv_block_bytes(shape: &Shape) -> usize {
 /// A back end, built for one [`Shape`] and [`Capacity`].
 ///
 /// A row's results must depend on its own request alone: not on the other rows, nor on how its prompt was chunked.
-pub trait Device: Send {
+pub trait Device: Send + Sized {
     type Matrix: Send;
 
     /// Names the hardware and the kernels in use.
@@ -128,8 +128,8 @@ pub trait Device: Send {
         Ok(())
     }
 
-    /// Lets the device find its fastest way through a whole step, once its GEMMs are tuned. Overwrites the buffers.
-    fn tune_steps(&mut self, _forward: impl Fn(&mut Self, &Step) -> Result<()>) -> Result<()> {
+    /// Lets the device find its fastest way through a whole step, once its GEMMs are tuned. It may drop the KV pool.
+    fn tune_steps(_decoder: &mut Decoder<Self>) -> Result<()> {
         Ok(())
     }
 

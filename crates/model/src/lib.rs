@@ -31,6 +31,8 @@ pub enum Error {
     Format(#[from] mkml_flywheel::Error),
     #[error("{0}")]
     Device(String),
+    #[error("{0}")]
+    OutOfMemory(String),
 }
 
 pub type Result<T> = std::result::Result<T, Error>;

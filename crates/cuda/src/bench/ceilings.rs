@@ -2,19 +2,21 @@
 
 use std::time::{Duration, Instant};
 
-use mkml_flywheel::{Role, Shape};
+use mkml_flywheel::{MatrixId, Role, Shape};
 use mkml_model::Result;
 use mkml_model::typical::{CANDIDATES, PROMPT_TOKENS};
 use serde::Serialize;
 
-use crate::Gpu;
 use crate::driver::{Memory, Priority, Stream};
 use crate::variant::Variant;
+use crate::{Gpu, Optimization};
 
 /// Far above any L2.
 const BUFFER_BYTES: usize = 2 << 30;
 const CHAINS: usize = 8;
+/// A warp's share of each instruction.
 const MMA_OPERATIONS: usize = 2 * 16 * 8 * 32;
+const WGMMA_OPERATIONS: usize = 2 * 16 * 128 * 32;
 const ENOUGH_TIME: Duration = Duration::from_millis(2);
 /// A burst runs at a boost clock that the card cannot hold.
 const WARM_UP: Duration = Duration::from_millis(500);
@@ -39,37 +41,58 @@ pub(crate) fn variants() -> [Variant; 2] {
     ]
 }
 
+pub(crate) fn wgmma_variant() -> Variant {
+    Variant::new(mkml_kernels::PEAK_WGMMA, 256, &[("CHAINS", CHAINS)]).for_one_architecture()
+}
+
 impl Ceilings {
     pub fn measure(gpu: &Gpu) -> Result<Self> {
-        let (stream, [read, multiply]) =
-            (Stream::new(gpu.card.context, Priority::Usual)?, variants().map(|variant| gpu.kernel(&variant)));
-        let (read, multiply, buffer) = (read?, multiply?, Memory::new(gpu.card.context, BUFFER_BYTES)?);
-        let [read_blocks, multiply_blocks] = [read.occupancy()?, 2].map(|count| count * gpu.card.multiprocessors);
+        let stream = Stream::new(gpu.card.context, Priority::Usual)?;
+        let buffer = Memory::new(gpu.card.context, BUFFER_BYTES)?;
+        let [read, mma] = variants();
+        let read = gpu.kernel(&read)?;
+        let read_blocks = read.occupancy()? * gpu.card.multiprocessors;
         let chunks_per_second = rate(&stream, 1 << 20, BUFFER_BYTES / 16, |chunks| {
             // SAFETY: the arguments are those of peak_bandwidth.cu, and the buffer has that many chunks.
             unsafe { read.launch(&stream, [read_blocks, 1], [&buffer.address, &(chunks as u32), &buffer.address]) }
         })?;
-        let rounds_per_second = rate(&stream, 16, 1 << 20, |rounds| {
-            // SAFETY: the arguments are those of peak_mma.cu.
-            unsafe { multiply.launch(&stream, [multiply_blocks, 1], [&(rounds as u32), &buffer.address]) }
-        })?;
-        let round_operations = multiply_blocks * multiply.threads() / 32 * CHAINS * MMA_OPERATIONS;
-        Ok(Self {
-            bytes_per_second: 16.0 * chunks_per_second,
-            int8_operations_per_second: round_operations as f64 * rounds_per_second,
-        })
+        let operations_per_second = |variant: &Variant, warp_operations: usize| -> Result<f64> {
+            let kernel = gpu.kernel(variant)?;
+            let blocks = kernel.occupancy()?.min(2) * gpu.card.multiprocessors;
+            let rounds_per_second = rate(&stream, 1, 1 << 20, |rounds| {
+                // SAFETY: the arguments are those of peak_mma.cu and peak_wgmma.cu.
+                unsafe { kernel.launch(&stream, [blocks, 1], [&(rounds as u32), &buffer.address]) }
+            })?;
+            Ok((blocks * kernel.threads() / 32 * CHAINS * warp_operations) as f64 * rounds_per_second)
+        };
+        let mut int8_operations_per_second = operations_per_second(&mma, MMA_OPERATIONS)?;
+        if gpu.allowed().contains(Optimization::Wgmma) {
+            int8_operations_per_second =
+                int8_operations_per_second.max(operations_per_second(&wgmma_variant(), WGMMA_OPERATIONS)?);
+        }
+        Ok(Self { bytes_per_second: 16.0 * chunks_per_second, int8_operations_per_second })
     }
 
-    /// The prompt's products at the int8 rate, then 64 reads of the weights.
-    pub fn floor(self, shape: &Shape, four_bit_rows: impl Fn(Role) -> usize) -> Floor {
-        let weights = |role| (shape.rows(role) * shape.columns(role)) as f64;
-        let bytes = |role| weights(role) - (four_bit_rows(role) * shape.columns(role)) as f64 * (1.0 - 4.25 / 8.0);
-        let in_layers =
-            |amount: &dyn Fn(Role) -> f64| shape.layers as f64 * Role::LAYER.map(amount).iter().sum::<f64>();
-        let prefill = 2.0 * PROMPT_TOKENS as f64 * in_layers(&weights) / self.int8_operations_per_second;
-        let decode = 2.0 * CANDIDATES as f64 * 64.0 * (in_layers(&weights) + weights(Role::Head))
-            / self.int8_operations_per_second;
-        let reading = 64.0 * (in_layers(&bytes) + bytes(Role::Head)) / self.bytes_per_second;
+    /// The prompt's products at the int8 rate, then 64 reads of the weights. A matrix has one pass or two.
+    pub fn floor(
+        self,
+        shape: &Shape,
+        four_bit_rows: impl Fn(Role) -> usize,
+        passes: impl Fn(MatrixId) -> usize,
+    ) -> Floor {
+        let mut layer_weights = 0.0;
+        let mut all_weights = 0.0;
+        let mut bytes = 0.0;
+        for id in MatrixId::all(shape).filter(|&id| id != MatrixId::Embedding) {
+            let columns = shape.columns(id.role());
+            let weights = (passes(id) * shape.rows(id.role()) * columns) as f64;
+            layer_weights += if id == MatrixId::Head { 0.0 } else { weights };
+            all_weights += weights;
+            bytes += weights - (four_bit_rows(id.role()) * columns) as f64 * (1.0 - 4.25 / 8.0);
+        }
+        let prefill = 2.0 * PROMPT_TOKENS as f64 * layer_weights / self.int8_operations_per_second;
+        let decode = 2.0 * CANDIDATES as f64 * 64.0 * all_weights / self.int8_operations_per_second;
+        let reading = 64.0 * bytes / self.bytes_per_second;
         Floor { latency_seconds: prefill + reading, requests_per_second: (prefill + decode).recip() }
     }
 }

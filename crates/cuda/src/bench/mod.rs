@@ -11,9 +11,9 @@ use mkml_model::typical::{CANDIDATES, PROMPT_TOKENS, REQUEST_BLOCKS, decode, pre
 use mkml_model::{Buffer, Capacity, Device, Result, Step, kv_block_bytes, random};
 use serde::Serialize;
 
-#[cfg(test)]
-pub(crate) use self::ceilings::variants;
 pub use self::ceilings::{Ceilings, Floor};
+#[cfg(test)]
+pub(crate) use self::ceilings::{variants, wgmma_variant};
 use crate::prefetch::Prefetch;
 use crate::{Cuda, Gpu, checks};
 
@@ -54,7 +54,7 @@ pub fn kernels(
     ceilings: Ceilings,
     four_bit_rows: impl Fn(Role) -> usize,
 ) -> Result<Vec<Timing>> {
-    checks::vet_tilings(gpu, shape)?;
+    checks::try_tilings(gpu)?;
     let most_rows = REQUESTS[REQUESTS.len() - 1] * CANDIDATES;
     let capacity = Capacity { rows: PROMPT_TOKENS, outputs: most_rows, context: 2 * PROMPT_TOKENS };
     let mut bench = Bench { device: Cuda::new(gpu, shape, capacity)?, shape, ceilings, timings: Vec::new() };

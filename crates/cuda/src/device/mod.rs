@@ -1,5 +1,6 @@
 //! Holds the buffers, queues each operation's kernels, and replays decode steps as graphs.
 
+mod settings;
 mod tuning;
 
 use std::mem;
@@ -7,10 +8,9 @@ use std::sync::Arc;
 
 use half::bf16;
 use mkml_flywheel::{Linear, Matrix, Role, Shape};
-use mkml_model::{AdapterSlots, AttentionParams, Buffer, Capacity, Device, HostKv, Result, Sample, Step};
+use mkml_model::{AdapterSlots, AttentionParams, Buffer, Capacity, Decoder, Device, HostKv, Result, Sample, Step};
 
-use self::tuning::Settings;
-use crate::Gpu;
+pub(crate) use self::settings::Settings;
 use crate::adapters::Adapters;
 use crate::attention::Attention;
 use crate::driver::{Kernel, Priority, Stream};
@@ -25,6 +25,7 @@ use crate::tiling::BASELINE;
 use crate::transfer::Uploader;
 use crate::variant::Variant;
 use crate::weights::Weights;
+use crate::{Gpu, Optimization};
 
 /// Rows are padded to a multiple of this, which an mma takes anyway. So one graph serves that many row counts.
 const ROW_GROUP: usize = 8;
@@ -34,8 +35,8 @@ pub struct Cuda {
     graphs: Graphs,
     host_cache: Option<HostCache>,
     pub(crate) gpu: Arc<Gpu>,
-    shape: Shape,
-    capacity: Capacity,
+    pub(crate) shape: Shape,
+    pub(crate) capacity: Capacity,
     pub(crate) settings: Settings,
     pub(crate) frame: Frame,
     pub(crate) uploader: Uploader,
@@ -50,6 +51,7 @@ pub struct Cuda {
 }
 
 impl Cuda {
+    /// A device starts on the baseline. Tuning adds the optimizations that pass their trials.
     pub fn new(gpu: &Arc<Gpu>, shape: &Shape, capacity: Capacity) -> Result<Self> {
         Self::with_priority(gpu, shape, capacity, Priority::Usual)
     }
@@ -57,6 +59,13 @@ impl Cuda {
     /// For a small model whose kernels should go before those of the card's other devices, such as a reward model.
     pub fn urgent(gpu: &Arc<Gpu>, shape: &Shape, capacity: Capacity) -> Result<Self> {
         Self::with_priority(gpu, shape, capacity, Priority::Highest)
+    }
+
+    /// With kernel overlap and run-ahead on trust, for checks of them.
+    pub fn optimized(gpu: &Arc<Gpu>, shape: &Shape, capacity: Capacity) -> Result<Self> {
+        let mut device = Self::new(gpu, shape, capacity)?;
+        device.apply(Settings::of(gpu.allowed()));
+        Ok(device)
     }
 
     fn with_priority(gpu: &Arc<Gpu>, shape: &Shape, capacity: Capacity, priority: Priority) -> Result<Self> {
@@ -69,7 +78,7 @@ impl Cuda {
         let context = gpu.card.context;
         let stream = Arc::new(Stream::new(context, priority)?);
         let mut uploader = Uploader::new(context)?;
-        let mut device = Self {
+        Ok(Self {
             graphs: Graphs::default(),
             host_cache: None,
             gpu: gpu.clone(),
@@ -86,16 +95,17 @@ impl Cuda {
             sampler: Sampler::new(gpu, shape, capacity)?,
             frame: Frame::new(stream, shape, capacity)?,
             uploader,
-        };
-        device.apply(Settings::by_rule(gpu));
-        Ok(device)
+        })
     }
 
     pub(crate) fn apply(&mut self, settings: Settings) {
         self.graphs.clear();
-        self.frame.stream.set_overlap(settings.overlaps_kernels);
-        self.multiplier.evicts_first = settings.evicts_first;
+        self.frame.optimize(settings.optimizations);
         self.settings = settings;
+    }
+
+    pub(crate) fn clear_kv(&self) -> Result<()> {
+        self.frame.stream.clear(self.attention.whole_pool()?)
     }
 
     fn replay(&mut self, step: &Step, operations: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
@@ -164,8 +174,8 @@ impl Device for Cuda {
         self.tune_gemm(role, matrices)
     }
 
-    fn tune_steps(&mut self, forward: impl Fn(&mut Self, &Step) -> Result<()>) -> Result<()> {
-        self.tune_settings(forward)
+    fn tune_steps(decoder: &mut Decoder<Self>) -> Result<()> {
+        tuning::tune_steps(decoder)
     }
 
     fn holds_bf16(&self, buffer: Buffer) -> bool {
@@ -314,7 +324,7 @@ impl Device for Cuda {
     }
 
     fn runs_ahead(&self) -> bool {
-        self.settings.runs_ahead
+        self.settings.optimizations.contains(Optimization::RunAhead)
     }
 
     fn earlier_samples(&mut self) -> Result<&[Sample]> {

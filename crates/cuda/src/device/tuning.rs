@@ -5,11 +5,10 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use mkml_flywheel::Role;
 use mkml_model::typical::{self, REQUEST_BLOCKS};
-use mkml_model::{Buffer, Device, Result, Step, random};
-use serde::{Deserialize, Serialize};
+use mkml_model::{Buffer, Decoder, Device, Result, Runner, Step, random};
 
-use super::Cuda;
-use crate::variant::Variant;
+use super::{Cuda, Settings};
+use crate::checks::steps;
 use crate::weights::Weights;
 use crate::{Gpu, Optimization};
 
@@ -23,60 +22,36 @@ const LEAST_GAIN: f32 = 0.003;
 /// A change must win this many times in a row, each against a new timing of what it would replace.
 const ROUNDS: usize = 2;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Settings {
-    pub overlaps_kernels: bool,
-    pub runs_ahead: bool,
-    pub evicts_first: bool,
-    /// The bytes that the kernel before each role's GEMM prefetches.
-    pub prefetch_before: [usize; Role::ALL.len()],
-    pub prefetch_in_attention: usize,
-}
-
-impl Settings {
-    pub fn by_rule(gpu: &Gpu) -> Self {
-        Self {
-            overlaps_kernels: gpu.allows(Optimization::KernelOverlap),
-            runs_ahead: gpu.allows(Optimization::RunAhead),
-            evicts_first: gpu.allows(Optimization::EvictFirst),
-            ..Self::default()
-        }
-    }
-
-    fn is_allowed_on(&self, gpu: &Gpu) -> bool {
-        let prefetches = self.prefetch_in_attention > 0 || self.prefetch_before.iter().any(|&bytes| bytes > 0);
-        let uses = [
-            (Optimization::KernelOverlap, self.overlaps_kernels),
-            (Optimization::RunAhead, self.runs_ahead),
-            (Optimization::EvictFirst, self.evicts_first),
-            (Optimization::Prefetch, prefetches),
-        ];
-        uses.into_iter().all(|(optimization, is_used)| !is_used || gpu.allows(optimization))
-    }
-}
+/// The amounts of prefetching that are timed, as fractions of L2. The last is the largest.
+const L2_SHARES: [usize; 3] = [32, 12, 5];
 
 type Change = Box<dyn Fn(&mut Settings)>;
 
 /// Each is tried on the best settings so far.
 fn changes(gpu: &Gpu) -> Vec<Change> {
-    let mut changes: Vec<Change> = Vec::new();
-    for bytes in [32, 12, 5].map(|share| gpu.card.l2_bytes / share) {
-        changes.push(Box::new(move |settings| settings.prefetch_in_attention = bytes));
+    let prefetching = |set_bytes: Change| -> Change {
+        Box::new(move |settings| {
+            settings.optimizations = settings.optimizations.with(Optimization::Prefetch);
+            set_bytes(settings);
+        })
+    };
+    let mut changes = Vec::new();
+    for bytes in L2_SHARES.map(|share| gpu.card.l2_bytes / share) {
+        changes.push(prefetching(Box::new(move |settings| settings.prefetch_in_attention = bytes)));
         for role in Role::LAYER {
-            changes.push(Box::new(move |settings| settings.prefetch_before[role as usize] = bytes));
+            changes.push(prefetching(Box::new(move |settings| settings.prefetch_before[role as usize] = bytes)));
         }
     }
-    changes.push(Box::new(|settings| settings.evicts_first = false));
-    changes.push(Box::new(|settings| settings.overlaps_kernels = false));
-    changes.push(Box::new(|settings| settings.runs_ahead = false));
+    for optimization in [Optimization::EvictFirst, Optimization::KernelOverlap, Optimization::RunAhead] {
+        changes.push(Box::new(move |settings| settings.optimizations = settings.optimizations.without(optimization)));
+    }
     changes
 }
 
 impl Cuda {
     pub(super) fn tune_gemm(&mut self, role: Role, matrices: &[&Weights]) -> Result<()> {
-        // The start-up checks may have switched something off since the device was made.
-        self.apply(if self.settings.is_allowed_on(&self.gpu) { self.settings } else { Settings::by_rule(&self.gpu) });
-        self.multiplier.switch_to(&self.gpu, &self.frame.stream, &self.gpu.proven_tilings())?;
+        self.apply(Settings::by_rule(&self.gpu));
+        self.multiplier.switch_to(&self.gpu, &self.frame.stream, &self.gpu.tilings(self.settings.optimizations))?;
         if !self.gpu.autotunes {
             return Ok(());
         }
@@ -87,79 +62,79 @@ impl Cuda {
         self.write(input, &noise.repeat(rows.div_ceil(NOISE_ROWS))[..rows * width])?;
         self.multiplier.tune(&self.gpu, &mut self.frame, role, matrices, rows)
     }
+}
 
-    pub(super) fn tune_settings(&mut self, forward: impl Fn(&mut Self, &Step) -> Result<()>) -> Result<()> {
-        let gpu = self.gpu.clone();
-        if !gpu.autotunes {
-            return Ok(());
+/// Tries each optimization in a whole step, chooses the settings, and checks the choice. It leaves no KV pool.
+pub(super) fn tune_steps(decoder: &mut Decoder<Cuda>) -> Result<()> {
+    let device = decoder.device_mut();
+    let gpu = device.gpu.clone();
+    let by_rule = device.settings;
+    let candidates = if gpu.autotunes { gpu.allowed() } else { by_rule.optimizations };
+    let key = format!("{:?} {} {candidates:?} {:?}", device.shape, device.multiplier.tuned_for, mkml_kernels::DECODER);
+    decoder.allocate_kv(REQUEST_BLOCKS)?;
+
+    let most_prefetch = gpu.card.l2_bytes / L2_SHARES[L2_SHARES.len() - 1];
+    gpu.trials.check_once(&key, || steps::try_each(decoder, candidates, most_prefetch))?;
+    let settings = match gpu.autotunes {
+        true => gpu.remembered(&key, |it: &Settings| it.is_allowed_on(&gpu), || best_settings(decoder, by_rule))?,
+        false => by_rule,
+    };
+    tracing::debug!("{settings:?}");
+    steps::spot_check(decoder, settings)?;
+
+    let device = decoder.device_mut();
+    device.apply(settings);
+    device.attention.pool = None;
+    Ok(())
+}
+
+fn best_settings(decoder: &mut Decoder<Cuda>, mut best: Settings) -> Result<Settings> {
+    let gpu = decoder.device_mut().gpu.clone();
+    decoder.device_mut().clear_kv()?;
+    let step = typical::decode(1);
+    let mut time = |settings: Settings| {
+        gpu.trials.run(settings.optimizations, "timing a decode step", || time_steps(decoder, settings, &step))
+    };
+    'changes: for change in changes(&gpu) {
+        let mut settings = best;
+        change(&mut settings);
+        if settings == best || !settings.is_allowed_on(&gpu) {
+            continue;
         }
-        let sources = Vec::from_iter(Variant::for_shape(&self.shape).iter().map(|variant| variant.source.text));
-        let allowed = Vec::from_iter(Optimization::ALL.iter().map(|&optimization| gpu.allows(optimization)));
-        let key = format!("{:?} {} {allowed:?} {sources:?}", self.shape, self.multiplier.tuned_for);
-        let settings = gpu.remembered(
-            &key,
-            |settings: &Settings| settings.is_allowed_on(&gpu),
-            || {
-                let pool = self.attention.pool.take();
-                let best = self.allocate_kv(REQUEST_BLOCKS).and_then(|()| self.best_settings(&forward));
-                self.graphs.clear();
-                self.frame.stream.synchronize()?;
-                self.attention.pool = pool;
-                best
-            },
-        )?;
-        tracing::debug!("{settings:?}");
-        self.apply(settings);
-        Ok(())
-    }
-
-    fn best_settings(&mut self, forward: &impl Fn(&mut Self, &Step) -> Result<()>) -> Result<Settings> {
-        self.attention.pool.iter().try_for_each(|pool| self.frame.stream.clear(pool))?;
-        let step = typical::decode(1);
-        let mut best = Settings::by_rule(&self.gpu);
-        'changes: for change in changes(&self.gpu) {
-            let mut settings = best;
-            change(&mut settings);
-            if settings == best || !settings.is_allowed_on(&self.gpu) {
-                continue;
+        for _ in 0..ROUNDS {
+            let to_beat = time(best)?.mul_f32(1.0 - LEAST_GAIN);
+            if time(settings)? >= to_beat {
+                continue 'changes;
             }
-            for _ in 0..ROUNDS {
-                let to_beat = self.time_steps(best, &step, forward)?.mul_f32(1.0 - LEAST_GAIN);
-                if self.time_steps(settings, &step, forward)? >= to_beat {
-                    continue 'changes;
-                }
-            }
-            best = settings;
         }
-        Ok(best)
+        best = settings;
     }
+    Ok(best)
+}
 
-    /// The median time between two steps' samples, as the engine would see it.
-    fn time_steps(
-        &mut self,
-        settings: Settings,
-        step: &Step,
-        forward: &impl Fn(&mut Self, &Step) -> Result<()>,
-    ) -> Result<Duration> {
-        self.apply(settings);
-        let advance = |device: &mut Self| {
-            forward(device, step)?;
-            if settings.runs_ahead { device.earlier_samples() } else { device.samples() }.map(|_| Instant::now())
-        };
-        // The first captures the graph.
-        advance(self)?;
-        let start = advance(self)?;
-        let mut last = start;
-        let mut times = Vec::new();
-        while times.len() < ENOUGH_STEPS as usize && (times.len() < 3 || last - start < ENOUGH_TIME) {
-            let now = advance(self)?;
-            times.push(now - last);
-            last = now;
-        }
-        self.frame.stream.synchronize()?;
-        times.sort_unstable();
-        let median = times[times.len() / 2];
-        tracing::trace!("{settings:?} takes {median:.1?}");
-        Ok(median)
+/// The median time between two steps' samples, as the engine would see it.
+fn time_steps(decoder: &mut Decoder<Cuda>, settings: Settings, step: &Step) -> Result<Duration> {
+    decoder.device_mut().apply(settings);
+    // The first step captures the graph. With run-ahead, one step is always in flight.
+    match decoder.queue() {
+        Some(queue) => queue.submit(step)?,
+        None => drop(decoder.run(step)?),
     }
+    let mut advance = || match decoder.queue() {
+        Some(queue) => queue.submit(step).and_then(|()| queue.collect()).map(|_| Instant::now()),
+        None => decoder.run(step).map(|_| Instant::now()),
+    };
+    let start = advance()?;
+    let mut last = start;
+    let mut times = Vec::new();
+    while times.len() < ENOUGH_STEPS as usize && (times.len() < 3 || last - start < ENOUGH_TIME) {
+        let now = advance()?;
+        times.push(now - last);
+        last = now;
+    }
+    decoder.queue().map(|queue| queue.collect().map(drop)).transpose()?;
+    times.sort_unstable();
+    let median = times[times.len() / 2];
+    tracing::trace!("{settings:?} takes {median:.1?}");
+    Ok(median)
 }

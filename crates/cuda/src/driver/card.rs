@@ -53,7 +53,7 @@ impl Card {
             unsafe { driver!(cuDeviceGetAttribute(&mut value, attribute, device)) }.map(|()| value as u32)
         };
         Ok(Self {
-            context: Context(context as usize),
+            context: Context::new(context),
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
             architecture: 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
                 + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,

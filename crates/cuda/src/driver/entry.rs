@@ -40,7 +40,9 @@ pub(super) fn check(call: &str, code: u32) -> Result<()> {
         return Ok(());
     }
     let name = error_name(code).unwrap_or_else(|| format!("error {code}"));
-    Err(Error::Device(format!("{call} failed with {name}")))
+    let is_out_of_memory = code == sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32;
+    let message = format!("{call} failed with {name}");
+    Err(if is_out_of_memory { Error::OutOfMemory(message) } else { Error::Device(message) })
 }
 
 fn error_name(code: u32) -> Option<String> {

@@ -34,7 +34,7 @@ impl Memory {
         unsafe { call!(context, cuMemAlloc_v2(&mut address, bytes.max(1))) }.map_err(|error| {
             let Ok((free, _)) = context.free_and_total_bytes() else { return error };
             let [needed, free] = [bytes, free].map(|bytes| ByteSize(bytes as u64).display().si());
-            Error::Device(format!(
+            Error::OutOfMemory(format!(
                 "cannot allocate {needed} on the GPU, which has {free} free ({error}). Stop other programs on it, \
                  or lower --max-num-batched-tokens or the KV cache's size"
             ))

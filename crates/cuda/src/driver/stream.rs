@@ -50,13 +50,23 @@ impl Stream {
     }
 
     pub fn synchronize(&self) -> Result<()> {
+        let context = self.context;
         // SAFETY: the stream is alive.
-        unsafe { call!(self.context, cuStreamSynchronize(self.raw.0)) }
+        unsafe {
+            context.wait(
+                || call!(context, cuStreamSynchronize(self.raw.0)),
+                || is_done!(context, cuStreamQuery(self.raw.0)),
+            )
+        }
     }
 
     pub fn clear(&self, memory: &Memory) -> Result<()> {
-        // SAFETY: the range is the allocation.
-        unsafe { call!(self.context, cuMemsetD8Async(memory.address, 0, memory.bytes, self.raw.0)) }
+        self.clear_start(memory, memory.bytes)
+    }
+
+    pub fn clear_start(&self, memory: &Memory, bytes: usize) -> Result<()> {
+        // SAFETY: the range is within the allocation.
+        unsafe { call!(self.context, cuMemsetD8Async(memory.address, 0, bytes.min(memory.bytes), self.raw.0)) }
     }
 
     /// # Safety
@@ -145,8 +155,12 @@ impl Event {
 
     /// Returns at once if it was never recorded.
     pub fn synchronize(&self) -> Result<()> {
+        let context = self.context;
         // SAFETY: the event is alive.
-        unsafe { call!(self.context, cuEventSynchronize(self.raw.0)) }
+        unsafe {
+            context
+                .wait(|| call!(context, cuEventSynchronize(self.raw.0)), || is_done!(context, cuEventQuery(self.raw.0)))
+        }
     }
 }
 

@@ -16,7 +16,6 @@ use self::arguments::{Gemm, TensorMaps};
 use self::input::{InputBuffers, Inputs, Quantized};
 use self::plan::{BUCKETS, Partition, Plan, bucket};
 pub(crate) use self::tuning::by_rule;
-use crate::Gpu;
 use crate::adapters::{Expand, Shrink};
 use crate::driver::{Context, Kernel, Memory, Stream};
 use crate::frame::Frame;
@@ -24,6 +23,7 @@ use crate::prefetch::Prefetch;
 use crate::tiling::{BASELINE, Tiling};
 use crate::variant::Variant;
 use crate::weights::Weights;
+use crate::{Gpu, Optimization};
 
 type Plans = [Plan; BUCKETS.len()];
 
@@ -53,7 +53,7 @@ struct Kernels {
 
 impl Kernels {
     fn load(gpu: &Gpu, stream: &Stream, tilings: &[Tiling]) -> Result<Self> {
-        gpu.prepare(&Vec::from_iter(tilings.iter().map(|tiling| tiling.variant())))?;
+        gpu.prepare_tilings(tilings, Tiling::variant)?;
         let load = |&tiling: &Tiling| {
             let kernel = gpu.kernel(&tiling.variant())?;
             let wave = kernel.occupancy()?.max(1) * gpu.card.multiprocessors;
@@ -75,12 +75,13 @@ impl Kernels {
         self.all.iter().map(|kernel| kernel.tiling).collect()
     }
 
+    fn plan_by_rule(&self, bucket: usize) -> Plan {
+        let tiling = by_rule(&self.tilings(), BUCKETS[bucket]);
+        Plan { tiling, wave: self.all[tiling].wave }
+    }
+
     fn plans_by_rule(&self) -> Plans {
-        let tilings = self.tilings();
-        BUCKETS.map(|tokens| {
-            let tiling = by_rule(&tilings, tokens);
-            Plan { tiling, wave: self.all[tiling].wave }
-        })
+        std::array::from_fn(|bucket| self.plan_by_rule(bucket))
     }
 }
 
@@ -95,13 +96,12 @@ pub(crate) struct Multiplier {
     input: InputBuffers,
     /// Once a matrix has a second pass.
     second_input: Option<InputBuffers>,
-    pub evicts_first: bool,
     /// Tells apart the matrices that have been tuned for.
     pub tuned_for: String,
 }
 
 impl Multiplier {
-    /// It starts with the baseline's tilings, which need no verdict.
+    /// It starts with the baseline's tilings.
     pub fn new(gpu: &Gpu, shape: &Shape, capacity: Capacity, stream: &Stream) -> Result<Self> {
         let kernels = Kernels::load(gpu, stream, &BASELINE)?;
         let quantizers = Role::ALL.iter().map(|&role| gpu.kernel(&Variant::quantize(shape, role)));
@@ -113,7 +113,6 @@ impl Multiplier {
             kernels,
             input: InputBuffers::new(stream.context, shape, capacity.rows)?,
             second_input: None,
-            evicts_first: false,
             tuned_for: String::new(),
         })
     }
@@ -140,12 +139,13 @@ impl Multiplier {
     pub fn prepare_for_adapters(&mut self, gpu: &Gpu, most_rows: usize) -> Result<()> {
         let plans = Role::LAYER.iter().flat_map(|&role| &self.plans[role as usize][..=bucket(most_rows)]);
         let planned = BTreeSet::from_iter(plans.map(|plan| plan.tiling));
-        let gemms = Vec::from_iter(planned.iter().map(|&index| self.kernels.all[index].tiling.variant().adapting()));
+        let tilings = Vec::from_iter(planned.iter().map(|&index| self.kernels.all[index].tiling));
         let quantizers = Role::LAYER.map(|role| Variant::quantize(&self.shape, role).adapting());
-        gpu.prepare(&[&gemms[..], &quantizers].concat())?;
+        gpu.prepare(&quantizers)?;
+        gpu.prepare_tilings(&tilings, Tiling::adapting_variant)?;
         self.adapting_quantizers = quantizers.iter().map(|variant| gpu.kernel(variant)).collect::<Result<_>>()?;
-        for (index, variant) in planned.into_iter().zip(&gemms) {
-            self.kernels.all[index].adapting = Some(gpu.kernel(variant)?);
+        for (index, tiling) in planned.into_iter().zip(tilings) {
+            self.kernels.all[index].adapting = Some(gpu.kernel(&tiling.adapting_variant())?);
         }
         Ok(())
     }
@@ -206,11 +206,18 @@ impl Multiplier {
     }
 
     fn run_passes(&self, frame: &Frame, role: Role, weights: &Weights, expand: Option<Expand>) -> Result<()> {
-        let plan = self.plans[role as usize][bucket(frame.rows)];
+        let mut plan = self.plans[role as usize][bucket(frame.rows)];
+        if !self.tiling_of(plan).is_within(frame.optimizations()) {
+            plan = self.kernels.plan_by_rule(bucket(frame.rows));
+        }
         self.multiply_by(plan, frame, role, Pass { expand, ..self.first_pass(role, weights) })?;
         let Some(second) = &weights.second_pass else { return Ok(()) };
         let input = self.inputs(weights).second;
         self.multiply_by(plan, frame, role, Pass { weights: second, input, epilogue: Sink::Add, expand: None })
+    }
+
+    fn tiling_of(&self, plan: Plan) -> Tiling {
+        self.kernels.all[plan.tiling].tiling
     }
 
     fn first_pass<'a>(&self, role: Role, weights: &'a Weights) -> Pass<'a> {
@@ -245,7 +252,7 @@ impl Multiplier {
             whole_tiles: partition.whole_tiles as u32,
             split_tiles: partition.split_tiles as u32,
             splits: partition.splits as u32,
-            evicts_first: (self.evicts_first && is_read_once).into(),
+            evicts_first: (frame.optimizations().contains(Optimization::EvictFirst) && is_read_once).into(),
             padding: 0,
             expand: expand.unwrap_or(Expand::zeroed()),
         };

@@ -1,18 +1,20 @@
-//! Picks each GEMM's plan: by rule at first, then by timing the candidates on the card.
+//! Picks each GEMM's plan: by rule at first, then by timing the candidates on the card. Each winner must give the
+//! baseline's bits.
 
 use std::time::{Duration, Instant};
 
 use mkml_flywheel::Role;
-use mkml_model::Result;
+use mkml_model::{Buffer, Error, Result};
 
 use super::plan::{BUCKETS, Partition, Plan, bucket};
 use super::{Multiplier, Plans};
-use crate::Gpu;
 use crate::driver::Graph;
 use crate::frame::Frame;
+use crate::optimization::Optimizations;
 use crate::prefetch::Prefetch;
 use crate::tiling::Tiling;
 use crate::weights::Weights;
+use crate::{Gpu, Optimization};
 
 const WIDEST_TOKENS: usize = 128;
 /// A candidate's graph runs about this long, with this many GEMMs at most.
@@ -41,26 +43,35 @@ impl Multiplier {
         let Some(&&Weights { rows, four_bit_rows, columns, .. }) = matrices.get(matrices.len() / 2) else {
             return Ok(());
         };
-        let matrix = format!("{role} {rows} {four_bit_rows} {columns};");
+        // A few layers' weights stay in L2, and so want other plans than many layers' do.
+        let matrix = format!("{role} {} × {rows} {four_bit_rows} {columns};", matrices.len());
         let variants = Vec::from_iter(self.kernels.all.iter().map(|kernel| kernel.tiling.variant().to_string()));
         let sources = [mkml_kernels::MULTIPLY.text, mkml_kernels::MULTIPLY_WGMMA.text];
-        let overlaps = frame.stream.overlaps_kernels();
-        let key = format!("{matrix} {most_tokens} {overlaps} {BUCKETS:?} {variants:?} {sources:?}");
+        let key = format!("{matrix} {most_tokens} {:?} {BUCKETS:?} {variants:?} {sources:?}", in_a_gemm(frame));
+        // The widest first, which warm the card up.
+        let sizes = (0..=bucket(most_tokens)).rev().map(|index| (index, BUCKETS[index].min(most_tokens)));
         // The scratch space is sized for these waves.
         let fits = |plan: &Plan| self.kernels.all.get(plan.tiling).is_some_and(|it| (1..=it.wave).contains(&plan.wave));
-        self.plans[role as usize] = gpu.remembered(
+        let plans = gpu.remembered(
             &key,
             |plans: &Plans| plans.iter().all(fits),
             || {
                 let mut plans = self.kernels.plans_by_rule();
-                // The widest first, which warm the card up.
-                for index in (0..=bucket(most_tokens)).rev() {
-                    frame.rows = BUCKETS[index].min(most_tokens);
-                    plans[index] = Contest { multiplier: self, frame, role, matrices }.winner(gpu)?;
+                for (index, tokens) in sizes.clone() {
+                    frame.rows = tokens;
+                    plans[index] = Contest { gpu, multiplier: self, frame, role, matrices }.winner()?;
                 }
                 Ok(plans)
             },
         )?;
+        // Apart from the timing, since plans may come with the weights, from a machine with another driver.
+        gpu.trials.check_once(&format!("{key} {plans:?}"), || {
+            sizes.clone().try_for_each(|(index, tokens)| {
+                frame.rows = tokens;
+                Contest { gpu, multiplier: self, frame, role, matrices }.hold_against_baseline(plans[index])
+            })
+        })?;
+        self.plans[role as usize] = plans;
         self.tuned_for += &matrix;
         Ok(())
     }
@@ -81,10 +92,16 @@ impl Multiplier {
     }
 }
 
+/// Those of a frame's optimizations that change how a GEMM runs.
+fn in_a_gemm(frame: &Frame) -> Optimizations {
+    frame.optimizations().without(Optimization::Prefetch).without(Optimization::RunAhead)
+}
+
 /// The candidates for one role, at the frame's number of rows.
 struct Contest<'a> {
+    gpu: &'a Gpu,
     multiplier: &'a Multiplier,
-    frame: &'a Frame,
+    frame: &'a mut Frame,
     role: Role,
     matrices: &'a [&'a Weights],
 }
@@ -96,23 +113,26 @@ struct Entrant {
 }
 
 impl Contest<'_> {
-    fn winner(&self, gpu: &Gpu) -> Result<Plan> {
-        let stream = &self.frame.stream;
-        let plans = self.multiplier.candidates(gpu, self.matrices[0], self.frame.rows);
-        let once = stream.time(|| self.take_turn(plans[0], 0))?;
-        let turns = (BURST.div_duration_f32(once) as u32).clamp(1, MOST_TURNS);
-        // SAFETY: the weights and buffers outlive the contest.
-        let run = |entrant: &Entrant| stream.time(|| unsafe { entrant.graph.launch(stream) }).map(|time| time / turns);
+    fn winner(mut self) -> Result<Plan> {
+        let plans = self.multiplier.candidates(self.gpu, self.matrices[0], self.frame.rows);
+        // Each tiling runs by itself first, so that a fault of its own is not put down to overlap.
+        let mut fastest = Duration::MAX;
+        for alike in plans.chunk_by(|a, b| a.tiling == b.tiling) {
+            let alone = self.multiplier.tiling_of(alike[0]).needs();
+            let time = self.trial(alike[0], alone, |this| this.frame.stream.time(|| this.take_turn(alike[0], 0)))?;
+            fastest = fastest.min(time);
+        }
+        let turns = (BURST.div_duration_f32(fastest) as u32).clamp(1, MOST_TURNS);
 
         let mut entrants = Vec::new();
         for (index, plan) in (0..).zip(plans) {
-            let graph =
-                stream.capture(|| (1..=turns).try_for_each(|turn| self.take_turn(plan, index * turns + turn)))?;
+            let burst = |this: &Self| (1..=turns).try_for_each(|turn| this.take_turn(plan, index * turns + turn));
+            let graph = self.trial(plan, self.used_by(plan), |this| this.frame.stream.capture(|| burst(this)))?;
             entrants.push(Entrant { plan, graph, time: Duration::ZERO });
         }
         for entrant in &mut entrants {
-            entrant.time = run(entrant)?;
-            tracing::trace!("{}", self.describe(entrant.plan, entrant.time));
+            entrant.time = self.time(entrant)? / turns;
+            tracing::trace!("{} takes {:.1?}", self.describe(entrant.plan), entrant.time);
         }
         entrants.sort_by_key(|entrant| entrant.time);
         entrants.truncate(FINALISTS);
@@ -121,13 +141,57 @@ impl Contest<'_> {
         let mut rounds = 1;
         while entrants.len() > 1 && start.elapsed() < FINAL {
             for entrant in &mut entrants {
-                entrant.time += run(entrant)?;
+                entrant.time += self.time(entrant)? / turns;
             }
             rounds += 1;
         }
         let best = entrants.iter().min_by_key(|entrant| entrant.time).expect("the baseline suits any count");
-        tracing::debug!("{}", self.describe(best.plan, best.time / rounds));
+        tracing::debug!("{} takes {:.1?}", self.describe(best.plan), best.time / rounds);
         Ok(best.plan)
+    }
+
+    /// The small checks are too short to show a race. This one has the grid and the K of a real step.
+    fn hold_against_baseline(mut self, plan: Plan) -> Result<()> {
+        let baseline = self.multiplier.kernels.plan_by_rule(bucket(self.frame.rows));
+        let mut runs = vec![(baseline, Optimizations::NONE)];
+        runs.extend([self.multiplier.tiling_of(plan).needs(), self.used_by(plan)].map(|used| (plan, used)));
+        runs.dedup();
+        let expected = self.trial(baseline, Optimizations::NONE, |this| this.output_of(baseline))?;
+        runs[1..].iter().try_for_each(|&(plan, optimizations)| {
+            self.trial(plan, optimizations, |this| match this.output_of(plan)? == expected {
+                true => Ok(()),
+                false => Err(Error::Device(format!("its sums differ from those of {}", this.describe(baseline)))),
+            })
+        })
+    }
+
+    /// Runs `work` with these optimizations alone.
+    fn trial<T>(&mut self, plan: Plan, optimizations: Optimizations, work: impl Fn(&Self) -> Result<T>) -> Result<T> {
+        let usual = self.frame.optimizations();
+        self.frame.optimize(optimizations);
+        let outcome = self.gpu.trials.run(optimizations, self.describe(plan), || work(self));
+        self.frame.optimize(usual);
+        outcome
+    }
+
+    /// The optimizations that a step's GEMM has under this plan.
+    fn used_by(&self, plan: Plan) -> Optimizations {
+        let tiling = self.multiplier.tiling_of(plan);
+        let policy = tiling.is_wgmma().then_some(Optimization::EvictFirst);
+        in_a_gemm(self.frame).intersection(tiling.needs().iter().chain(policy).chain([Optimization::KernelOverlap]))
+    }
+
+    fn time(&mut self, entrant: &Entrant) -> Result<Duration> {
+        self.trial(entrant.plan, self.used_by(entrant.plan), |this| {
+            let stream = &this.frame.stream;
+            // SAFETY: the weights and buffers outlive the contest.
+            stream.time(|| unsafe { entrant.graph.launch(stream) })
+        })
+    }
+
+    fn output_of(&self, plan: Plan) -> Result<Vec<u8>> {
+        let output = Buffer::output_of(self.role);
+        self.frame.output_of(output, self.frame.rows * output.width(&self.multiplier.shape), || self.take_turn(plan, 0))
     }
 
     /// As in a real step, the GEMM follows its quantizing. The layers take turns, which keeps their weights out of L2.
@@ -137,8 +201,7 @@ impl Contest<'_> {
         self.multiplier.multiply_by(plan, self.frame, self.role, self.multiplier.first_pass(self.role, weights))
     }
 
-    fn describe(&self, plan: Plan, time: Duration) -> String {
-        let tiling = self.multiplier.kernels.all[plan.tiling].tiling;
-        format!("{}, {} tokens: {plan:?} ({tiling}) takes {time:.1?}", self.role, self.frame.rows)
+    fn describe(&self, plan: Plan) -> String {
+        format!("{}, {} tokens: {plan:?} ({})", self.role, self.frame.rows, self.multiplier.tiling_of(plan))
     }
 }

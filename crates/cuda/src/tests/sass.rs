@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use mkml_flywheel::{QkNorm, Role, Shape};
@@ -16,7 +17,7 @@ use crate::variant::Variant;
 /// Architectures, and the KB of shared memory on their multiprocessors.
 const CARDS: [(u32, usize); 4] = [(80, 164), (89, 100), (90, 228), (120, 100)];
 
-fn run(command: &mut Command) -> String {
+pub(super) fn run(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
     let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
     assert!(output.status.success(), "{command:?}: {text}");
@@ -44,18 +45,22 @@ impl Assembled {
     }
 
     fn sass(&self) -> Sass {
-        let text = run(Command::new("nvdisasm").args(["-c", "kernel.cubin"]).current_dir(&self.folder));
-        let without_address = |line: &str| line.split_once("*/").map_or(line, |(_, rest)| rest).trim().to_string();
-        let lines = text.lines().map(without_address).filter(|line| line.ends_with(';') || line.starts_with(".L_x_"));
-        Sass(lines.collect())
+        Sass::of(&self.folder.path().join("kernel.cubin"))
     }
 }
 
 /// Instructions and labels.
-struct Sass(Vec<String>);
+pub(super) struct Sass(pub Vec<String>);
 
 impl Sass {
-    fn with(&self, word: &str) -> Vec<&str> {
+    pub fn of(cubin: &Path) -> Self {
+        let text = run(Command::new("nvdisasm").arg("-c").arg(cubin));
+        let without_address = |line: &str| line.split_once("*/").map_or(line, |(_, rest)| rest).trim().to_string();
+        let lines = text.lines().map(without_address).filter(|line| line.ends_with(';') || line.starts_with(".L_x_"));
+        Self(lines.collect())
+    }
+
+    pub fn with(&self, word: &str) -> Vec<&str> {
         self.0.iter().map(String::as_str).filter(|line| line.contains(word)).collect()
     }
 
@@ -173,7 +178,6 @@ fn the_adapters_variants_assemble_without_spills() {
 fn every_other_kernel_assembles_without_spills_and_attention_uses_tensor_cores() {
     let mut variants = HashSet::from(crate::encoder::variants());
     variants.extend(crate::bench::variants());
-    variants.insert(Variant::copy_block());
     variants.extend(selftest::shapes().iter().chain([&Shape::mistral_small()]).flat_map(Variant::for_shape));
     // Wide heads leave attention the fewest registers.
     let shape = Shape::mistral_small();
@@ -184,6 +188,8 @@ fn every_other_kernel_assembles_without_spills_and_attention_uses_tensor_cores()
     }
 
     let nvrtc = Nvrtc::find().unwrap();
+    let peak = Assembled::new(&nvrtc, &crate::bench::wgmma_variant(), 90).sass();
+    assert_eq!(count(peak.loops_with("IGMMA")[0], "gsb0, 0x0"), 0, "the ceiling's loop lets the tensor cores drain");
     variants.par_iter().for_each(|variant| {
         for (architecture, _) in CARDS {
             let assembled = Assembled::new(&nvrtc, variant, architecture);

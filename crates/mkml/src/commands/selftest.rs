@@ -3,11 +3,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use mkml_core::SelfTest;
-use mkml_cuda::Gpu;
 use mkml_cuda::bench::{self, Ceilings, Floor, Timing};
+use mkml_cuda::{Dropped, Gpu};
 use mkml_flywheel::{Profile, Shape};
 use mkml_model::selftest::{Check, Depth};
-use mkml_quantizer::four_bit_rows;
+use mkml_quantizer::{expects_second_pass, four_bit_rows};
 use serde::Serialize;
 
 use crate::flags::BackendArgs;
@@ -34,6 +34,8 @@ pub struct Args {
 struct Report {
     device: String,
     checks: Vec<Outcome>,
+    /// The optimizations that have failed on this kind of card, here or at an earlier start. The checks leave them out.
+    dropped: Vec<Dropped>,
     #[serde(flatten)]
     speed: Option<Speed>,
 }
@@ -64,18 +66,24 @@ pub fn run(args: Args) -> Result<()> {
     if let Some(gpu) = gpu_to_time.filter(|_| failed == 0) {
         let model = args.shape.map(|name| mkml_core::architecture_of(&name, &Default::default())).transpose()?;
         let shape = model.map_or_else(Shape::mistral_small, |(_, architecture)| architecture.shape().clone());
-        report.speed = Some(Speed::measure(gpu, &shape)?);
+        report.speed = Some(backend.falling_back(None, || Speed::measure(gpu, &shape))?);
     }
+    report.dropped = backend.gpu().map(|gpu| gpu.dropped()).unwrap_or_default();
     args.format.print(&report, &report)?;
     ensure!(failed == 0, "{failed} checks failed. Do not serve from this device, and report the output above");
+    ensure!(report.dropped.is_empty(), "an optimization failed. Servers do without it. Report the output above");
     Ok(())
 }
 
 impl Speed {
     fn measure(gpu: &Arc<Gpu>, shape: &Shape) -> Result<Self> {
-        let (ceilings, narrow) = (Ceilings::measure(gpu)?, |profile| move |role| four_bit_rows(shape, profile, role));
-        let [q4_floor, s0_floor] = [Profile::Q4, Profile::S0].map(|profile| ceilings.floor(shape, narrow(profile)));
-        Ok(Self { ceilings, q4_floor, s0_floor, timings: bench::kernels(gpu, shape, ceilings, narrow(Profile::Q4))? })
+        let ceilings = Ceilings::measure(gpu)?;
+        let narrow_rows = |profile| move |role| four_bit_rows(shape, profile, role);
+        let [q4_floor, s0_floor] = [Profile::Q4, Profile::S0].map(|profile| {
+            ceilings.floor(shape, narrow_rows(profile), |id| 1 + usize::from(expects_second_pass(shape, profile, id)))
+        });
+        let timings = bench::kernels(gpu, shape, ceilings, narrow_rows(Profile::Q4))?;
+        Ok(Self { ceilings, q4_floor, s0_floor, timings })
     }
 }
 
@@ -88,7 +96,12 @@ impl Report {
             error: check.error,
             tolerance: check.tolerance,
         };
-        Self { device: test.device, checks: test.checks.into_iter().map(outcome).collect(), speed: None }
+        Self {
+            device: test.device,
+            checks: test.checks.into_iter().map(outcome).collect(),
+            dropped: Vec::new(),
+            speed: None,
+        }
     }
 
     fn failed(&self) -> usize {
@@ -107,6 +120,9 @@ impl fmt::Display for Report {
             }
         }
         write!(f, "\n{} checks, {} failed", self.checks.len(), self.failed())?;
+        for Dropped { optimization, reason } in &self.dropped {
+            write!(f, "\n{} was dropped, since it failed in {reason}", optimization.name())?;
+        }
         self.speed.as_ref().map_or(Ok(()), |speed| write!(f, "\n\n{speed}"))
     }
 }

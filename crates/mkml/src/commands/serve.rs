@@ -13,9 +13,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
 use crate::flags::{BattleArgs, MODEL_HELP, ServiceArgs};
-use crate::logging;
 use crate::runtime::block_on;
 use crate::submissions::seconds;
+use crate::{logging, restart};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -106,6 +106,7 @@ pub fn run(args: Args) -> Result<()> {
     }
     logging::never_block(server.dropped_log_line_counter());
     block_on(async {
+        let port = restart::kept_port().unwrap_or(port);
         let listener = TcpListener::bind((&*host, port)).await;
         let listener =
             listener.with_context(|| format!("cannot listen on {host}:{port}. Choose another --host or --port"))?;
@@ -113,7 +114,8 @@ pub fn run(args: Args) -> Result<()> {
         let signals = signals(drain)?;
         let url = format!("http://{}", listener.local_addr()?);
         tracing::info!("listening on {url}");
-        if args.until_stdin_closes {
+        restart::keep_port(listener.local_addr()?.port());
+        if args.until_stdin_closes && restart::kept_port().is_none() {
             crate::output::print(url)?;
         }
 

@@ -27,6 +27,9 @@ pub struct ModelArgs {
     /// Read only MODEL's config.json, and make its weights up: for timing a shape such as models/mistral-small-24b
     #[arg(long, env = "MKML_RANDOM_WEIGHTS", value_parser = BoolishValueParser::new())]
     random_weights: bool,
+    /// Leave s0's second passes out of the random weights, to time what they cost
+    #[arg(long, env = "MKML_NO_SECOND_PASSES", requires = "random_weights", value_parser = BoolishValueParser::new())]
+    no_second_passes: bool,
     #[command(flatten)]
     backend: BackendArgs,
 }
@@ -37,6 +40,7 @@ impl ModelArgs {
         options.profile = self.profile;
         options.default_profile = self.default_profile.unwrap_or_default();
         options.random_weights = self.random_weights;
+        options.no_second_passes = self.no_second_passes;
         options.source = self.source_options();
         Weights::open(name, &options, self.backend.choose()?)
     }

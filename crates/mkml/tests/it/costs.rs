@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::cuda::{launches, on_gpu};
+use crate::cuda::{NO_OPTIMIZATIONS, launches, on_gpu};
 use crate::process::{Invocation, ROOT};
 
 /// Serves one layer, with `changes` to the config. The counters go to the folder.
@@ -16,7 +16,7 @@ fn serve(folder: &Path, card: &str, changes: Value) -> Invocation {
     (config["num_hidden_layers"], config["vocab_size"]) = (1.into(), 512.into());
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     fs::write(folder.join("config.json"), config.to_string()).unwrap();
-    let serve = on_gpu("serve").arg(folder).args(["--random-weights", "--kv-cache-size", "64MB"]);
+    let serve = on_gpu("serve").arg(folder).args(["--random-weights", "--kv-cache-size", "64MB", NO_OPTIMIZATIONS]);
     serve.env("GPUSIM_DEVICE", card).env("GPUSIM_COUNTERS", folder.join("counters"))
 }
 

@@ -12,6 +12,11 @@ use crate::determinism::{probe, under_load};
 use crate::process::{Invocation, ROOT, Served, mkml};
 use crate::real_model;
 
+/// An untuned start replays fewer graphs than this.
+const AFTER_THE_START: usize = 15;
+/// The optimizations of an untuned start. With none, it has no steps to compare, which on a large model take minutes.
+pub const NO_OPTIMIZATIONS: &str = "--gpu-disable=kernel-overlap,run-ahead";
+
 pub fn on_gpu(subcommand: &str) -> Invocation {
     assert!(env::var_os("GPUSIM_DRIVER").is_some(), "run this test through scripts/test");
     // The simulator can take minutes over a step.
@@ -95,7 +100,7 @@ async fn a_trained_model_agrees_with_the_cpu_in_both_profiles() {
         let folder = &scratch.path().join(profile);
         mkml("quantize").args([real_model::MODEL, "--profile", profile, "--out"]).arg(folder).args(KERNELS).succeeds();
         let flags = ["--prompt", prompt, "--best-of", "8", "--max-tokens", "6", "--seed", "3", "--ignore-eos"];
-        let generated = on_gpu("generate").arg(folder).args(flags).json();
+        let generated = on_gpu("generate").arg(folder).args(flags).arg(NO_OPTIMIZATIONS).json();
 
         // The CPU scores the GPU's tokens, so that one different draw does not end the comparison.
         let (cpu, mut gaps) = (Served::start(folder, &KERNELS), Vec::new());
@@ -155,9 +160,9 @@ fn quantizing_on_the_gpu_is_as_accurate_as_on_the_cpu_and_either_serves_the_othe
 #[tokio::test]
 #[ignore = "needs the simulator and NVRTC; scripts/test runs it"]
 async fn a_device_error_fails_the_requests_in_flight_and_the_probes() {
-    let server = tiny(on_gpu("serve")).env("GPUSIM_FAIL", "replay:3").listening();
+    let server = tiny(on_gpu("serve")).env("GPUSIM_FAIL", format!("replay:{AFTER_THE_START}")).listening();
     assert_eq!(server.get("/health").await.status(), StatusCode::OK);
-    let request = || server.post("/v1/completions", json!({ "prompt": random_tokens(9, 1), "max_tokens": 20 }));
+    let request = || server.post("/v1/completions", json!({ "prompt": random_tokens(9, 1), "max_tokens": 40 }));
     let (first, second) = tokio::join!(request(), request());
     assert!(first.status().is_server_error() && second.status().is_server_error());
     let messages = first.text().await.unwrap() + &second.text().await.unwrap();
@@ -170,35 +175,13 @@ async fn a_device_error_fails_the_requests_in_flight_and_the_probes() {
 #[tokio::test]
 #[ignore = "needs the simulator and NVRTC; scripts/test runs it"]
 async fn a_card_that_hangs_fails_the_request_in_flight_and_the_probes() {
-    let server = tiny(on_gpu("serve")).args(["--step-timeout", "3"]).env("GPUSIM_FAIL", "hang:4").listening();
+    let serve = tiny(on_gpu("serve")).args(["--step-timeout", "3"]);
+    let server = serve.env("GPUSIM_FAIL", format!("hang:{AFTER_THE_START}")).listening();
     assert_eq!(server.get("/health/live").await.status(), StatusCode::OK);
-    let answer = server.post("/v1/completions", json!({ "prompt": [1], "max_tokens": 20, "ignore_eos": true })).await;
+    let answer = server.post("/v1/completions", json!({ "prompt": [1], "max_tokens": 40, "ignore_eos": true })).await;
     assert!(answer.status().is_server_error() && answer.text().await.unwrap().contains("--step-timeout"));
     for probe in ["/health", "/health/live"] {
         assert_eq!(server.get(probe).await.status(), StatusCode::SERVICE_UNAVAILABLE);
-    }
-}
-
-#[tokio::test]
-#[ignore = "needs the simulator and NVRTC; scripts/test runs it"]
-async fn a_tiling_that_cannot_be_built_or_gives_wrong_sums_is_dropped_with_a_warning() {
-    let on_hopper = || {
-        let serve = tiny(on_gpu("serve")).args(["--max-num-batched-tokens", "8"]);
-        let serve = serve.args(["--gpu-disable", "deep-stages,evict-first,prefetch"]);
-        serve.env("GPUSIM_DEVICE", "h100").env("MKML_NO_AUTOTUNE", "0")
-    };
-    let request = json!({ "prompt": [1, 2, 3], "max_tokens": 3, "seed": 1, "logprobs": 0 });
-    let expected = on_hopper().env("MKML_NO_AUTOTUNE", "1").listening().complete(request.clone()).await;
-    let with_old_nvrtc = on_hopper().env("LD_LIBRARY_PATH", "").env("GPUSIM_NVRTC", "12.0");
-    let cases = [
-        (with_old_nvrtc.through([&format!("{ROOT}/scripts/with-gpusim")]), "the driver refuses"),
-        (on_hopper().env("GPUSIM_FAIL", "wgmma"), "disagrees with the scalar reference"),
-    ];
-    for (serve, cause) in cases {
-        let server = serve.listening();
-        let is_warning = |line: &str| line.contains("WARN doing without the tiling wgmma") && line.contains(cause);
-        assert!(server.log.lines().any(is_warning), "{}", server.log);
-        assert_eq!(server.complete(request.clone()).await["choices"], expected["choices"]);
     }
 }
 

@@ -11,6 +11,7 @@ mod cli;
 mod costs;
 mod cuda;
 mod determinism;
+mod fallback;
 mod families;
 mod format;
 mod gate;

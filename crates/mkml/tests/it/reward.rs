@@ -102,7 +102,9 @@ async fn a_gpt2_classifier_scores_on_the_gpu_as_on_the_cpu_and_fails_the_probes_
         scores(&generate.arg("--reward-model").arg(format!("{ROOT}/models/tiny-gpt2")).json())[0]
     };
     let expected = score(mkml("generate"));
-    let actual = score(on_gpu("generate").env("GPUSIM_COUNTERS", &counters));
+    let actual = score(on_gpu("generate"));
+    // The checks have passed by now, so every later start makes the same launches.
+    assert_eq!(score(on_gpu("generate").env("GPUSIM_COUNTERS", &counters)), actual);
     assert!((expected - actual).abs() < 0.05 * expected.abs() && expected != actual, "{expected} and {actual}");
     assert!(fs::exists(&counters).unwrap() && launches(&counters).iter().any(|launch| launch["kernel"] == "hessian"));
 
