@@ -22,6 +22,7 @@ from torch_model import Batch, Model, attend_causally
 from torch_products import (
     LAYER_PRODUCTS,
     Format,
+    Matrix,
     Shape,
     Timing,
     Workload,
@@ -30,6 +31,7 @@ from torch_products import (
     fastest,
     formats_of,
     latency_bound,
+    layouts,
     noise,
     steady_seconds,
     throughput_bound,
@@ -54,6 +56,12 @@ class Served:
 
 def log(message: str) -> None:
     print(f"{time.perf_counter() - START:5.1f} s: {message}", file=sys.stderr, flush=True)
+
+
+def save(results: dict[str, Any], path: Path | None) -> None:
+    """Called after each result, so that a later failure loses only its own."""
+    if path:
+        path.write_text(json.dumps(results, indent=2) + "\n")
 
 
 def in_format(timings: list[Timing], form: Format) -> list[Timing]:
@@ -82,6 +90,18 @@ def print_row(label: str, latency: float, throughput: float) -> None:
     print(f"{label:32}{latency:16.3f}{throughput:20.2f}", flush=True)
 
 
+def can_multiply(form: Format, device: torch.device) -> bool:
+    """Tries every layout that will be timed, so that a library without one format still times the others."""
+    matrix = Matrix(noise(128, 128, device=device), form)
+    try:
+        for rows, swapped in layouts(form, 8):
+            matrix.multiply(form.quantize(noise(rows, 128, device=device)), swapped)
+    except RuntimeError as error:
+        log(f"{form.name} products cannot run here: {error}")
+        return False
+    return True
+
+
 def fastest_format(timings: list[Timing], formats: list[Format], shape: Shape, work: Workload) -> Format:
     def cost(form: Format) -> float:
         own = in_format(timings, form)
@@ -99,9 +119,17 @@ def fastest_attention(batch: Batch, names: list[str], window: float) -> str:
     seconds = {}
     for name in names:
         step = partial(attend_causally, queries, keys, values, BACKENDS[name])
+        try:
+            # By itself first, since an error during a capture would spoil the stream.
+            step()
+        except RuntimeError as error:
+            log(f"{name} attention cannot run here: {error}")
+            continue
         seconds[name] = steady_seconds(step, batch.device, window)
         log(f"{name} attention takes {seconds[name] * 1e6:.0f} µs for {batch.work.chunk_rows} rows")
-    return min(names, key=seconds.__getitem__)
+    if not seconds:
+        sys.exit("none of the attention back ends can run here")
+    return min(seconds, key=seconds.__getitem__)
 
 
 def try_swapping(batch: Batch, step: Callable[[], object], rows: int, timings: list[Timing], window: float) -> None:
@@ -171,18 +199,33 @@ def compile_only(shape: Shape, work: Workload, form: Format, device: torch.devic
 
 def measure(
     shape: Shape, work: Workload, formats: list[Format], device: torch.device, args: argparse.Namespace
-) -> dict[str, Any]:
+) -> None:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     print(f"PyTorch {torch.__version__} on {name}, at the shape {args.shape.name}, with random weights.")
     print(f"{work.input_tokens} tokens in, best of {work.best_of}, {work.output_tokens} out.\n", flush=True)
     timings = time_products(shape, work, formats, device, args.window)
     log("timed the products")
     print_products(timings, formats, shape, work)
+    results = {
+        "device": name,
+        "torch": torch.__version__,
+        "workload": asdict(work),
+        "products_latency_seconds": latency_bound(timings, shape, work),
+        "products_requests_per_second": throughput_bound(timings, shape, work),
+        "products": [asdict(timing) for timing in timings],
+    }
+    save(results, args.json)
+    if args.products_only:
+        return
 
     form = fastest_format(timings, formats, shape, work)
     model = Model.random(shape, form, device)
     alone = serve(model, replace(work, clients=1), timings, args, LATENCY_ROUNDS)
+    results |= {"format": form.name, "latency_seconds": alone.seconds, "batches": [asdict(alone)]}
+    save(results, args.json)
     together = serve(model, work, timings, args, rounds=1)
+    results |= {"requests_per_second": work.clients / together.seconds, "batches": [asdict(alone), asdict(together)]}
+    save(results, args.json)
     print_row(f"Whole requests, {form.name}", alone.seconds, work.clients / together.seconds)
     print("\nThe products' rate takes every row at its product's best time for a row, at any of the sizes above.")
     for served in (alone, together):
@@ -190,24 +233,16 @@ def measure(
             f"A batch of {served.clients}: {served.seconds:.3f} s, with {served.prefill_attention} attention in prefill"
             f" and swapped operands in {', '.join(served.swapped) or 'no product'}."
         )
-    return {
-        "device": name,
-        "format": form.name,
-        "latency_seconds": alone.seconds,
-        "requests_per_second": work.clients / together.seconds,
-        "products_latency_seconds": latency_bound(timings, shape, work),
-        "products_requests_per_second": throughput_bound(timings, shape, work),
-        "torch": torch.__version__,
-        "workload": asdict(work),
-        "batches": [asdict(alone), asdict(together)],
-        "products": [asdict(timing) for timing in timings],
-    }
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", type=Path, help="a folder with a config.json")
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses, without compiling")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu is for rehearsals")
+    parser.add_argument(
+        "--compiler", choices=["inductor", "aot_eager"], help="default: on a CPU aot_eager, which only traces"
+    )
+    parser.add_argument("--products-only", action="store_true", help="time the GEMMs, and no whole request")
     parser.add_argument("--json", type=Path, metavar="FILE")
     parser.add_argument("--compile-only", action="store_true", help="fill the compiler's cache for the first format")
     parser.add_argument("--formats", nargs="+", choices=["fp8", "int8", "bf16"], help="default: all that the card has")
@@ -224,7 +259,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--output-tokens must be at least 2, so that there is a decode step")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU. --device cpu rehearses without one")
-    args.attention = args.attention or (list(BACKENDS) if args.device == "cuda" else ["flash"])
+    args.attention = args.attention or list(BACKENDS)
+    args.compiler = args.compiler or ("inductor" if args.device == "cuda" else "aot_eager")
     return args
 
 
@@ -232,6 +268,7 @@ def main() -> None:
     args = parse_arguments()
     device = torch.device(args.device)
     formats = [form for form in formats_of(device) if not args.formats or form.name in args.formats]
+    formats = [form for form in formats if can_multiply(form, device)]
     if not formats:
         sys.exit("this card has none of those formats")
     shape = Shape.read(args.shape)
@@ -248,14 +285,12 @@ def main() -> None:
     torch.set_grad_enabled(False)
     # A function is compiled for each number of rows and each operand order.
     torch._dynamo.config.recompile_limit = 32
-    if device.type == "cpu":
-        torch.compiler.set_stance("force_eager")
+    if args.compiler != "inductor":
+        torch.compiler.set_stance(force_backend=args.compiler)
     if args.compile_only:
         compile_only(shape, work, formats[0], device)
-        return
-    results = measure(shape, work, formats, device, args)
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=2) + "\n")
+    else:
+        measure(shape, work, formats, device, args)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The PyTorch peer computes what transformers does, so its times are those of the whole job.
 
-With a GPU, this checks the compiled kernels and the CUDA graphs. Without one, it checks the same code run eagerly.
+With a GPU, this checks the compiled kernels and the CUDA graphs. Without one, it checks the graphs that
+torch.compile traces.
 """
 
 import importlib
@@ -18,7 +19,7 @@ TOLERANCES = {"f32": 1e-4, "bf16": 0.04, "int8": 0.15, "fp8": 0.25}
 def device(torch):
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     torch.compiler.reset()
-    with torch.compiler.set_stance("default" if device.type == "cuda" else "force_eager"):
+    with torch.compiler.set_stance(force_backend=None if device.type == "cuda" else "aot_eager"):
         yield device
 
 
@@ -164,3 +165,10 @@ def test_the_bounds_count_the_products_that_the_peer_runs(products, peer, device
     seconds = sum(weights_by_rows) / work.clients
     assert products.latency_bound(timings, shape, work) == pytest.approx(seconds)
     assert products.throughput_bound(timings, shape, work) == pytest.approx(1 / seconds)
+
+
+def test_an_attention_back_end_that_cannot_run_is_passed_over(products, peer, device, shape, work):
+    batch = peer.Batch(peer.Model.random(shape, products.BF16, device), work)
+    # A CPU has no cuDNN.
+    usable = ["flash"] if device.type == "cpu" else ["cudnn", "flash"]
+    assert importlib.import_module("gpu_peer").fastest_attention(batch, ["cudnn", "flash"], 0.001) in usable
