@@ -18,6 +18,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--turns", type=int, default=60)
     parser.add_argument("--letters", action="store_true", help="for --random-weights, to which a letter is a token")
+    parser.add_argument("--opening", type=int, default=0, metavar="TOKENS", help="of history before the first turn")
     args = parser.parse_args()
     rng = random.Random(1)
 
@@ -26,7 +27,8 @@ def main() -> None:
         return ("" if args.letters else " ").join(tokens)
 
     for _ in range(args.count):
-        history = []
+        # The user's own messages in a row are one turn.
+        history = [{"sender": "You", "message": text(30, 30)} for _ in range(0, args.opening, 30)]
         for _ in range(args.turns):
             history += [{"sender": "You", "message": text(10, 30)}, {"sender": "Bot", "message": text(30, 64)}]
         print(json.dumps({"bot_name": "Bot", "user_name": "You", "memory": text(100, 100), "chat_history": history}))
