@@ -233,10 +233,21 @@ impl Source {
 
     pub(crate) fn require(&self, file: &str) -> Result<PathBuf> {
         let remedy = match &self.place {
-            Place::Hub(repo) if repo.is_offline() => "Unset HF_HUB_OFFLINE, so that it can be downloaded",
+            Place::Hub(repo) if repo.is_offline() => "Unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE, to download it",
             _ => "Check that the whole checkpoint was saved and copied",
         };
-        self.fetch(file)?.ok_or_else(|| self.error(format!("it has no {file}. {remedy}")))
+        let found = match &self.place {
+            Place::Hub(repo) => repo.fetch_needed(file)?,
+            Place::Folder(_) => self.fetch(file)?,
+        };
+        found.ok_or_else(|| self.error(format!("it has no {file}. {remedy}")))
+    }
+
+    /// Downloads two files at a time, whatever the cores, so that one's last ranges leave no connection idle for long.
+    pub(crate) fn require_all(&self, files: &[String]) -> Result<Vec<PathBuf>> {
+        let downloaders = rayon::ThreadPoolBuilder::new().num_threads(2).build();
+        let downloaders = downloaders.map_err(|error| self.error(format!("cannot start a thread: {error}")))?;
+        downloaders.install(|| files.par_iter().with_max_len(1).map(|file| self.require(file)).collect())
     }
 
     pub(crate) fn error(&self, problem: String) -> Error {

@@ -1,4 +1,4 @@
-//! A repo's folder in the cache that `huggingface_hub` keeps. Either program may use it while the other does.
+//! Writes to a repo's folder in the cache that `huggingface_hub` keeps. Either program may use it while the other does.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -16,17 +16,11 @@ impl Cache {
         Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
     }
 
-    /// The commit that a branch or tag had when it was last looked up.
-    pub fn commit_of(&self, revision: &str) -> Option<String> {
-        let text = fs::read_to_string(self.folder.join("refs").join(revision)).ok()?;
-        Some(text.trim().into())
-    }
-
     pub fn set_commit(&self, revision: &str, commit: &str) -> io::Result<()> {
-        if self.commit_of(revision).as_deref() == Some(commit) {
+        let path = self.folder.join("refs").join(revision);
+        if fs::read_to_string(&path).is_ok_and(|known| known.trim() == commit) {
             return Ok(());
         }
-        let path = self.folder.join("refs").join(revision);
         create_parent(&path)?;
         // No reader may see it half written.
         let staged = path.with_added_extension(format!("{:08x}.tmp", fastrand::u32(..)));
@@ -34,16 +28,8 @@ impl Cache {
         fs::rename(staged, path)
     }
 
-    pub fn file(&self, commit: &str, file: &str) -> Option<PathBuf> {
-        Some(self.snapshot(commit, file)).filter(|path| path.exists())
-    }
-
-    pub fn is_absent(&self, commit: &str, file: &str) -> bool {
-        self.absence(commit, file).exists()
-    }
-
     pub fn set_absent(&self, commit: &str, file: &str) -> io::Result<()> {
-        let path = self.absence(commit, file);
+        let path = self.folder.join(".no_exist").join(commit).join(file);
         create_parent(&path)?;
         fs::write(path, "")
     }
@@ -64,7 +50,7 @@ impl Cache {
             download(&partial)?;
             fs::rename(partial, blob)?;
         }
-        let link = self.snapshot(commit, file);
+        let link = self.folder.join("snapshots").join(commit).join(file);
         if !link.exists() {
             create_parent(&link)?;
             // Its blob was deleted.
@@ -89,14 +75,6 @@ impl Cache {
             Err(TryLockError::Error(cause)) => return Err(cause),
         }
         Ok(lock)
-    }
-
-    fn snapshot(&self, commit: &str, file: &str) -> PathBuf {
-        self.folder.join("snapshots").join(commit).join(file)
-    }
-
-    fn absence(&self, commit: &str, file: &str) -> PathBuf {
-        self.folder.join(".no_exist").join(commit).join(file)
     }
 }
 

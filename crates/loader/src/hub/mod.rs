@@ -1,15 +1,20 @@
-//! Downloads over plain HTTP into the standard Hugging Face cache.
+//! Downloads into the standard Hugging Face cache.
 //!
-//! The `hf-hub` crate cannot resume, time out a HEAD, read `RateLimit` or do without Xet.
+//! `hf-hub` resolves revisions and reads the cache. The bytes come by mkml's own requests, since `hf-hub` cannot resume
+//! or verify a transfer, fetch ranges at once, or do without Xet.
 
 mod cache;
 mod failure;
+mod lookup;
+mod ranges;
 mod remote;
 mod settings;
 mod transfer;
 
 use std::collections::HashSet;
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 use std::{panic, thread};
@@ -18,15 +23,18 @@ use reqwest::blocking::Client;
 
 use self::cache::Cache;
 use self::failure::Failure;
-use self::remote::{Lookup, Remote};
+use self::lookup::{Cached, Lookups, Resolved};
+use self::remote::{Lookup, Metadata, Remote};
 use self::settings::Settings;
-use crate::names::{ADAPTER_CONFIG, CONFIG};
+use crate::names::{ADAPTER_CONFIG, ADAPTER_FILES, CONFIG, MODEL_FILES};
 use crate::{Error, Result};
 
 const ATTEMPTS: u32 = 4;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// The hub counts requests in windows of five minutes. Unless it says how long to wait, the attempts span one.
 const RATE_WINDOW: Duration = Duration::from_secs(300);
+/// With the checkpoint in the cache, a rate limit that lasts longer is not waited out.
+const SHORT_WAIT: Duration = Duration::from_secs(5);
 /// Every checkpoint has one of these.
 const MARKERS: [&str; 2] = [CONFIG, ADAPTER_CONFIG];
 
@@ -64,22 +72,53 @@ impl Repo {
         self.hub.settings.offline
     }
 
-    /// `None` if the commit has no such file or, offline, if the cache has none.
+    /// `None` if the commit has no such file. Offline, or with the checkpoint cached while the hub fails, `None` if the
+    /// cache has none.
     pub fn fetch(&self, file: &str) -> Result<Option<PathBuf>> {
+        self.find(file, true)
+    }
+
+    /// As [`Self::fetch`], for a file that the checkpoint is known to need, which is worth waiting for.
+    pub fn fetch_needed(&self, file: &str) -> Result<Option<PathBuf>> {
+        self.find(file, false)
+    }
+
+    fn find(&self, file: &str, may_be_absent: bool) -> Result<Option<PathBuf>> {
+        let Self { hub, commit, .. } = self;
         // A commit never changes, so what the cache says of it holds, even that a file is absent.
-        let cached = self.hub.cache.file(&self.commit, file);
-        if cached.is_some() || self.is_offline() || self.hub.cache.is_absent(&self.commit, file) {
-            return Ok(cached);
+        match hub.lookups.cached(commit, file) {
+            Cached::At(path) => return Ok(Some(path)),
+            Cached::Absent => return Ok(None),
+            Cached::Unknown if self.is_offline() || self.absent().contains(file) => return Ok(None),
+            Cached::Unknown => {}
         }
-        if self.absent().contains(file) {
+        // `hf download` fetches every file of a commit, and leaves no note of those that it lacks.
+        let can_go_on = may_be_absent && hub.has_weights(commit);
+        if can_go_on && hub.is_failing.load(Relaxed) {
             return Ok(None);
         }
-        let outcome = on_own_thread(|| self.hub.download(&self.commit, file));
-        let found = outcome.map_err(|failure| self.hub.explain(&failure, file, &self.commit))?;
-        if found.is_none() {
-            self.absent().insert(file.into());
+        let explain = |failure| hub.explain(&failure, file, commit);
+        let remote = hub.remote(commit, file);
+        match on_own_thread(|| retrying(file, can_go_on, || remote.head())) {
+            Ok(Lookup::Found(metadata)) => {
+                on_own_thread(|| hub.download(&remote, &metadata, commit, file)).map(Some).map_err(explain)
+            }
+            Ok(Lookup::Absent { is_certain }) => {
+                // This only saves a later request, so it may fail.
+                if is_certain && let Err(cause) = hub.cache.set_absent(commit, file) {
+                    tracing::debug!("cannot record that {file} is absent: {cause}");
+                }
+                self.absent().insert(file.into());
+                Ok(None)
+            }
+            Err(failure) if can_go_on && failure.is_passing() => {
+                if !hub.is_failing.swap(true, Relaxed) {
+                    tracing::warn!("using only the cached files of {}: {failure}", hub.repo);
+                }
+                Ok(None)
+            }
+            Err(failure) => Err(explain(failure)),
         }
-        Ok(found)
     }
 
     fn absent(&self) -> MutexGuard<'_, HashSet<String>> {
@@ -92,16 +131,20 @@ struct Hub {
     repo: String,
     settings: Settings,
     http: Client,
+    lookups: Lookups,
     cache: Cache,
+    /// Whether the cache has had to stand in for the hub.
+    is_failing: AtomicBool,
 }
 
 impl Hub {
     fn new(repo: &str) -> Result<Self> {
         let refuse = |problem| Error::Source { name: repo.into(), problem };
         let settings = Settings::from_env().map_err(refuse)?;
-        let http = on_own_thread(|| remote::http_client(&settings));
-        let http = http.map_err(|failure| refuse(format!("cannot set up HTTPS: {failure}")))?;
-        Ok(Self { repo: repo.into(), cache: Cache::new(&settings.cache, repo), settings, http })
+        let clients = on_own_thread(|| Ok((remote::http_client(&settings)?, Lookups::new(&settings, repo)?)));
+        let (http, lookups) = clients.map_err(|failure: Failure| refuse(format!("cannot set up HTTPS: {failure}")))?;
+        let cache = Cache::new(&settings.cache, repo);
+        Ok(Self { repo: repo.into(), settings, http, lookups, cache, is_failing: false.into() })
     }
 
     /// Asks every time, since a push may change the weights alone.
@@ -109,18 +152,18 @@ impl Hub {
         if transfer::is_hex(revision, 40) {
             return Ok(revision.into());
         }
-        let cached = self.cache.commit_of(revision);
+        let cached = self.lookups.cached_commit(revision, &MARKERS);
         if self.settings.offline {
             return cached.ok_or_else(|| self.no_checkpoint());
         }
-        let cached = cached.filter(|commit| MARKERS.iter().any(|file| self.cache.file(commit, file).is_some()));
+        let can_go_on = self.has_weights(revision);
         for file in MARKERS {
-            let remote = self.remote(revision, file);
-            match (on_own_thread(|| retrying(file, || remote.head())), &cached) {
-                (Ok(Lookup::Found(metadata)), _) => return Ok(metadata.commit),
-                (Ok(Lookup::Absent { .. }), _) => {}
-                (Err(failure), Some(commit)) if failure.is_outage() => {
+            match (on_own_thread(|| retrying(file, can_go_on, || self.commit_with(revision, file))), &cached) {
+                (Ok(Some(commit)), _) => return Ok(commit),
+                (Ok(None), _) => {}
+                (Err(failure), Some(commit)) if failure.is_passing() => {
                     tracing::warn!("using the cached commit of {}, which may be old: {failure}", self.repo);
+                    self.is_failing.store(true, Relaxed);
                     return Ok(commit.clone());
                 }
                 (Err(failure), _) => return Err(self.explain(&failure, file, revision)),
@@ -129,21 +172,32 @@ impl Hub {
         Err(self.no_checkpoint())
     }
 
-    fn download(&self, commit: &str, file: &str) -> std::result::Result<Option<PathBuf>, Failure> {
-        let remote = self.remote(commit, file);
-        match retrying(file, || remote.head())? {
-            Lookup::Found(metadata) => {
-                let download = |path: &_| retrying(file, || transfer::download(&remote, &metadata, file, path));
-                self.cache.insert(commit, file, &metadata.etag, download).map(Some)
-            }
-            Lookup::Absent { is_certain } => {
-                // This only saves a later request, so it may fail.
-                if is_certain && let Err(cause) = self.cache.set_absent(commit, file) {
-                    tracing::debug!("cannot record that {file} is absent: {cause}");
-                }
-                Ok(None)
-            }
-        }
+    /// The revision's commit, if that has this file.
+    fn commit_with(&self, revision: &str, file: &str) -> std::result::Result<Option<String>, Failure> {
+        Ok(match self.lookups.resolve(revision, file)? {
+            Resolved::Commit(commit) => Some(commit),
+            Resolved::NoSuchFile => None,
+            Resolved::InHeaders => match self.remote(revision, file).head()? {
+                Lookup::Found(metadata) => Some(metadata.commit),
+                Lookup::Absent { .. } => None,
+            },
+        })
+    }
+
+    /// Whether the cache has a revision's weights, or their index.
+    fn has_weights(&self, revision: &str) -> bool {
+        self.lookups.cached_commit(revision, &[&MODEL_FILES[..], &ADAPTER_FILES].concat()).is_some()
+    }
+
+    fn download(
+        &self,
+        remote: &Remote,
+        metadata: &Metadata,
+        commit: &str,
+        file: &str,
+    ) -> std::result::Result<PathBuf, Failure> {
+        let download = |path: &_| retrying(file, false, || transfer::download(remote, metadata, file, path));
+        self.cache.insert(commit, file, &metadata.etag, download)
     }
 
     fn remote(&self, revision: &str, file: &str) -> Remote<'_> {
@@ -152,7 +206,7 @@ impl Hub {
 
     fn no_checkpoint(&self) -> Error {
         let problem = if self.settings.offline {
-            format!("{CONFIG} is not in the cache, and HF_HUB_OFFLINE is set")
+            format!("{CONFIG} is not in the cache, and HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is set")
         } else {
             format!("the hub has no {CONFIG} for this repo and revision. Check both names")
         };
@@ -164,12 +218,20 @@ impl Hub {
     }
 }
 
-fn retrying<T>(file: &str, request: impl Fn() -> std::result::Result<T, Failure>) -> std::result::Result<T, Failure> {
+/// `can_go_on` says that the caller can do without the hub.
+fn retrying<T>(
+    file: &str,
+    can_go_on: bool,
+    request: impl Fn() -> std::result::Result<T, Failure>,
+) -> std::result::Result<T, Failure> {
     for attempt in 1..ATTEMPTS {
         let pause = match request() {
             Err(Failure::RateLimited { reset }) => {
                 // The hub's figure is in whole seconds, and may be rounded down.
                 let pause = reset.unwrap_or(RATE_WINDOW / (ATTEMPTS - 1)).min(RATE_WINDOW) + Duration::from_secs(1);
+                if can_go_on && pause > SHORT_WAIT {
+                    return Err(Failure::RateLimited { reset });
+                }
                 tracing::warn!("the hub is limiting requests. Asking for {file} again in {pause:.0?}");
                 pause
             }

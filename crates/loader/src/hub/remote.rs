@@ -1,8 +1,8 @@
 //! Requests to the hub's `resolve` route.
 
-use std::error::Error;
 use std::io::{self, Read};
 use std::ops::Range;
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use regex::Regex;
@@ -11,16 +11,19 @@ use reqwest::header::{ACCEPT_ENCODING, RANGE};
 use reqwest::redirect::Policy;
 use reqwest::{Method, StatusCode, Url};
 
-use super::failure::Failure;
+use super::failure::{Failure, network_failure, root_cause};
 use super::settings::{Settings, Timeout};
 
-const MAX_REDIRECTS: usize = 20;
+pub(super) const MAX_REDIRECTS: usize = 20;
+pub(super) const USER_AGENT: &str = concat!("mkml/", env!("CARGO_PKG_VERSION"));
 
 /// A file at a revision of a repo.
 pub(super) struct Remote<'a> {
     http: &'a Client,
     settings: &'a Settings,
     url: Url,
+    /// Where the hub last sent a download. Its other ranges go straight there, since the hub counts requests.
+    location: Mutex<Option<Url>>,
 }
 
 /// The hub's answer about a file.
@@ -48,7 +51,9 @@ pub(super) struct Body {
 
 pub(super) fn http_client(settings: &Settings) -> Result<Client, Failure> {
     Client::builder()
-        .user_agent(concat!("mkml/", env!("CARGO_PKG_VERSION")))
+        .user_agent(USER_AGENT)
+        // HTTP/2 would put every range on one connection, whose rate the CDN limits.
+        .http1_only()
         // A redirect's own headers describe the file.
         .redirect(Policy::none())
         // On a blocking client this bounds each read, and not the whole transfer.
@@ -62,21 +67,18 @@ impl<'a> Remote<'a> {
         let mut url = settings.endpoint.clone();
         let path = repo.split('/').chain(["resolve", revision, file]);
         url.path_segments_mut().expect("an HTTP address has a path").pop_if_empty().extend(path);
-        Self { http, settings, url }
+        Self { http, settings, url, location: Mutex::default() }
     }
 
     pub fn head(&self) -> Result<Lookup, Failure> {
-        let response = self.send(Method::HEAD, None)?;
+        let response = self.send(self.http, Method::HEAD, &self.url, None)?;
         let commit = header(&response, "x-repo-commit");
-        let code = header(&response, "x-error-code");
-        if response.status() == StatusCode::NOT_FOUND && code.is_none_or(|code| code == "EntryNotFound") {
+        if Failure::means_absent(response.status(), header(&response, "x-error-code")) {
             return Ok(Lookup::Absent { is_certain: commit.is_some() });
         }
         self.check(&response)?;
 
-        // These two become names in the cache.
-        let is_name =
-            |text: &&str| !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
+        let is_name = |text: &&str| is_cache_name(text);
         let etag = header(&response, "x-linked-etag").or(header(&response, "etag"));
         let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
         let own_length = header(&response, "content-length").filter(|_| !response.status().is_redirection());
@@ -89,20 +91,42 @@ impl<'a> Remote<'a> {
         }))
     }
 
-    pub fn get(&self, range: Option<&Range<u64>>) -> Result<Body, Failure> {
-        let response = self.send(Method::GET, range)?;
-        self.check(&response)?;
+    /// A client with connections, and a thread for them, of its own.
+    pub fn another_client(&self) -> Result<Client, Failure> {
+        http_client(self.settings)
+    }
+
+    pub fn client(&self) -> &Client {
+        self.http
+    }
+
+    pub fn get(&self, http: &Client, range: Option<&Range<u64>>) -> Result<Body, Failure> {
+        let fetch = |url: &Url| {
+            let response = self.send(http, Method::GET, url, range)?;
+            self.check(&response).map(|()| response)
+        };
+        let location = self.location().clone();
+        let response = match location.as_ref().map(fetch) {
+            // A signed address expires.
+            None | Some(Err(Failure::Status { .. } | Failure::Withheld(_))) => fetch(&self.url)?,
+            Some(outcome) => outcome?,
+        };
+        *self.location() = Some(response.url().clone()).filter(|url| !self.is_hub(url));
         let is_range = range.is_some() && response.status() == StatusCode::PARTIAL_CONTENT;
         Ok(Body { response, timeout: self.settings.download_timeout, is_range })
     }
 
+    fn location(&self) -> MutexGuard<'_, Option<Url>> {
+        self.location.lock().expect("nothing panics while holding it")
+    }
+
     /// Follows redirects, a HEAD's only until one describes the file.
-    fn send(&self, method: Method, range: Option<&Range<u64>>) -> Result<Response, Failure> {
+    fn send(&self, http: &Client, method: Method, url: &Url, range: Option<&Range<u64>>) -> Result<Response, Failure> {
         let is_head = method == Method::HEAD;
         let timeout = if is_head { self.settings.etag_timeout } else { self.settings.download_timeout };
-        let mut url = self.url.clone();
+        let mut url = url.clone();
         for _ in 0..MAX_REDIRECTS {
-            let mut request = self.http.request(method.clone(), url.clone()).header(ACCEPT_ENCODING, "identity");
+            let mut request = http.request(method.clone(), url.clone()).header(ACCEPT_ENCODING, "identity");
             if is_head {
                 request = request.timeout(timeout.duration);
             }
@@ -136,27 +160,19 @@ impl<'a> Remote<'a> {
         if status.is_success() || status.is_redirection() {
             return Ok(());
         }
-        let answer = match header(response, "x-error-message") {
-            Some(message) => format!("{status}: {}", message.trim_end_matches('.')),
-            None => status.to_string(),
-        };
-        Err(match (status, header(response, "x-error-code")) {
-            (_, Some("RevisionNotFound")) => Failure::NoRevision,
-            (_, Some("RepoNotFound" | "GatedRepo")) => Failure::Withheld(answer),
-            (StatusCode::TOO_MANY_REQUESTS, _) => Failure::RateLimited { reset: rate_limit_reset(response) },
-            // A token would not help with a refusal by the CDN.
-            (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, _) if self.is_hub(response.url()) => {
-                Failure::Withheld(answer)
-            }
-            _ => Failure::Status { status, answer },
-        })
+        if status == StatusCode::TOO_MANY_REQUESTS {
+            return Err(Failure::RateLimited { reset: rate_limit_reset(response) });
+        }
+        let [code, message] = ["x-error-code", "x-error-message"].map(|name| header(response, name));
+        Err(Failure::of_refusal(status, code, message, self.is_hub(response.url())))
     }
 }
 
 impl Body {
-    /// Gives 0 at the end.
-    pub fn read(&mut self, buffer: &mut [u8]) -> Result<usize, Failure> {
-        self.response.read(buffer).map_err(|error: io::Error| match error.downcast::<reqwest::Error>() {
+    /// Appends up to `most` bytes. What came before a failure stays.
+    pub fn read_into(&mut self, bytes: &mut Vec<u8>, most: usize) -> Result<(), Failure> {
+        let outcome = self.response.by_ref().take(most as u64).read_to_end(bytes);
+        outcome.map(drop).map_err(|error: io::Error| match error.downcast::<reqwest::Error>() {
             Ok(error) => network_failure(error, self.timeout),
             Err(error) => Failure::Network(root_cause(&error)),
         })
@@ -180,18 +196,7 @@ fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
-fn network_failure(error: reqwest::Error, timeout: Timeout) -> Failure {
-    if error.is_timeout() {
-        return Failure::Stalled(timeout);
-    }
-    // The rest of a CDN's address is a credential.
-    let host = error.url().and_then(Url::host_str).map(|host| format!("{host}: ")).unwrap_or_default();
-    Failure::Network(host + &root_cause(&error.without_url()))
-}
-
-fn root_cause(mut error: &dyn Error) -> String {
-    while let Some(cause) = error.source() {
-        error = cause;
-    }
-    error.to_string()
+/// Whether a commit or an ETag can name a file in the cache.
+pub(super) fn is_cache_name(text: &str) -> bool {
+    !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
 }

@@ -35,7 +35,7 @@ impl Settings {
             endpoint: endpoint()?,
             token: token(),
             cache: cache.unwrap_or_else(|| home().join("hub")),
-            offline: is_on("HF_HUB_OFFLINE"),
+            offline: is_on("HF_HUB_OFFLINE") || is_on("TRANSFORMERS_OFFLINE"),
             etag_timeout: timeout("HF_HUB_ETAG_TIMEOUT")?,
             download_timeout: timeout("HF_HUB_DOWNLOAD_TIMEOUT")?,
         })
@@ -56,11 +56,12 @@ fn token() -> Option<String> {
         return None;
     }
     let mut files = path("HF_TOKEN_PATH").into_iter().chain([home().join("token")]);
-    text("HF_TOKEN").or_else(|| files.find_map(|file| trimmed(&fs::read_to_string(file).ok()?)))
+    let variable = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN"));
+    variable.or_else(|| files.find_map(|file| trimmed(&fs::read_to_string(file).ok()?)))
 }
 
 fn home() -> PathBuf {
-    let caches = path("XDG_CACHE_HOME").unwrap_or_else(|| path("HOME").unwrap_or_else(env::temp_dir).join(".cache"));
+    let caches = path("XDG_CACHE_HOME").unwrap_or_else(|| user_home().join(".cache"));
     path("HF_HOME").unwrap_or_else(|| caches.join("huggingface"))
 }
 
@@ -86,6 +87,12 @@ fn trimmed(text: &str) -> Option<String> {
     Some(text.trim().to_owned()).filter(|text| !text.is_empty())
 }
 
+/// A `.env` file or a pod's manifest has no shell to expand a leading `~`.
 fn path(variable: &str) -> Option<PathBuf> {
-    env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from)
+    let path = PathBuf::from(env::var_os(variable).filter(|value| !value.is_empty())?);
+    Some(path.strip_prefix("~").map(|rest| user_home().join(rest)).unwrap_or(path))
+}
+
+fn user_home() -> PathBuf {
+    env::home_dir().unwrap_or_else(env::temp_dir)
 }

@@ -10,88 +10,105 @@ use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
 use super::failure::Failure;
+use super::ranges;
 use super::remote::{Body, Metadata, Remote};
 
-/// The hub's CDN refuses to send over 50 GB in one answer, but sends a file of any size in ranges.
-const MAX_RANGE_BYTES: u64 = 4 << 30;
 const BUFFER_BYTES: usize = 1 << 20;
 const LOGGED_BYTES: u64 = 50_000_000;
 
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 pub(super) fn download(remote: &Remote, metadata: &Metadata, name: &str, path: &Path) -> Result<(), Failure> {
-    let mut file = File::options().create(true).append(true).open(path)?;
-    let bar = progress_bar(name);
+    let mut partial = Partial::open(path, name)?;
     match metadata.size {
-        Some(size) => download_ranges(remote, size, &mut file, &bar)?,
-        None => {
-            let body = remote.get(None)?;
-            bar.set_length(body.length().unwrap_or(0));
-            file.set_len(0)?;
-            append(body, &mut file, &bar)?;
-        }
+        Some(size) => download_ranges(remote, size, name, &mut partial)?,
+        None => partial.replace_with(remote.get(remote.client(), None)?)?,
     }
-    if let Some(problem) = mismatch(path, metadata)? {
+    if let Some(problem) = mismatch(&partial, path, metadata)? {
         fs::remove_file(path)?;
         return Err(Failure::Corrupt(problem));
     }
     // The blob's name must not reach the disk before its bytes do.
-    Ok(file.sync_data()?)
+    Ok(partial.file.sync_data()?)
 }
 
-fn download_ranges(remote: &Remote, size: u64, file: &mut File, bar: &ProgressBar) -> Result<(), Failure> {
-    let mut done = file.metadata()?.len();
-    let left = size.saturating_sub(done);
-    if left > LOGGED_BYTES {
-        tracing::info!("downloading {}, {} MB", bar.message(), left / 1_000_000);
+/// The start of a file, hashed as it grows.
+struct Partial {
+    file: File,
+    length: u64,
+    sha256: Sha256,
+    bar: ProgressBar,
+}
+
+impl Partial {
+    fn open(path: &Path, name: &str) -> io::Result<Self> {
+        let file = File::options().create(true).append(true).open(path)?;
+        let length = file.metadata()?.len();
+        Ok(Self { file, length, sha256: hashed(Sha256::new(), path)?, bar: progress_bar(name).with_position(length) })
     }
-    bar.set_length(size);
-    while done < size {
-        let body = remote.get(Some(&(done..size.min(done + MAX_RANGE_BYTES))))?;
-        if !body.is_range {
-            file.set_len(0)?;
-            return append(body, file, bar);
-        }
-        let outcome = append(body, file, bar);
-        let start = done;
-        done = file.metadata()?.len();
-        match outcome {
-            Ok(()) if done == start => return Err(Failure::Network("the answer is empty".into())),
-            Ok(()) => {}
-            // A long transfer may be cut any number of times, so long as it advances.
-            Err(failure) if failure.is_outage() && done > start => {
-                tracing::warn!("resuming {} at byte {done}: {failure}", bar.message());
+
+    fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.file.write_all(bytes)?;
+        self.sha256.update(bytes);
+        self.length += bytes.len() as u64;
+        self.bar.set_position(self.length);
+        Ok(())
+    }
+
+    /// Takes an answer that has the whole file.
+    fn replace_with(&mut self, mut body: Body) -> Result<(), Failure> {
+        self.file.set_len(0)?;
+        self.length = 0;
+        self.sha256 = Sha256::new();
+        self.bar.set_length(body.length().unwrap_or(0));
+        loop {
+            let mut buffer = Vec::with_capacity(BUFFER_BYTES);
+            let outcome = body.read_into(&mut buffer, BUFFER_BYTES);
+            self.append(&buffer)?;
+            if outcome.is_err() || buffer.is_empty() {
+                return outcome;
             }
-            Err(failure) => return Err(failure),
         }
     }
-    Ok(())
 }
 
-fn append(mut body: Body, file: &mut File, bar: &ProgressBar) -> Result<(), Failure> {
-    bar.set_position(file.metadata()?.len());
-    let mut buffer = vec![0; BUFFER_BYTES];
-    while let count @ 1.. = body.read(&mut buffer)? {
-        file.write_all(&buffer[..count])?;
-        bar.inc(count as u64);
+fn download_ranges(remote: &Remote, size: u64, name: &str, partial: &mut Partial) -> Result<(), Failure> {
+    let left = size.saturating_sub(partial.length);
+    if left > LOGGED_BYTES {
+        tracing::info!("downloading {name}, {} MB", left / 1_000_000);
+    }
+    partial.bar.set_length(size);
+    while partial.length < size {
+        let ranges = ranges::split(partial.length..size);
+        let first = remote.get(remote.client(), ranges.first())?;
+        if !first.is_range {
+            return partial.replace_with(first);
+        }
+        match ranges::fetch(remote, name, &ranges, first, |bytes| Ok(partial.append(bytes)?)) {
+            // A long transfer may fail any number of times, so long as whole ranges come between.
+            Err(failure) if failure.is_outage() && partial.length >= ranges[0].end => {
+                tracing::warn!("resuming {name} at byte {}: {failure}", partial.length);
+            }
+            outcome => outcome?,
+        }
     }
     Ok(())
 }
 
 /// How the file differs from what the hub announced.
-fn mismatch(path: &Path, metadata: &Metadata) -> io::Result<Option<String>> {
-    let length = fs::metadata(path)?.len();
+fn mismatch(partial: &Partial, path: &Path, metadata: &Metadata) -> io::Result<Option<String>> {
+    let length = partial.length;
     if let Some(size) = metadata.size.filter(|&size| size != length) {
         return Ok(Some(format!("{length} bytes arrived, and it has {size}")));
     }
     let etag = &metadata.etag;
-    if is_hex(etag, 64) && hash(Sha256::new(), path)? != *etag {
+    if is_hex(etag, 64) && hex(partial.sha256.clone()) != *etag {
         return Ok(Some("its SHA-256 differs from the hub's".into()));
     }
     // A mirror's ETags may be SHA-1s of another kind, so they count only where there is nothing else.
     if metadata.size.is_none()
         && is_hex(etag, 40)
-        && hash(Sha1::new_with_prefix(format!("blob {length}\0")), path)? != *etag
+        && hex(hashed(Sha1::new_with_prefix(format!("blob {length}\0")), path)?) != *etag
     {
         return Ok(Some("its git object id differs from the hub's".into()));
     }
@@ -102,13 +119,17 @@ pub(super) fn is_hex(text: &str, digits: usize) -> bool {
     text.len() == digits && text.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
 }
 
-fn hash(mut hash: impl Digest, path: &Path) -> io::Result<String> {
+fn hashed<D: Digest>(mut hash: D, path: &Path) -> io::Result<D> {
     let mut file = File::open(path)?;
     let mut buffer = vec![0; BUFFER_BYTES];
     while let count @ 1.. = file.read(&mut buffer)? {
         hash.update(&buffer[..count]);
     }
-    Ok(hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+    Ok(hash)
+}
+
+fn hex(hash: impl Digest) -> String {
+    hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 fn progress_bar(name: &str) -> ProgressBar {

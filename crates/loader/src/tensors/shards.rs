@@ -41,8 +41,8 @@ fn tensors(source: &Source, names: &[&str]) -> Result<Vec<Tensor>> {
     if let Some(name) = shards.iter().find(|name| name.contains(['/', '\\'])) {
         return Err(Error::invalid(&path, format!("shard {name} is outside the checkpoint's folder")));
     }
-    // Several downloads at once are faster than one.
-    let mapped = shards.par_iter().map(|name| map_shard(&source.require(name)?)).collect::<Result<Vec<_>>>()?;
+    let paths = source.require_all(&Vec::from_iter(shards))?;
+    let mapped = paths.par_iter().map(|path| map_shard(path)).collect::<Result<Vec<_>>>()?;
     Ok(mapped.concat())
 }
 

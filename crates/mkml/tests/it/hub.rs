@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use serde_json::json;
+use serde_json::{Value, json};
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
@@ -42,7 +42,8 @@ struct Hub {
     /// The headers of a 429 that every request gets for `LIMIT`, from the first.
     limit_headers: Option<&'static str>,
     limited_until: Option<Instant>,
-    is_down: bool,
+    /// The status that every request gets.
+    refusal: Option<u16>,
 }
 
 const LIMIT: Duration = Duration::from_secs(2);
@@ -132,8 +133,8 @@ impl Hub {
                 None => Answer::empty(302, &format!("location: /signed{}\r\n", request.path)),
             };
         }
-        if self.is_down {
-            return Answer::empty(503, "");
+        if let Some(status) = self.refusal {
+            return Answer::empty(status, "");
         }
         if let Some(headers) = self.limit_headers
             && Instant::now() < *self.limited_until.get_or_insert(Instant::now() + LIMIT)
@@ -145,7 +146,10 @@ impl Hub {
         }
         let cached = format!("/api/resolve-cache/models/acme/tiny/{}/", self.commit);
         if let Some(file) = request.path.strip_prefix(&cached) {
-            return self.content(request, file);
+            let described = etag(&fs::read(self.folder.join(file)).unwrap(), false);
+            let answer = self.content(request, file);
+            let headers = format!("{}x-repo-commit: {}\r\netag: \"{described}\"\r\n", answer.headers, self.commit);
+            return Answer { headers, ..answer };
         }
         let (revision, file) = request.path.strip_prefix("/acme/tiny/resolve/").unwrap().split_once('/').unwrap();
         if !["v1", "refs%2Fpr%2F1", &self.commit].contains(&revision) {
@@ -317,7 +321,7 @@ fn a_push_that_changes_only_the_weights_is_noticed_and_an_outage_is_named() {
     hub.lock().unwrap().commit = pushed.clone();
     assert_eq!(inspect(&fixture, &url).json()["source_commit"], *pushed);
 
-    hub.lock().unwrap().is_down = true;
+    hub.lock().unwrap().refusal = Some(503);
     let (_, log) = inspect(&fixture, &url).env("HF_HUB_OFFLINE", "1").succeeds();
     assert!(log.contains("already quantized") && !log.contains("WARN"), "{log}");
     assert!(inspect(&fixture, &url).succeeds().1.contains("WARN using the cached commit of acme/tiny"));
@@ -362,4 +366,56 @@ fn a_redirects_own_length_is_not_taken_for_the_files() {
     let (url, _) = Hub { is_mirror: true, ..Hub::default() }.start(&fixture);
     let (_, log) = inspect(&fixture, &url).succeeds();
     assert!(!log.contains("again") && has_the_weights(&fixture), "{log}");
+}
+
+#[test]
+fn the_older_variables_and_a_home_with_a_tilde_count() {
+    let fixture = Fixture::new();
+    let (url, hub) = Hub::default().start(&fixture);
+    let older = || {
+        let inspect = inspect(&fixture, &url).env("HF_TOKEN", "").env("HUGGING_FACE_HUB_TOKEN", "secret");
+        inspect.env("HF_HUB_CACHE", "").env("HF_HOME", "~/").env("HOME", fixture.path(""))
+    };
+    assert!(older().env("TRANSFORMERS_OFFLINE", "1").fails().contains("TRANSFORMERS_OFFLINE"));
+    assert!(hub.lock().unwrap().requests.is_empty());
+    older().succeeds();
+    assert!(has_the_weights(&fixture));
+}
+
+#[test]
+fn a_cache_as_hf_download_leaves_it_serves_while_the_hub_is_down_or_limiting() {
+    let fixture = Fixture::new();
+    let (url, hub) = Hub::default().start(&fixture);
+    let expected = inspect(&fixture, &url).json();
+    fs::remove_dir_all(cached(&fixture, ".no_exist")).unwrap();
+    for (status, revision) in [(503, "v1"), (503, COMMIT), (429, "v1"), (429, COMMIT)] {
+        hub.lock().unwrap().refusal = Some(status);
+        let (summary, log) = inspect_at(revision, &fixture, &url).arg("--json").succeeds();
+        assert_eq!(serde_json::from_str::<Value>(&summary).unwrap(), expected);
+        assert!(log.contains("WARN using") && !log.contains("Asking for"), "{log}");
+    }
+    // Without the weights, the cache says nothing of which files the commit has.
+    fs::remove_file(cached(&fixture, &format!("snapshots/{COMMIT}/{WEIGHTS}"))).unwrap();
+    hub.lock().unwrap().refusal = Some(503);
+    assert!(inspect(&fixture, &url).env("MKML_CACHE", fixture.path("another")).fails().contains("503"));
+}
+
+#[test]
+fn a_large_file_comes_whole_in_ranges_that_are_cut_and_asks_the_hub_once() {
+    let fixture = Fixture::edited(json!({ "intermediate_size": 2048 }), |_, _| {});
+    let nothing: Mishap = Vec::clear;
+    let (url, hub) = Hub { mishaps: vec![CUT, CUT, CUT], ..Hub::default() }.start(&fixture);
+    inspect(&fixture, &url).succeeds();
+    assert!(has_the_weights(&fixture));
+    let mut state = hub.lock().unwrap();
+    assert!((0..4).all(|range| state.offsets().contains(&(range << 20))), "{:?}", state.offsets());
+    let is_redirected = |request: &&Request| !request.is_head && !request.is_to_cdn && request.path.ends_with(WEIGHTS);
+    assert_eq!(state.requests.iter().filter(is_redirected).count(), 1);
+
+    // A later range fails outright, and another arrives damaged.
+    state.mishaps = vec![FLIPPED, nothing, |_| {}];
+    drop(state);
+    fs::remove_dir_all(fixture.path("hub")).unwrap();
+    inspect(&fixture, &url).env("MKML_CACHE", fixture.path("another")).succeeds();
+    assert!(has_the_weights(&fixture));
 }
