@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use mkml_flywheel::{AdapterFolder, Base, Flywheel, Lora, Manifest};
+use mkml_flywheel::{AdapterFolder, Base, Lora, Manifest};
 use mkml_loader::{Companions, FineTune, SourceOptions};
 use mkml_store::Store;
 
@@ -20,11 +20,10 @@ pub(crate) struct Adapter {
 
 impl Adapter {
     /// `source` is an adapter folder or a PEFT adapter: a folder, an `s3://` prefix or a repo. It blocks.
-    pub(crate) fn open(source: &str, base: &Flywheel) -> Result<Self> {
-        let base = Base::from(base);
-        check_format(&base)?;
+    pub(crate) fn open(source: &str, base: &Base) -> Result<Self> {
+        check_format(base)?;
         if let Some(stored) = stored_adapter(source)? {
-            return Self::of_stored(source, stored, &base);
+            return Self::of_stored(source, stored, base);
         }
         if let Store::Bucket(bucket) = Store::open(Path::new(source))? {
             // Before a whole model is downloaded for nothing.
@@ -33,7 +32,7 @@ impl Adapter {
                 "{bucket} holds no adapter. Write one with `mkml quantize SOURCE --onto BASE --out {bucket}`"
             );
         }
-        Self::of_peft(&open_fine_tune(source, &SourceOptions::default())?, &base, None)
+        Self::of_peft(&open_fine_tune(source, &SourceOptions::default())?, base, None)
     }
 
     /// `name` is for errors.

@@ -138,7 +138,7 @@ impl<'a> Evaluation<'a> {
     fn load(&self, capacity: Capacity) -> Result<Box<dyn Runner>> {
         let flywheel = self.weights.flywheel()?;
         let Some(source) = self.adapter else { return self.weights.load(capacity) };
-        let lora = Adapter::open(source, flywheel)?.lora;
+        let lora = Adapter::open(source, &flywheel.into())?.lora;
         let room = AdapterRoom { slots: 1, max_rank: lora.max_rank().max(1) };
         let mut runner = self.weights.load_with(capacity, Some(room))?;
         let slots = runner.adapter_slots().context("the device has no room for a fine-tune")?;

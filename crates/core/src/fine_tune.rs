@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use mkml_chat::ChatTemplate;
 use mkml_engine::FineTune;
-use mkml_flywheel::Lora;
+use mkml_flywheel::{Lora, MatrixId, Role, Shape};
 use mkml_model::random;
 
 use crate::adapter::Adapter;
@@ -16,10 +16,14 @@ use crate::model::Model;
 /// How far a made-up fine-tune moves each product.
 const RANDOM_CHANGE: f32 = 0.1;
 
-/// What a fine-tune is checked against, and laid out for.
+/// What a fine-tune is checked against, and laid out for. It holds none of the base's files, which a user may rewrite.
 pub(crate) struct Base {
-    pub matrices: Matrices,
-    pub max_rank: usize,
+    /// Absent for random weights.
+    stored: Option<mkml_flywheel::Base>,
+    shape: Shape,
+    /// For each layer, by role.
+    input_norms: Vec<Vec<Vec<f32>>>,
+    max_rank: usize,
 }
 
 impl Model {
@@ -29,14 +33,14 @@ impl Model {
     /// Its requests share steps with the base's and other fine-tunes'. Its memory is freed after the last of them.
     pub fn fine_tune(&self, name: String, source: &str) -> Result<Self> {
         let base = self.base.as_ref().context("this model was started with no room for fine-tunes")?;
-        let Matrices::Stored(flywheel) = &base.matrices else {
+        let Some(stored) = &base.stored else {
             let rank = source.strip_prefix("random:").and_then(|rank| rank.parse().ok()).filter(|&rank| rank > 0);
             let rank = rank.context("on random weights, a fine-tune's source is random:RANK")?;
             base.check_rank(source, rank)?;
-            let lora = random::lora(&mut Rng::new(), base.matrices.shape(), |_| rank, RANDOM_CHANGE);
+            let lora = random::lora(&mut Rng::new(), &base.shape, |_| rank, RANDOM_CHANGE);
             return Ok(self.with_fine_tune(name, base.lay_out(&lora)?, ChatTemplate::absent(), Vec::new()));
         };
-        let Adapter { lora, companions, .. } = Adapter::open(source, flywheel)?;
+        let Adapter { lora, companions, .. } = Adapter::open(source, stored)?;
         base.check_rank(source, lora.max_rank())?;
         let template = ChatTemplate::of(&companions, self.tokenizer())?;
         let end_tokens = self.tokenizer().end_tokens_of(&companions)?;
@@ -64,6 +68,15 @@ impl Model {
 }
 
 impl Base {
+    pub fn new(matrices: &Matrices, max_rank: usize) -> Result<Self> {
+        let shape = matrices.shape().clone();
+        let of_layer =
+            |layer| Role::LAYER.iter().map(|&role| matrices.input_norm(MatrixId::Layer(layer, role))).collect();
+        let input_norms = (0..shape.layers).map(of_layer).collect::<mkml_model::Result<_>>()?;
+        let stored = if let Matrices::Stored(flywheel) = matrices { Some(flywheel.into()) } else { None };
+        Ok(Self { stored, shape, input_norms, max_rank })
+    }
+
     fn check_rank(&self, source: &str, rank: usize) -> Result<()> {
         let most = self.max_rank;
         ensure!(rank <= most, "{source} does not fit: its rank is {rank}, and the server's --max-lora-rank is {most}");
@@ -71,6 +84,7 @@ impl Base {
     }
 
     fn lay_out(&self, lora: &Lora) -> Result<Arc<FineTune>> {
-        Ok(FineTune::new(self.matrices.lay_out(lora)?).into())
+        let input_norm = |layer: usize, role: Role| Ok(self.input_norms[layer][role as usize].clone());
+        Ok(FineTune::new(mkml_model::Adapter::new(lora, &self.shape, input_norm)?).into())
     }
 }

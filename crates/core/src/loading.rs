@@ -216,7 +216,7 @@ impl Weights {
         phases.end(&format!("made {caches}, for contexts of up to {},", limits.context_tokens));
         let name = options.name.clone().unwrap_or_else(|| self.matrices.name().into());
         let mut model = Model::new(name, tokenizer, template, engine.with_step_timeout(step_timeout), scorer);
-        model.base = adapters.map(|room| Base { matrices: self.matrices, max_rank: room.max_rank }.into());
+        model.base = adapters.map(|room| Base::new(&self.matrices, room.max_rank).map(Into::into)).transpose()?;
         Ok(model)
     }
 

@@ -16,9 +16,12 @@ const STEP_REPLIES: usize = 64;
 /// The context, one step's rows, and a partial block for each of its replies.
 const KV_BLOCKS: usize = 2 * MAX_TOKENS / BLOCK_TOKENS + STEP_REPLIES;
 
-/// The unquantized weights.
+/// Writes a row's place in the residual stream. It holds no file, since it serves for as long as the server runs.
+pub(crate) type Embedding = Box<dyn Fn(&Row, &mut [f32]) + Send>;
+
+/// The unquantized weights, which are dropped once they are loaded.
 pub(crate) trait Network: Send {
-    fn embed(&self, row: &Row, out: &mut [f32]);
+    fn embedding(&self) -> Embedding;
 
     fn linear(&self, layer: usize, role: Role) -> Result<FloatLinear<'_>>;
 
@@ -62,7 +65,8 @@ impl Blueprint {
         let architecture = self.architecture();
         let Self { shape, network, encoder, .. } = self;
         let step = Windows { count: 4, tokens: MAX_TOKENS / 4 }.cut(mkml_quantizer::TEXT, &encoder, &shape)?;
-        let mut calibrator = Calibrator::new(device, matrix_encoder, &shape, step, |row, out| network.embed(row, out))?;
+        let embedding = network.embedding();
+        let mut calibrator = Calibrator::new(device, matrix_encoder, &shape, step, &embedding)?;
         let mut qk_norms = Vec::new();
         let layers = Layers::load(shape.layers, |layer, role| -> Result<_> {
             let FloatLinear { weights, norm, biases, qk_norm } = network.linear(layer, role)?;
@@ -80,13 +84,13 @@ impl Blueprint {
         }
         layers.tune(&mut device)?;
         device.allocate_kv(KV_BLOCKS)?;
-        Scorer::start(Causal { head: network.head()?, shape, network, layers, device }, encoder)
+        Scorer::start(Causal { head: network.head()?, shape, embedding, layers, device }, encoder)
     }
 }
 
 struct Causal<D: Device> {
     shape: Shape,
-    network: Box<dyn Network>,
+    embedding: Embedding,
     head: Vec<Label>,
     layers: Layers<D::Matrix>,
     device: D,
@@ -120,7 +124,7 @@ impl<D: Device> Causal<D> {
     fn run(&mut self, step: &Step) -> Result<Vec<Vec<f32>>> {
         let Shape { hidden, norm_epsilon, .. } = self.shape;
         let mut residual = vec![0.0; step.rows.len() * hidden];
-        step.rows.iter().zip(residual.chunks_mut(hidden)).for_each(|(row, out)| self.network.embed(row, out));
+        step.rows.iter().zip(residual.chunks_mut(hidden)).for_each(|(row, out)| (self.embedding)(row, out));
         self.device.write(Buffer::Residual, &residual)?;
         self.device.execute(step, false, |device| self.layers.forward(device, step))?;
         let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();

@@ -2,10 +2,9 @@
 
 use mkml_flywheel::{MatrixId, Role};
 use mkml_loader::{Companions, Source, Tensors, TextEncoder, Weights};
-use mkml_model::Row;
 use mkml_quantizer::Rows;
 
-use crate::causal::{Blueprint, FloatLinear, Label, Network};
+use crate::causal::{Blueprint, Embedding, FloatLinear, Label, Network};
 use crate::{REWARD_LABELS, Result, label_count};
 
 const SCORE: &str = "score.weight";
@@ -21,8 +20,9 @@ pub(crate) fn open(source: &Source) -> Result<Blueprint> {
 }
 
 impl Network for Weights {
-    fn embed(&self, row: &Row, out: &mut [f32]) {
-        self.embedding.read(row.token as usize, out);
+    fn embedding(&self) -> Embedding {
+        let table = self.embedding.in_memory();
+        Box::new(move |row, out| table.read(row.token as usize, out))
     }
 
     fn linear(&self, layer: usize, role: Role) -> Result<FloatLinear<'_>> {

@@ -8,10 +8,10 @@ use std::collections::HashMap;
 use mkml_flywheel::{Architecture, Family, Role, Rope, Shape};
 use mkml_loader::{Source, Tensor, Tensors, TextEncoder};
 use mkml_model::encode::FloatRows;
-use mkml_model::{Row, random};
+use mkml_model::random;
 use serde::Deserialize;
 
-use crate::causal::{Blueprint, FloatLinear, Label, Network};
+use crate::causal::{Blueprint, Embedding, FloatLinear, Label, Network};
 use crate::{Error, REWARD_LABELS, Result, label_count};
 
 const SCORE: &str = "score.weight";
@@ -111,9 +111,7 @@ pub(crate) fn random(source: &Source, encoder: TextEncoder) -> Result<Blueprint>
 }
 
 fn blueprint(shape: Shape, encoder: TextEncoder, read: impl Fn(&str) -> Vec<f32> + Send + 'static) -> Blueprint {
-    let [mut tokens, mut positions] = ["wte.weight", "wpe.weight"].map(&read);
-    tokens.chunks_mut(shape.hidden).chain(positions.chunks_mut(shape.hidden)).for_each(centre);
-    Blueprint::new(Architecture::plain(&shape), Box::new(Gpt2 { shape, tokens, positions, read }), encoder)
+    Blueprint::new(Architecture::plain(&shape), Box::new(Gpt2 { shape, read }), encoder)
 }
 
 fn centre(values: &mut [f32]) {
@@ -123,8 +121,6 @@ fn centre(values: &mut [f32]) {
 
 struct Gpt2<Read> {
     shape: Shape,
-    tokens: Vec<f32>,
-    positions: Vec<f32>,
     read: Read,
 }
 
@@ -135,10 +131,15 @@ impl<Read: Fn(&str) -> Vec<f32> + Send> Gpt2<Read> {
 }
 
 impl<Read: Fn(&str) -> Vec<f32> + Send> Network for Gpt2<Read> {
-    fn embed(&self, row: &Row, out: &mut [f32]) {
-        let token = &self.tokens[row.token as usize * out.len()..];
-        let position = &self.positions[row.position as usize * out.len()..];
-        out.iter_mut().zip(token.iter().zip(position)).for_each(|(out, (token, position))| *out = token + position);
+    fn embedding(&self) -> Embedding {
+        let hidden = self.shape.hidden;
+        let [mut tokens, mut positions] = ["wte.weight", "wpe.weight"].map(&self.read);
+        tokens.chunks_mut(hidden).chain(positions.chunks_mut(hidden)).for_each(centre);
+        Box::new(move |row, out| {
+            let token = &tokens[row.token as usize * hidden..];
+            let position = &positions[row.position as usize * hidden..];
+            out.iter_mut().zip(token.iter().zip(position)).for_each(|(out, (token, position))| *out = token + position);
+        })
     }
 
     fn linear(&self, layer: usize, role: Role) -> Result<FloatLinear<'_>> {

@@ -46,9 +46,6 @@ impl Adapter {
         if let Some((_, tensor)) = own.iter().find(|(name, _)| !is_of_a_projection(name)) {
             return Err(source.error(not_low_rank(&format!("it has tensor {}", tensor.name()))));
         }
-        if own.is_empty() {
-            return Err(source.error("it has no factors for the language model. Check how it was saved".into()));
-        }
         let mut lora = Lora::default();
         for Pair { module, update } in self.pairs(source, own)? {
             let (layer, projection) = Projection::locate(&module).expect("the others were refused");
@@ -64,6 +61,10 @@ impl Adapter {
     }
 
     fn pairs(&self, source: &Source, mut own: BTreeMap<String, Tensor>) -> Result<Vec<Pair>> {
+        // DeepSpeed's ZeRO-3 can save such a file. Merging it would give the base under the fine-tune's name.
+        if own.is_empty() {
+            return Err(source.error("it has no factors for the language model. Check how it was saved".into()));
+        }
         let mut pairs = Vec::new();
         while let Some((name, a)) = own.pop_first() {
             let (module, is_table) = match (name.strip_suffix(".lora_A.weight"), name.strip_suffix(".lora_embedding_A"))

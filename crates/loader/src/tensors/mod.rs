@@ -1,5 +1,6 @@
 //! A checkpoint's tensors by name, whatever files they are in.
 
+mod content;
 mod fp8;
 mod lora;
 mod shards;

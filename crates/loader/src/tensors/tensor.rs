@@ -1,4 +1,4 @@
-//! One tensor, memory-mapped and read a row at a time.
+//! One tensor, read a row at a time.
 
 use std::array;
 use std::collections::HashMap;
@@ -9,8 +9,9 @@ use std::sync::{Arc, LazyLock};
 use float8::{F8E4M3, F8E5M2};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use memmap2::{Advice, Mmap, UncheckedAdvice};
 use safetensors::Dtype;
+
+use super::content::Content;
 
 static E4M3: LazyLock<[f32; 256]> = LazyLock::new(|| array::from_fn(|bits| F8E4M3::from_bits(bits as u8).to_f32()));
 static E5M2: LazyLock<[f32; 256]> = LazyLock::new(|| array::from_fn(|bits| F8E5M2::from_bits(bits as u8).to_f32()));
@@ -45,7 +46,7 @@ pub struct Tensor {
     name: String,
     dtype: Dtype,
     dims: Vec<usize>,
-    map: Arc<Mmap>,
+    content: Arc<Content>,
     bytes: Range<usize>,
     pub(super) scales: Option<Arc<dyn RowEdit>>,
     pub(super) update: Option<Arc<dyn RowEdit>>,
@@ -53,8 +54,14 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    pub(super) fn new(name: String, dtype: Dtype, dims: Vec<usize>, map: &Arc<Mmap>, bytes: Range<usize>) -> Self {
-        Self { name, dtype, dims, map: map.clone(), bytes, scales: None, update: None, trained_rows: None }
+    pub(super) fn new(
+        name: String,
+        dtype: Dtype,
+        dims: Vec<usize>,
+        content: &Arc<Content>,
+        bytes: Range<usize>,
+    ) -> Self {
+        Self { name, dtype, dims, content: content.clone(), bytes, scales: None, update: None, trained_rows: None }
     }
 
     /// `places` gives each token's row of `values`. The table then has `count` rows, and those that its file lacks
@@ -83,7 +90,10 @@ impl Tensor {
 
     /// A pickle gives both names of a tied tensor.
     pub(crate) fn is_same_as(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.map, &other.map) && self.bytes == other.bytes && !self.is_adapted() && !other.is_adapted()
+        Arc::ptr_eq(&self.content, &other.content)
+            && self.bytes == other.bytes
+            && !self.is_adapted()
+            && !other.is_adapted()
     }
 
     pub(super) fn is_fp8(&self) -> bool {
@@ -113,7 +123,7 @@ impl Tensor {
             out.iter_mut().zip(bytes.as_chunks().0).for_each(|(out, &stored)| *out = decode(stored));
         }
         let row_bytes = out.len() * self.dtype.bitsize() / 8;
-        let bytes = &self.map[self.bytes.clone()][row * row_bytes..][..row_bytes];
+        let bytes = &self.content[self.bytes.clone()][row * row_bytes..][..row_bytes];
         match (self.dtype, bytemuck::try_cast_slice::<_, f16>(bytes)) {
             (Dtype::BF16, _) => convert(bytes, out, |b| f32::from_bits(u32::from(u16::from_le_bytes(b)) << 16)),
             (Dtype::F16, Ok(aligned)) => aligned.convert_to_f32_slice(out),
@@ -134,17 +144,20 @@ impl Tensor {
         values
     }
 
+    /// A copy that needs its file no longer. An adapter's parts are in memory already.
+    pub fn in_memory(&self) -> Self {
+        let content = Content::Read(self.content[self.bytes.clone()].into());
+        Self { content: content.into(), bytes: 0..self.bytes.len(), ..self.clone() }
+    }
+
     /// Reads it in from disk ahead of its use.
     pub fn fetch(&self) {
-        let _ = self.map.advise_range(Advice::WillNeed, self.bytes.start, self.bytes.len());
-        std::hint::black_box(self.map[self.bytes.clone()].iter().step_by(4096).fold(0, |seen, byte| seen | byte));
+        self.content.fetch(self.bytes.clone());
     }
 
     /// Stops holding it in memory. It can still be read.
     pub fn release(&self) {
-        // SAFETY: the map is a read-only view of a file, so dropped pages come back the same.
-        let _ =
-            unsafe { self.map.unchecked_advise_range(UncheckedAdvice::DontNeed, self.bytes.start, self.bytes.len()) };
+        self.content.release(self.bytes.clone());
         self.update.iter().for_each(|update| update.release());
     }
 }
