@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import urllib.error
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,16 @@ CHATS = [
 ]
 
 
+def as_mistrals(request):
+    """With its messages read as mistral-common reads OpenAI's, and a last one of the assistant's left open."""
+    from mistral_common.protocol.instruct.converters import convert_openai_messages
+
+    messages = convert_openai_messages(request["messages"])
+    if messages[-1].role == "assistant":
+        messages[-1].prefix = True
+    return request | {"messages": messages}
+
+
 @pytest.mark.parametrize("version", ["v2", "v3", "v7", "v11", "v13", "v15"])
 def test_tekken_json_alone_is_prompted_as_in_mistral_common(tmp_path, version):
     import mistral_common
@@ -70,18 +81,28 @@ def test_tekken_json_alone_is_prompted_as_in_mistral_common(tmp_path, version):
     (tmp_path / "tekken.json").write_text(json.dumps(tekken))
     reference = MistralTokenizer.from_file(tmp_path / "tekken.json")
 
+    chats = [[dict(zip(("role", "content"), line.split(":", 1), strict=True)) for line in chat] for chat in CHATS]
+    requests = [{"messages": messages} for messages in chats]
+    parts = [{"type": "text", "text": text} for text in ["One", "", "two "]]
+    requests.append({"messages": [{"role": role, "content": parts} for role in ["system", "user", "user", "assistant"]]})
+    if version in ("v13", "v15"):
+        user = {"role": "user", "content": "Why?"}
+        thought = [{"type": "thinking", "thinking": "Hm. "}, *parts]
+        for earlier in [{"content": thought}, {"content": "So. ", "reasoning_content": "Hm."}]:
+            requests.append({"messages": [user, {"role": "assistant", "content": "Well"}, {"role": "assistant", **earlier}, user]})
+    if version == "v15":
+        requests.append({"messages": [user], "reasoning_effort": "high"})
+
     with serving(tmp_path, "--kv-cache-size=32MB") as server:
-        for chat in CHATS:
-            messages = [dict(zip(("role", "content"), line.split(":", 1), strict=True)) for line in chat]
-            if messages[-1]["role"] == "assistant":
-                messages[-1]["prefix"] = True
-            ids = reference.encode_chat_completion(ChatCompletionRequest(messages=messages)).tokens
-            answer = server.post("/v1/chat/completions", messages=messages, max_tokens=1, temperature=0, logprobs=True)
-            plain = server.post("/v1/completions", prompt=ids, max_tokens=1, temperature=0, logprobs=0)
-            # Equal ids give equal bits.
-            assert answer["usage"]["prompt_tokens"] == len(ids), chat
-            logprob = answer["choices"][0]["logprobs"]["content"][0]["logprob"]
-            assert logprob == plain["choices"][0]["logprobs"]["token_logprobs"][0], chat
+        for request in requests:
+            last = request["messages"][-1]
+            ids = reference.encode_chat_completion(ChatCompletionRequest(**as_mistrals(request))).tokens
+            if last["role"] == "assistant":
+                last["prefix"] = True
+            answer = server.post("/v1/chat/completions", **request, max_tokens=1, return_token_ids=True)
+            assert answer["prompt_token_ids"] == ids, request
+        with pytest.raises(urllib.error.HTTPError, match="400"):
+            server.post("/v1/chat/completions", **requests[0], reasoning_effort="low")
 
 
 SIDE_FILES = [

@@ -8,8 +8,10 @@ use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind, Value};
 use mkml_loader::{Companions, Marked, TextEncoder};
 use regex::Regex;
-use serde::Serialize;
+use serde_json::Map;
 
+use crate::messages::{ChatMessage, Part, PartHandling};
+use crate::variables::{Inputs, Variables};
 use crate::{Invalid, Result, python};
 
 const NAME: &str = "chat";
@@ -18,7 +20,7 @@ const FUEL: u64 = 2_000_000;
 const MAX_RENDERED_BYTES: usize = 8 << 20;
 /// A template that reads this variable leaves the last message open itself, and is not cut as transformers would cut
 /// it. The loader's for `tekken.json` does, since mistral-common trims an open message of spaces and not of newlines.
-const LEAVE_OPEN: &str = "mkml_leave_open";
+pub(crate) const LEAVE_OPEN: &str = "mkml_leave_open";
 
 /// Only a fallback, for older flywheel folders and for a `tekken.json` that states no version. Any other gets the
 /// template of its version from the loader.
@@ -27,17 +29,8 @@ const MISTRAL: &str = "{{ '<s>' }}{% for m in messages %}\
     {% elif m.role == 'assistant' %}{{ m.content }}</s>\
     {% else %}[INST]{{ m.content }}[/INST]{% endif %}{% endfor %}";
 
-#[derive(Clone, Serialize)]
-pub struct ChatMessage {
-    pub role: String,
-    pub content: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub name: Option<String>,
-}
-
 /// Where a rendered conversation ends.
 #[derive(Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Ending {
     /// Where the assistant's reply begins: transformers' `add_generation_prompt`.
     GenerationPrompt,
@@ -50,15 +43,17 @@ pub enum Ending {
 pub struct ChatTemplate {
     /// Or why there is none. A model without one still serves the other routes.
     environment: std::result::Result<Environment<'static>, String>,
-    leaves_open: bool,
+    parts: PartHandling,
+    inputs: Inputs,
 }
 
 impl ChatTemplate {
     pub fn absent() -> Self {
-        Self {
-            environment: Err("the model has no chat template. Use /v1/completions or /chat".into()),
-            leaves_open: false,
-        }
+        Self::unusable("the model has no chat template. Use /v1/completions or /chat".into())
+    }
+
+    fn unusable(reason: String) -> Self {
+        Self { environment: Err(reason), parts: PartHandling::default(), inputs: Inputs::default() }
     }
 
     pub fn of(companions: &Companions, encoder: &TextEncoder) -> Result<Self> {
@@ -73,22 +68,39 @@ impl ChatTemplate {
             .filter(|(_, token)| encoder.special_tokens().contains_key(*token));
         let mut tokens: BTreeMap<_, _> = usual.map(|(name, token)| (name.into(), token.into())).collect();
         tokens.extend(companions.named_tokens()?);
-        let environment = environment(&source, tokens);
-        Ok(Self {
-            environment: environment.map_err(|error| format!("the model's chat template does not compile: {error}")),
-            leaves_open: source.contains(LEAVE_OPEN),
-        })
+        let environment = match environment(&source, tokens) {
+            Ok(environment) => environment,
+            Err(error) => return Ok(Self::unusable(format!("the model's chat template does not compile: {error}"))),
+        };
+        let try_out = |ending, messages| run(&environment, context(messages, ending)).ok();
+        let parts = PartHandling::of(part_separator(&source, encoder), |messages| try_out(Ending::Closed, messages));
+        let usual_prompt = try_out(Ending::GenerationPrompt, parts.shown(&[ChatMessage::new("user", "Hello")]));
+        let inputs = Inputs {
+            names: environment.get_template(NAME).expect("it was added").undeclared_variables(false),
+            thinks: thinks(&source, &usual_prompt.unwrap_or_default()),
+        };
+        Ok(Self { environment: Ok(environment), parts, inputs })
     }
 
-    /// Ends where the assistant's reply begins.
-    pub fn render(&self, messages: Vec<ChatMessage>, encoder: &TextEncoder) -> Result<Marked> {
-        self.render_until(Ending::GenerationPrompt, messages, encoder)
+    /// Whether the model thinks before it answers, or can be told to.
+    pub fn may_think(&self) -> bool {
+        self.inputs.may_think()
     }
 
-    pub fn render_until(
+    /// A request's variables over the server's. One that would be ignored, to the answer's cost, is refused by its name.
+    pub fn variables(
         &self,
-        ending: Ending,
+        given: Map<String, serde_json::Value>,
+        defaults: &Map<String, serde_json::Value>,
+    ) -> std::result::Result<Variables, Invalid> {
+        self.inputs.check(given, defaults)
+    }
+
+    pub fn render(
+        &self,
         mut messages: Vec<ChatMessage>,
+        ending: Ending,
+        variables: &Variables,
         encoder: &TextEncoder,
     ) -> Result<Marked> {
         crate::check_messages("messages", messages.len())?;
@@ -97,38 +109,102 @@ impl ChatTemplate {
 
         // A flag goes through the template inside each special token that a user spelled, to mark it afterwards.
         let flag = random_flag();
-        for message in &mut messages {
-            for text in [&mut message.role, &mut message.content].into_iter().chain(&mut message.name) {
-                *text = with_flags(text, &flag, encoder);
-            }
-        }
+        let flagged = |text: &str| with_flags(text, &flag, encoder);
+        messages.iter_mut().flat_map(ChatMessage::texts_mut).for_each(|text| *text = flagged(text));
         // Another finds the end of an open message. The space after it shows whether the template trims.
         let end_flag = random_flag();
-        let is_cut = ending == Ending::Open && !self.leaves_open;
+        let is_cut = ending == Ending::Open && !self.inputs.names.contains(LEAVE_OPEN);
         if is_cut && let Some(last) = messages.last_mut() {
-            last.content.extend([&end_flag, " "]);
+            if matches!(last.parts.last(), None | Some(Part::Thinking { closed: true, .. })) {
+                last.parts.push(Part::Text { text: String::new() });
+            }
+            last.parts.last_mut().expect("it has one").text_mut().extend([&end_flag, " "]);
         }
-        let context = BTreeMap::from([
-            ("messages", Value::from(Serde(&messages))),
-            ("add_generation_prompt", Value::from(ending == Ending::GenerationPrompt)),
-            (LEAVE_OPEN, Value::from(ending == Ending::Open)),
-        ]);
-        let mut out = Bounded(Vec::new());
-        let template = environment.get_template(NAME).expect("it was added");
-        template.render_captured_to(Value::from(context), &mut out).map_err(|error| match error.kind() {
+        let mut context = context(self.parts.shown(&messages), ending);
+        context.extend(variables.0.iter().map(|(name, value)| (name.as_str(), variable(value, &flagged))));
+        let mut rendered = run(environment, context).map_err(|error| match error.kind() {
             ErrorKind::OutOfFuel => refuse(&format!("the model's chat template is over the limit of {FUEL} steps")),
             ErrorKind::WriteFailure => {
                 refuse(&format!("the text is over the limit of {} MiB", MAX_RENDERED_BYTES >> 20))
             }
             _ => refuse(&format!("the model's chat template says: {error}")),
         })?;
-        let mut rendered = String::from_utf8_lossy(&out.0).into_owned();
         if is_cut {
             rendered = cut_at(&end_flag, &rendered)
                 .ok_or_else(|| refuse("the model's chat template drops the end of the message to continue"))?;
         }
         Ok(marked(&rendered, &flag))
     }
+
+    /// Drops the oldest turns until the rest have up to `budget` tokens. System messages and the last turn always stay.
+    pub fn newest_within(
+        &self,
+        budget: usize,
+        messages: Vec<ChatMessage>,
+        ending: Ending,
+        variables: &Variables,
+        encoder: &TextEncoder,
+    ) -> Result<Vec<ChatMessage>> {
+        let from = |start: usize| {
+            let kept = messages.iter().enumerate().filter(|(index, turn)| *index >= start || turn.role == "system");
+            kept.map(|(_, message)| message.clone()).collect::<Vec<_>>()
+        };
+        let fits = |start: usize| -> Result<bool> {
+            let prompt = self.render(from(start), ending, variables, encoder)?;
+            Ok(encoder.encode_at_most(&prompt, false, budget)?.is_some())
+        };
+        if fits(0)? {
+            return Ok(messages);
+        }
+        // Templates want the user to speak first.
+        let starts: Vec<_> = (0..messages.len()).filter(|&index| messages[index].role == "user").collect();
+        let too_long = starts.partition_point(|&start| !fits(start).unwrap_or(false));
+        Ok(from(starts.get(too_long).or(starts.last()).copied().unwrap_or(0)))
+    }
+}
+
+fn context(messages: Value, ending: Ending) -> BTreeMap<&'static str, Value> {
+    BTreeMap::from([
+        ("messages", messages),
+        ("add_generation_prompt", Value::from(ending == Ending::GenerationPrompt)),
+        (LEAVE_OPEN, Value::from(ending == Ending::Open)),
+    ])
+}
+
+fn run(environment: &Environment, context: BTreeMap<&str, Value>) -> std::result::Result<String, minijinja::Error> {
+    let context = Value::from_pairs(context.into_iter().map(|(name, value)| (name.to_owned(), value)));
+    let mut out = Bounded(Vec::new());
+    environment.get_template(NAME).expect("it was added").render_captured_to(context, &mut out)?;
+    Ok(String::from_utf8_lossy(&out.0).into_owned())
+}
+
+/// A request's variable, with `flagged` applied to each of its texts.
+fn variable(value: &serde_json::Value, flagged: &impl Fn(&str) -> String) -> Value {
+    match value {
+        serde_json::Value::String(text) => flagged(text).into(),
+        serde_json::Value::Array(items) => items.iter().map(|item| variable(item, flagged)).collect(),
+        serde_json::Value::Object(keys) => {
+            Value::from_pairs(keys.iter().map(|(key, item)| (flagged(key), variable(item, flagged))))
+        }
+        plain => Value::from(Serde(plain)),
+    }
+}
+
+/// What joins a message's text parts for a template that takes only text: mistral-common's for Mistral's formats, of
+/// which v15 is the first with model settings, and otherwise vLLM's.
+fn part_separator(source: &str, encoder: &TextEncoder) -> &'static str {
+    let has = |token: &str| source.contains(token) && encoder.special_tokens().contains_key(token);
+    match (has("[INST]"), has("[MODEL_SETTINGS]")) {
+        (true, true) => "",
+        (true, false) => "\n\n",
+        (false, _) => "\n",
+    }
+}
+
+/// Mistral's models think only if their prompt tells them to. Other templates that know the tags are of models that do.
+fn thinks(source: &str, usual_prompt: &str) -> bool {
+    let has_effort = usual_prompt.contains("\"reasoning_effort\"") && !usual_prompt.contains("\"none\"");
+    source.contains("think>") || usual_prompt.contains("[THINK]") || has_effort
 }
 
 /// Digits, which no change of case or escaping alters.

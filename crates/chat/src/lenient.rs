@@ -52,12 +52,31 @@ fn wrong_key<T: DeserializeOwned>(value: &Value) -> Option<Invalid> {
             Some(Invalid::new(format!("{path}.{name}").trim_start_matches('.'), "is required"))
         }
         DeserializerError::UnknownField(name, known) => {
-            let likeness = |known| strsim::jaro_winkler(name, known);
-            let nearest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
-            Some(Invalid::new(&path, format!("is not a known key. Did you mean {nearest}?")))
+            let advice = match near_miss(name, known.iter().copied()) {
+                Some(meant) => format!("Did you mean {meant}?"),
+                None => format!("The keys are {}", known.join(", ")),
+            };
+            Some(Invalid::new(&path, format!("is not a known key. {advice}")))
         }
         _ => None,
     }
+}
+
+/// The known name that `name` misspells, if any: by its case or separators, by a letter or two, or by a long one's ending.
+pub fn near_miss<'k>(name: &str, known: impl IntoIterator<Item = &'k str>) -> Option<&'k str> {
+    const LONG_NAME: usize = 10;
+    const TELLING_START: usize = 14;
+    const LONGEST_NAME_BYTES: usize = 64;
+    let letters = |name: &str| name.to_lowercase().replace(['_', '-', ' '], "");
+    let given = letters(Some(name).filter(|name| name.len() <= LONGEST_NAME_BYTES)?);
+    let distance = |known: &'k str| {
+        let meant = letters(known);
+        let edits = strsim::damerau_levenshtein(&given, &meant);
+        let shared_start = given.chars().zip(meant.chars()).take_while(|(one, other)| one == other).count();
+        let most_edits = if meant.len() < LONG_NAME { 1 } else { 2 };
+        (edits <= most_edits || shared_start >= TELLING_START).then_some((edits, known))
+    };
+    known.into_iter().filter_map(distance).min().map(|(_, known)| known)
 }
 
 /// `base` with some of its keys changed. `field` is where the changes came from.

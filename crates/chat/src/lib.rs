@@ -5,15 +5,19 @@ mod counts;
 mod formatter;
 mod jinja;
 mod lenient;
+mod messages;
 mod python;
 mod submission;
+mod variables;
 
 pub use assembly::{Assembly, Conversation, Message, Prompt};
 pub use counts::TokenCounts;
 pub use formatter::Formatter;
-pub use jinja::{ChatMessage, ChatTemplate, Ending};
-pub use lenient::{Invalid, overridden, parse, tidy};
+pub use jinja::{ChatTemplate, Ending};
+pub use lenient::{Invalid, near_miss, overridden, parse, tidy};
+pub use messages::{ChatMessage, Part};
 pub use submission::{GenerationParams, Submission};
+pub use variables::Variables;
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]

@@ -83,7 +83,7 @@ impl<'a> Evaluation<'a> {
     }
 
     fn sequences(&self) -> Result<Vec<Sequence>> {
-        let (tokenizer, _) = self.weights.matrices.tokenizer_and_template()?;
+        let (tokenizer, _) = self.weights.matrices.tokenizer_and_config()?;
         let sequences = match self.corpus {
             Corpus::Text(text) => Sequence::windows(&tokenizer, text, self.windows)?,
             Corpus::Conversations(conversations, Submission { formatter, generation_params, .. }) => {

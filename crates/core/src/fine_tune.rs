@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use mkml_chat::ChatTemplate;
 use mkml_engine::FineTune;
 use mkml_flywheel::{Lora, MatrixId, Role, Shape};
 use mkml_model::random;
@@ -12,6 +11,7 @@ use mkml_model::random;
 use crate::adapter::Adapter;
 use crate::matrices::Matrices;
 use crate::model::Model;
+use crate::prompt_config::PromptConfig;
 
 /// How far a made-up fine-tune moves each product.
 const RANDOM_CHANGE: f32 = 0.1;
@@ -38,14 +38,13 @@ impl Model {
             let rank = rank.context("on random weights, a fine-tune's source is random:RANK")?;
             base.check_rank(source, rank)?;
             let lora = random::lora(&mut Rng::new(), &base.shape, |_| rank, RANDOM_CHANGE);
-            return Ok(self.with_fine_tune(name, base.lay_out(&lora)?, ChatTemplate::absent(), Vec::new()));
+            return Ok(self.with_fine_tune(name, base.lay_out(&lora)?, PromptConfig::absent()));
         };
         let Adapter { lora, companions, .. } = Adapter::open(source, stored)?;
         base.check_rank(source, lora.max_rank())?;
-        let template = ChatTemplate::of(&companions, self.tokenizer())?;
-        let end_tokens = self.tokenizer().end_tokens_of(&companions)?;
+        let config = PromptConfig::of(&companions, self.tokenizer())?;
         let fine_tune = base.lay_out(&lora).with_context(|| format!("cannot load {source}"))?;
-        Ok(self.with_fine_tune(name, fine_tune, template, end_tokens))
+        Ok(self.with_fine_tune(name, fine_tune, config))
     }
 
     pub fn takes_fine_tunes(&self) -> bool {

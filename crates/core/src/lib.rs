@@ -28,6 +28,7 @@ mod memory;
 mod model;
 mod options;
 mod progress;
+mod prompt_config;
 mod quantization;
 mod ranking;
 mod reward;

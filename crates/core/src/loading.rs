@@ -184,7 +184,7 @@ impl Weights {
 
     pub fn start(self, options: &StartOptions) -> Result<Model> {
         let shape = self.matrices.shape();
-        let (tokenizer, template) = self.matrices.tokenizer_and_template()?;
+        let (tokenizer, config) = self.matrices.tokenizer_and_config()?;
         let limits = options.limits.before_loading(shape, &self.backend)?;
         let step_timeout = options.limits.step_timeout(&self.backend);
         let adapters = options.limits.adapter_room();
@@ -215,7 +215,7 @@ impl Weights {
         }
         phases.end(&format!("made {caches}, for contexts of up to {},", limits.context_tokens));
         let name = options.name.clone().unwrap_or_else(|| self.matrices.name().into());
-        let mut model = Model::new(name, tokenizer, template, engine.with_step_timeout(step_timeout), scorer);
+        let mut model = Model::new(name, tokenizer, config, engine.with_step_timeout(step_timeout), scorer);
         model.base = adapters.map(|room| Base::new(&self.matrices, room.max_rank).map(Into::into)).transpose()?;
         Ok(model)
     }

@@ -5,12 +5,13 @@ use std::{mem, thread};
 
 use anyhow::Result;
 use fastrand::Rng;
-use mkml_chat::ChatTemplate;
 use mkml_flywheel::{Architecture, Flywheel, Linear, Lora, MatrixId, Profile, Shape};
 use mkml_loader::{Companions, Tokenizer};
 use mkml_model::{Adapter, Decoder, Device, random};
 use mkml_quantizer::{expects_second_pass, four_bit_rows};
 use rayon::prelude::*;
+
+use crate::prompt_config::PromptConfig;
 
 /// How many matrices are read and verified at once, while those before them go to the device.
 const READ_AHEAD: usize = 8;
@@ -46,14 +47,14 @@ impl Matrices {
         }
     }
 
-    pub fn tokenizer_and_template(&self) -> Result<(Tokenizer, ChatTemplate)> {
+    pub fn tokenizer_and_config(&self) -> Result<(Tokenizer, PromptConfig)> {
         let Self::Stored(flywheel) = self else {
-            return Ok((Tokenizer::placeholder(self.shape().vocabulary)?, ChatTemplate::absent()));
+            return Ok((Tokenizer::placeholder(self.shape().vocabulary)?, PromptConfig::absent()));
         };
         let companions = Companions::in_folder(flywheel.folder())?;
         let tokenizer = Tokenizer::new(&companions)?;
-        let template = ChatTemplate::of(&companions, &tokenizer)?;
-        Ok((tokenizer, template))
+        let config = PromptConfig::of(&companions, &tokenizer)?;
+        Ok((tokenizer, config))
     }
 
     pub fn load<D: Device>(&self, device: D) -> Result<Decoder<D>> {

@@ -15,6 +15,7 @@ use tokio::sync::mpsc;
 use crate::error::{Error, Result};
 use crate::fine_tune::Base;
 use crate::options::Options;
+use crate::prompt_config::PromptConfig;
 use crate::ranking::{self, Ranking};
 
 /// How often a request that hears nothing asks whether the engine is stuck.
@@ -23,8 +24,7 @@ const PATIENCE: Duration = Duration::from_secs(1);
 /// Requests that share it are batched. Its futures need a tokio runtime, and dropping one cancels its request.
 pub struct Model {
     name: String,
-    template: ChatTemplate,
-    end_tokens: Vec<u32>,
+    config: PromptConfig,
     pub(crate) fine_tune: Option<Arc<FineTune>>,
     // A base shares the rest with its fine-tunes.
     tokenizer: Arc<Tokenizer>,
@@ -36,10 +36,10 @@ pub struct Model {
 
 impl Model {
     /// The engine must have been started with [`Self::vocabulary`].
-    pub fn new(
+    pub(crate) fn new(
         name: String,
         tokenizer: Tokenizer,
-        template: ChatTemplate,
+        config: PromptConfig,
         engine: Engine,
         scorer: Option<Scorer>,
     ) -> Self {
@@ -47,8 +47,7 @@ impl Model {
         let special_spellings = Arc::new(specials.map(|(spelling, &id)| (id, spelling.clone())).collect());
         Self {
             name,
-            template,
-            end_tokens: tokenizer.end_tokens().into(),
+            config,
             fine_tune: None,
             tokenizer: tokenizer.into(),
             engine: engine.into(),
@@ -58,17 +57,10 @@ impl Model {
         }
     }
 
-    pub(crate) fn with_fine_tune(
-        &self,
-        name: String,
-        fine_tune: Arc<FineTune>,
-        template: ChatTemplate,
-        end_tokens: Vec<u32>,
-    ) -> Self {
+    pub(crate) fn with_fine_tune(&self, name: String, fine_tune: Arc<FineTune>, config: PromptConfig) -> Self {
         Self {
             name,
-            template,
-            end_tokens,
+            config,
             fine_tune: Some(fine_tune),
             tokenizer: self.tokenizer.clone(),
             engine: self.engine.clone(),
@@ -96,7 +88,12 @@ impl Model {
     }
 
     pub fn template(&self) -> &ChatTemplate {
-        &self.template
+        &self.config.template
+    }
+
+    /// Its `generation_config.json`, or null.
+    pub fn generation_config(&self) -> &serde_json::Value {
+        &self.config.generation_config
     }
 
     pub fn engine(&self) -> &Engine {
@@ -133,7 +130,7 @@ impl Model {
 
     pub fn request(&self, prompt: Vec<u32>, options: Options) -> Request {
         let named = options.stop.iter().filter_map(|word| self.tokenizer.special_tokens().get(word));
-        let ends = self.end_tokens.iter().filter(|_| !options.ignore_eos);
+        let ends = self.config.end_tokens.iter().filter(|_| !options.ignore_eos);
         let mut tokens: Vec<_> = named.chain(ends).chain(&options.stop_tokens).copied().collect();
         tokens.sort_unstable();
         tokens.dedup();

@@ -85,6 +85,11 @@ impl Companions {
         Ok(template.map(String::from))
     }
 
+    /// Null if the model has no `generation_config.json`.
+    pub fn generation_config(&self) -> Result<Value> {
+        self.json(GENERATION_CONFIG)
+    }
+
     /// Spellings, by keys such as `bos_token`.
     pub fn named_tokens(&self) -> Result<BTreeMap<String, String>> {
         let files = self.naming_files()?;

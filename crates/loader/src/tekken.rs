@@ -43,6 +43,7 @@ pub(crate) struct Head {
     pub config: Config,
     #[serde(default)]
     pub model_settings_builder: Value,
+    pub special_tokens: Option<Vec<Value>>,
 }
 
 #[derive(Deserialize)]

@@ -106,21 +106,19 @@ impl Call {
 
     /// Chooses the model that the path or a body names, or else the base. If the path has, a body must agree.
     pub(crate) fn choose_by_body(&self, body: &Body) -> Result<(), ApiError> {
-        // Without fine-tunes there is no choice, and only OpenAI's routes look at the name.
-        if !self.catalog.takes_fine_tunes() {
-            return Ok(());
-        }
-        let ModelChoice { model } = body.read()?;
+        // SillyTavern sends an empty name until one is chosen.
+        let model = body.read::<ModelChoice>()?.model.filter(|name| !name.is_empty());
         let name = self.path_name.as_deref().or(model.as_deref()).unwrap_or(self.catalog.base().model.name());
         if self.chosen.get().is_none() {
             let choice = self.catalog.choose(name, body)?;
-            if let Some(record) = &self.record {
+            if let Some(record) = self.record.as_ref().filter(|_| self.catalog.takes_fine_tunes()) {
                 record.set_model(choice.service.metrics.clone());
             }
             self.chosen.get_or_init(|| choice);
         }
         let is_same = |model: &String| model == name || (self.blend().is_none() && self.service().answers_to(model));
-        if !model.iter().all(is_same) {
+        if let Some(other) = model.as_ref().filter(|model| !is_same(model)) {
+            self.catalog.choose(other, body)?;
             return Err(ApiError::invalid("model", format!("differs from the path's, {name}")));
         }
         Ok(())

@@ -138,7 +138,7 @@ pub(crate) struct Chat {
 
 impl ChatInput {
     pub fn read(call: &Call, mut body: Body) -> Result<Self, ApiError> {
-        dialects::refuse_all_but(&[], &body, "Use generation_params, or /v1/chat/completions")?;
+        dialects::refuse_all_but(&[], call.model(), &body, "Use generation_params, or /v1/chat/completions")?;
         let conversation: Conversation = body.read()?;
         let Seeded { seed } = body.read()?;
         let defaults = &call.service().submission;

@@ -5,6 +5,7 @@
 use std::slice;
 use std::sync::LazyLock;
 
+use mkml_core::Model;
 use serde_json::{Value, json};
 
 use crate::ApiError;
@@ -15,30 +16,36 @@ static UNSUPPORTED: LazyLock<Vec<Value>> = LazyLock::new(|| {
     let openai = json!({
         "tools": [[]], "functions": [[]], "tool_choice": ["none", "auto"], "function_call": ["none", "auto"],
         "response_format": [{ "type": "text" }], "modalities": [["text"]], "audio": [], "web_search_options": [],
-        "reasoning_effort": ["none"], "suffix": [""],
+        "suffix": [""],
     });
     let vllm = json!({
         "guided_json": [], "guided_regex": [], "guided_choice": [], "guided_grammar": [], "structured_outputs": [],
         "structural_tag": [], "use_beam_search": [false], "length_penalty": [1], "bad_words": [[]],
         "allowed_token_ids": [[]], "truncate_prompt_tokens": [], "prompt_logprobs": [], "prompt_embeds": [],
         "logits_processors": [[]], "include_stop_str_in_output": [false], "documents": [[]], "chat_template": [],
-        "chat_template_kwargs": [{}], "repetition_detection": [{}], "thinking_token_budget": [-1], "detokenize": [true],
+        "repetition_detection": [{}], "thinking_token_budget": [-1], "detokenize": [true], "watermarking": [false],
+    });
+    let vllm_serving = json!({
+        "logprob_token_ids": [[]], "return_tokens_as_token_ids": [false], "return_weight_versions": [false],
+        "return_token_offsets": [false], "return_prompt_text": [false], "return_mm_kwargs": [true],
+        "routed_experts_prompt_start": [0], "mm_payload": ["tensors"], "mm_processor_kwargs": [{}],
+        "media_io_kwargs": [{}], "kv_transfer_params": [{}], "ec_transfer_params": [{}], "vllm_xargs": [{}],
+        "priority": [0], "stream_interval": [1],
     });
     let aphrodite = json!({
         "top_a": [0], "tfs": [1], "typical_p": [1], "eta_cutoff": [0], "epsilon_cutoff": [0], "smoothing_factor": [0],
         "no_repeat_ngram_size": [0], "xtc_probability": [0], "dry_multiplier": [0], "nsigma": [0], "skew": [0],
-        "mirostat_mode": [0], "custom_token_bans": [[], ""], "token_ban_ranges": [[]], "sampler_priority": [[]],
-        "sampler_order": [[]],
+        "mirostat_mode": [0], "custom_token_bans": [[], ""], "token_ban_ranges": [[]],
     });
     let tabby = json!({
         "banned_strings": [[], ""], "banned_tokens": [[], ""], "allowed_tokens": [[], ""], "token_healing": [false],
         "typical": [1], "ban_eos_token": [false], "negative_prompt": [""], "cfg_scale": [1], "guidance_scale": [1],
         "regex_pattern": [""], "grammar_string": [""], "response_prefix": [""], "prompt_template": [],
-        "template_vars": [{}], "enable_thinking": [false], "loop_detect_window": [0],
+        "loop_detect_window": [0], "repetition_decay": [0],
     });
     let llama_cpp = json!({
-        "dynatemp_range": [0], "mirostat": [0, false], "tfs_z": [1], "top_n_sigma": [-1, 0], "adaptive_target": [-1],
-        "grammar": [""], "json_schema": [], "samplers": [[]], "min_keep": [0, 1], "n_indent": [0], "n_probs": [0],
+        "dynatemp_range": [0], "mirostat": [0, false], "tfs_z": [1], "top_n_sigma": [-1, 0],
+        "grammar": [""], "json_schema": [], "min_keep": [0, 1], "n_indent": [0], "n_probs": [0],
         "post_sampling_probs": [false], "t_max_predict_ms": [-1, 0], "lora": [[]],
     });
     let sglang = json!({
@@ -47,8 +54,9 @@ static UNSUPPORTED: LazyLock<Vec<Value>> = LazyLock::new(|| {
         "sampling_params": [{}], "return_logprob": [false],
     });
     let mistral = json!({ "safe_prompt": [false], "prompt_mode": [], "guardrails": [[]] });
-    let transformers = json!({ "do_sample": [true], "num_beams": [1], "penalty_alpha": [0] });
-    vec![openai, vllm, aphrodite, tabby, llama_cpp, sglang, mistral, transformers]
+    let transformers =
+        json!({ "do_sample": [true], "num_beams": [1], "penalty_alpha": [0], "encoder_repetition_penalty": [1] });
+    vec![openai, vllm, vllm_serving, aphrodite, tabby, llama_cpp, sglang, mistral, transformers]
 });
 
 /// What OpenAI's routes have, and another route may lack, each with its neutral values.
@@ -63,12 +71,14 @@ static OPENAI_ONLY: LazyLock<Value> = LazyLock::new(|| {
 });
 
 /// Other names for our own parameters, each with the value that gives way if ours is there too.
-static SYNONYMS: LazyLock<[Synonym; 13]> = LazyLock::new(|| {
+static SYNONYMS: LazyLock<[Synonym; 16]> = LazyLock::new(|| {
     let synonym = |theirs, ours, neutral| Synonym { theirs, ours, neutral };
     [
         synonym("repeat_penalty", "repetition_penalty", json!(1)),
         synonym("rep_pen", "repetition_penalty", json!(1)),
         synonym("random_seed", "seed", json!(-1)),
+        synonym("sampler_seed", "seed", json!(-1)),
+        synonym("num_predict", "max_tokens", json!(-1)),
         synonym("n_predict", "max_tokens", json!(-1)),
         synonym("max_length", "max_tokens", json!(-1)),
         synonym("max_new_tokens", "max_tokens", json!(-1)),
@@ -79,6 +89,17 @@ static SYNONYMS: LazyLock<[Synonym; 13]> = LazyLock::new(|| {
         synonym("stopping_strings", "stop", json!([])),
         synonym("n_cmpl", "n", json!(1)),
         synonym("add_bos_token", "add_special_tokens", json!(true)),
+        synonym("template_vars", "chat_template_kwargs", json!({})),
+    ]
+});
+
+/// The keys that order the samplers, each with its own server's usual order of those that mkml has.
+static USUAL_ORDERS: LazyLock<[(&str, Value); 3]> = LazyLock::new(|| {
+    [
+        ("sampler_priority", json!(["temperature", "top_k", "top_p", "min_p"])),
+        ("samplers", json!(["top_k", "top_p", "min_p", "temperature"])),
+        // KoboldCpp numbers them: the repetition penalty, top_k, top_p and temperature.
+        ("sampler_order", json!([6, 0, 2, 5])),
     ]
 });
 
@@ -105,13 +126,35 @@ pub(crate) fn translated(Body(mut body): Body) -> Result<Body, ApiError> {
     if body["logit_bias"] == json!([]) {
         body["logit_bias"] = json!({});
     }
-    refuse_unsupported(&body)?;
     Ok(Body(body))
 }
 
+/// For a route that has no chat template. Asking for no thinking is neutral only if the model never thinks.
+pub(crate) fn refuse_template_settings(model: &Model, body: &Body) -> Result<(), ApiError> {
+    let mut neutral = json!({ "chat_template_kwargs": [{}], "enable_thinking": [], "reasoning_effort": [] });
+    if !model.template().may_think() {
+        neutral["enable_thinking"] = json!([false]);
+        neutral["reasoning_effort"] = json!(["none"]);
+    }
+    match asked_for(&body.0, &neutral).next() {
+        Some(name) => Err(ApiError::invalid(name, "is not supported on this route. Use /v1/chat/completions")),
+        None => refuse_hiding_reasoning(model, body),
+    }
+}
+
+/// A reply holds the model's thinking as it was written.
+pub(crate) fn refuse_hiding_reasoning(model: &Model, Body(body): &Body) -> Result<(), ApiError> {
+    if body["include_reasoning"] == false && model.template().may_think() {
+        return Err(ApiError::invalid("include_reasoning", "is not supported. Switch thinking off instead"));
+    }
+    Ok(())
+}
+
 /// For a route that has, of OpenAI's parameters, only `own`.
-pub(crate) fn refuse_all_but(own: &[&str], Body(body): &Body, advice: &str) -> Result<(), ApiError> {
+pub(crate) fn refuse_all_but(own: &[&str], model: &Model, body: &Body, advice: &str) -> Result<(), ApiError> {
     refuse_unsupported(body)?;
+    refuse_template_settings(model, body)?;
+    let Body(body) = body;
     let synonyms = SYNONYMS.iter().filter(|synonym| is_set(body, synonym.theirs, slice::from_ref(&synonym.neutral)));
     let mut names = asked_for(body, &OPENAI_ONLY).chain(synonyms.map(|synonym| synonym.theirs));
     match names.find(|name| !own.contains(name)) {
@@ -120,7 +163,8 @@ pub(crate) fn refuse_all_but(own: &[&str], Body(body): &Body, advice: &str) -> R
     }
 }
 
-fn refuse_unsupported(body: &Value) -> Result<(), ApiError> {
+/// For a body that has its defaults, since some parameters matter only beside others.
+pub(crate) fn refuse_unsupported(Body(body): &Body) -> Result<(), ApiError> {
     let listed = UNSUPPORTED.iter().flat_map(|table| asked_for(body, table)).next();
     match listed.or_else(|| unsupported_combination(body)) {
         Some(name) => Err(ApiError::invalid(name, "is not supported")),
@@ -132,15 +176,29 @@ fn refuse_unsupported(body: &Value) -> Result<(), ApiError> {
 fn unsupported_combination(body: &Value) -> Option<&'static str> {
     let differs = |name: &str, neutral: i64| is_set(body, name, &[neutral.into()]);
     let is_tempered = is_set(body, "temperature", &[json!(0), json!(1)]);
-    if body["temperature_last"] == true && is_tempered && (differs("top_p", 1) || differs("min_p", 0)) {
+    let is_tempered_first = is_tempered && (differs("top_p", 1) || differs("min_p", 0));
+    if body["temperature_last"] == true && is_tempered_first {
         return Some("temperature_last");
+    }
+    for (name, usual) in USUAL_ORDERS.iter().filter(|(name, _)| is_set(body, name, &[json!([])])) {
+        let usual = usual.as_array().expect("it is a list");
+        let given = body[name].as_array().into_iter().flatten().filter(|sampler| usual.contains(sampler));
+        if !given.eq(usual) || (usual[0] != "temperature" && is_tempered_first) {
+            return Some(name);
+        }
+    }
+    // Any negative target is off.
+    if body.get("adaptive_target").is_some_and(|target| target.as_f64().is_none_or(|target| target >= 0.0)) {
+        return Some("adaptive_target");
     }
 
     if differs("repetition_penalty", 1) || differs("frequency_penalty", 0) || differs("presence_penalty", 0) {
-        // A range of 0 is the whole text for TabbyAPI's clients, and no penalty at all for llama.cpp.
+        // A range of 0 is the whole text, but under llama.cpp's name alone it is no penalty at all. SillyTavern sends
+        // its one setting under every name.
         let ranges = ["penalty_range", "repetition_range", "repetition_penalty_range", "rep_pen_range"];
         let window = ranges.into_iter().find(|name| is_set(body, name, &[json!(-1), json!(0)]));
-        let window = window.or(differs("repeat_last_n", -1).then_some("repeat_last_n"));
+        let is_whole = body["repeat_last_n"] == 0 && body["rep_pen_range"] == 0;
+        let window = window.or((differs("repeat_last_n", -1) && !is_whole).then_some("repeat_last_n"));
         if window.is_some() {
             return window;
         }

@@ -9,6 +9,7 @@ const TOKEN_BYTES: usize = 16;
 const ALTERNATIVE_BYTES: usize = 8;
 /// A token or an alternative with its log-probability, as JSON.
 pub(crate) const LOGPROB_JSON_BYTES: usize = 100;
+pub(crate) const TOKEN_ID_JSON_BYTES: usize = 8;
 /// A token that a stream's client has yet to read.
 pub(crate) const EVENT_BYTES: usize = 512;
 /// Most replies end long before `max_tokens`, so no more than this is set aside for them and their JSON. The rest

@@ -110,7 +110,7 @@ impl GenerateInput {
 
     pub fn read(call: &Call, body: Body) -> Result<Self, ApiError> {
         let created = now();
-        dialects::refuse_all_but(&Self::PARAMETERS, &body, "Use /v1/completions")?;
+        dialects::refuse_all_but(&Self::PARAMETERS, call.model(), &body, "Use /v1/completions")?;
         let asked: Settings = body.read()?;
         let options = Options {
             candidates: asked.num_samples.unwrap_or(1),

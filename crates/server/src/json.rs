@@ -42,7 +42,7 @@ impl Body {
 
 #[derive(Deserialize, ToSchema)]
 pub(crate) struct ModelChoice {
-    /// A fine-tune's name or submission id, or a blend's name, on a server that takes fine-tunes. The base by default.
+    /// A fine-tune's name or submission id, or a blend's name. The base by default.
     pub model: Option<String>,
 }
 

@@ -39,6 +39,7 @@ pub use catalog::Catalog;
 pub use error::ApiError;
 pub use fine_tune::FineTune;
 pub use mkml_core::{Options, Ranked, Ranking};
+pub use openai::OpenAiOptions;
 pub use server::Server;
 pub use service::Service;
 

@@ -2,14 +2,13 @@
 
 use std::sync::Arc;
 
-use mkml_chat::{ChatTemplate, Submission, TokenCounts};
+use mkml_chat::{Submission, TokenCounts};
 use mkml_core::Model;
-use mkml_engine::{Engine, Vocabulary};
-use mkml_loader::{Marked, Tokenizer};
-use mkml_scorer::Scorer;
+use mkml_loader::Marked;
 use serde_json::{Map, Value};
 
 use crate::model_metrics::ModelMetrics;
+use crate::openai::{ModelDefaults, OpenAiOptions};
 use crate::truncation::TruncationWatch;
 use crate::{ApiError, FineTune, params};
 
@@ -21,8 +20,8 @@ pub struct Service {
     pub(crate) submission_id: Option<String>,
     /// The keys of a submission file that say what it is made from.
     pub(crate) sources: Map<String, Value>,
-    /// Whether the submission gives `/v1/chat/completions` its defaults too.
-    pub(crate) applies_to_openai: bool,
+    pub(crate) openai: OpenAiOptions,
+    pub(crate) model_defaults: ModelDefaults,
     /// `--stable-truncation`, which holds for its fine-tunes too.
     forces_stable_truncation: bool,
     pub(crate) counts: Arc<TokenCounts>,
@@ -48,7 +47,8 @@ impl From<Model> for Service {
             submission: Submission::default(),
             submission_id: None,
             sources: Map::new(),
-            applies_to_openai: false,
+            openai: OpenAiOptions::default(),
+            model_defaults: ModelDefaults::default(),
             forces_stable_truncation: false,
             counts: Arc::default(),
             reward_counts: Arc::default(),
@@ -58,16 +58,6 @@ impl From<Model> for Service {
 }
 
 impl Service {
-    pub fn new(
-        name: String,
-        tokenizer: Tokenizer,
-        template: ChatTemplate,
-        engine: Engine,
-        scorer: Option<Scorer>,
-    ) -> Self {
-        Model::new(name, tokenizer, template, engine, scorer).into()
-    }
-
     /// Fails if this server could never answer with the submission's settings.
     pub fn with_submission(self, submission: Submission) -> Result<Self, ApiError> {
         self.check_submission(&submission)?;
@@ -84,9 +74,19 @@ impl Service {
         Self { sources, ..self }
     }
 
-    /// Has `/v1/chat/completions` take the submission's parameters as its defaults, and rank its candidates.
-    pub fn with_submission_on_openai_chat(self) -> Self {
-        Self { applies_to_openai: true, ..self }
+    /// Fails if the model's chat template cannot take the variables.
+    pub fn with_openai(self, openai: OpenAiOptions) -> Result<Self, ApiError> {
+        let variables = self.model.template().variables(Map::new(), &openai.template_variables);
+        let in_the_flag = |name: &str| format!("--default-chat-template-kwargs: {name}");
+        variables.map_err(|invalid| ApiError::from(invalid).renamed(in_the_flag))?;
+        Ok(self.following(openai))
+    }
+
+    fn following(mut self, openai: OpenAiOptions) -> Self {
+        if !openai.ignores_generation_config {
+            self.model_defaults = ModelDefaults::of(&self.model);
+        }
+        Self { openai, ..self }
     }
 
     pub fn with_stable_truncation(mut self) -> Self {
@@ -95,17 +95,11 @@ impl Service {
         self
     }
 
-    /// The same as [`Model::vocabulary`].
-    pub fn vocabulary(tokenizer: &Tokenizer, size: usize) -> Vocabulary {
-        Model::vocabulary(tokenizer, size)
-    }
-
     /// The service for one of its model's fine-tunes. The submission must have been checked.
     pub(crate) fn fine_tuned(&self, model: Model, fine_tune: &FineTune) -> Self {
-        let mut service = Self::from(model);
+        let mut service = Self::from(model).following(self.openai.clone());
         service.submission = fine_tune.submission.as_ref().unwrap_or(&self.submission).clone();
         service.submission_id = fine_tune.submission_id.clone();
-        service.applies_to_openai = self.applies_to_openai;
         service.sources = fine_tune.sources.clone();
         for shared in ["profile", "reward_repo"] {
             service.sources.extend(self.sources.get(shared).map(|value| (shared.into(), value.clone())));
@@ -129,7 +123,7 @@ impl Service {
     pub(crate) fn check_name(&self, name: &str) -> Result<(), ApiError> {
         let served = self.model.name();
         if !self.answers_to(name) {
-            return Err(ApiError::not_found(format!("model {name} is not served here, but {served} is")));
+            return Err(ApiError::unknown_model(format!("model {name} is not served here, but {served} is")));
         }
         Ok(())
     }

@@ -51,6 +51,9 @@ struct DetokenizeRequest {
 #[utoipa::path(post, path = "/tokenize", request_body = TokenizeRequest, responses((status = 200, body = Tokens), (status = "default", body = ErrorBody)))]
 pub(crate) async fn encode(call: Call, body: Bytes) -> Result<Response, ApiError> {
     call.prepare(body, |call, body| {
+        if body.0["return_token_strs"] == true {
+            return Err(ApiError::invalid("return_token_strs", "is not supported"));
+        }
         let Text { prompt, add_special_tokens } = body.read()?;
         let tokens = call.model().tokenizer().encode(&Marked::template(prompt), add_special_tokens.unwrap_or(true))?;
         call.respond(&Tokens { count: tokens.len(), tokens })

@@ -9,7 +9,7 @@ use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use mkml_chat::Submission;
 use mkml_core::StartOptions;
 use mkml_loader::SourceOptions;
-use mkml_server::{Catalog, Service};
+use mkml_server::{Catalog, OpenAiOptions, Service};
 use serde_json::{Map, Value, json};
 
 use super::limits::LimitArgs;
@@ -28,6 +28,12 @@ pub struct ServiceArgs {
     /// Have /v1/chat/completions take the submission's parameters as its defaults, rank as /chat does, and give the scores
     #[arg(long, env = "MKML_OPENAI_USES_SUBMISSION", value_parser = BoolishValueParser::new())]
     openai_uses_submission: bool,
+    /// auto takes the model's generation_config.json as the sampling defaults of OpenAI's routes, and vllm does not
+    #[arg(long, env = "MKML_GENERATION_CONFIG", default_value = "auto", value_parser = ["auto", "vllm"])]
+    generation_config: String,
+    /// Variables for the chat template, under a request's own, such as '{"enable_thinking": false}'
+    #[arg(long, env = "MKML_DEFAULT_CHAT_TEMPLATE_KWARGS", value_name = "JSON", value_parser = json_object)]
+    default_chat_template_kwargs: Option<Map<String, Value>>,
     /// A sequence classifier that ranks the candidates: a Hugging Face repo or a checkpoint folder
     #[arg(long, env = "MKML_REWARD_MODEL", value_name = "SOURCE")]
     reward_model: Option<String>,
@@ -46,6 +52,12 @@ pub struct ServiceArgs {
     pub limits: LimitArgs,
     #[command(flatten)]
     pub lora: LoraArgs,
+}
+
+fn json_object(text: &str) -> Result<Map<String, Value>> {
+    let mut keys: Map<_, _> = serde_json::from_str(text).context("expected a JSON object")?;
+    keys.retain(|_, value| !value.is_null());
+    Ok(keys)
 }
 
 impl ServiceArgs {
@@ -85,9 +97,11 @@ impl ServiceArgs {
 
         let mut service = Service::from(weights.start(&options)?);
         service = service.with_submission_id(self.submission_id).with_sources(sources);
-        if self.openai_uses_submission {
-            service = service.with_submission_on_openai_chat();
-        }
+        service = service.with_openai(OpenAiOptions {
+            uses_submission: self.openai_uses_submission,
+            ignores_generation_config: self.generation_config == "vllm",
+            template_variables: self.default_chat_template_kwargs.unwrap_or_default(),
+        })?;
         if let Some(submission) = submission {
             service = service.with_submission(submission).with_context(|| file.display().to_string())?;
         }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use mkml_chat::{ChatMessage, ChatTemplate};
+use mkml_chat::{ChatMessage, ChatTemplate, Ending, Variables};
 use mkml_loader::{Companions, TextEncoder};
 use reqwest::StatusCode;
 use serde_json::{Value, json};
@@ -364,8 +364,13 @@ fn a_template_has_pythons_methods_tests_and_operators() {
         fs::write(fixture.source().join("chat_template.jinja"), source).unwrap();
         let companions = Companions::in_folder(&fixture.source()).unwrap();
         let encoder = TextEncoder::new(&companions).unwrap();
-        let message = ChatMessage { role: "user".into(), content: "Hi".into(), name: None };
-        let rendered = ChatTemplate::of(&companions, &encoder).unwrap().render(vec![message], &encoder);
+        let message = ChatMessage::new("user", "Hi");
+        let rendered = ChatTemplate::of(&companions, &encoder).unwrap().render(
+            vec![message],
+            Ending::GenerationPrompt,
+            &Variables::default(),
+            &encoder,
+        );
         assert_eq!(rendered.unwrap().as_str(), expected, "{expression}");
     }
 }

@@ -11,6 +11,7 @@ mod cli;
 mod costs;
 mod cuda;
 mod determinism;
+mod dialects;
 mod fallback;
 mod families;
 mod format;

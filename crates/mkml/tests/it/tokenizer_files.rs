@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use mkml_chat::{ChatMessage, ChatTemplate};
+use mkml_chat::{ChatMessage, ChatTemplate, Ending, Variables};
 use mkml_loader::{Companions, Marked, Pattern, Source, SourceOptions, TextEncoder};
 use serde_json::{Value, json};
 
@@ -31,11 +31,16 @@ fn ids(folder: &Path, text: &str) -> Vec<u32> {
 fn prompt(folder: &Path, messages: &[&str]) -> Result<String, String> {
     let message = |line: &&str| {
         let (role, content) = line.split_once(':').unwrap();
-        ChatMessage { role: role.into(), content: content.into(), name: None }
+        ChatMessage::new(role, content)
     };
     let encoder = encoder(folder);
     let template = ChatTemplate::of(&companions(folder, None).unwrap(), &encoder).unwrap();
-    let rendered = template.render(messages.iter().map(message).collect(), &encoder);
+    let rendered = template.render(
+        messages.iter().map(message).collect(),
+        Ending::GenerationPrompt,
+        &Variables::default(),
+        &encoder,
+    );
     rendered.map(|text| text.as_str().into()).map_err(|error| error.to_string())
 }
 

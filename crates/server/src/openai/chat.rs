@@ -2,17 +2,17 @@
 
 use axum::body::Bytes;
 use axum::response::Response;
-use mkml_chat::{ChatMessage, Ending};
+use mkml_chat::Ending;
 use mkml_engine::{Finish, Growth, Reply, Request, Scores};
 use mkml_loader::{Marked, Tokenizer};
-use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::dialogue::Dialogue;
 use super::logprobs::ChatLogprobs;
 use super::parameters::{Parameters, Settings, StreamOptions};
 use super::stream::{self, Chunker, Generations, Items};
-use super::{Answer, Header, Usage, submitted};
+use super::{Answer, Header, Usage, defaults};
 use crate::error::ErrorBody;
 use crate::json::Body;
 use crate::{ApiError, Call, Options, Ranked, dialects, footprint};
@@ -20,17 +20,12 @@ use crate::{ApiError, Call, Options, Ranked, dialects, footprint};
 /// Room for all of a reply is reserved when it is admitted, so the default is not the whole context.
 const DEFAULT_MAX_TOKENS: usize = 1024;
 
+/// The keys that only this route has, beside its dialogue.
 #[derive(Deserialize, ToSchema)]
-struct Dialogue {
-    messages: Vec<Turn>,
+struct ChatParameters {
     /// Whether the prompt starts with the model's BOS even if its template has none.
     #[serde(default)]
     add_special_tokens: bool,
-    /// Whether the template opens the assistant's turn. True by default, unless a message is continued.
-    add_generation_prompt: Option<bool>,
-    /// Whether the reply goes on with the last message. It then holds only what is new.
-    #[serde(default)]
-    continue_final_message: bool,
     #[serde(default)]
     logprobs: bool,
     #[serde(default)]
@@ -40,38 +35,15 @@ struct Dialogue {
     echo: bool,
 }
 
-#[derive(Deserialize, ToSchema)]
-struct Turn {
-    role: String,
-    content: Option<Content>,
-    name: Option<String>,
-    /// On a last message of the assistant's, the same as `continue_final_message`.
-    #[serde(default)]
-    prefix: bool,
-    /// Not supported.
-    #[serde(default)]
-    #[schema(value_type = Vec<serde_json::Value>)]
-    tool_calls: Vec<IgnoredAny>,
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(untagged, expecting = "expected a string or a list of text parts. Images, audio and files are not supported")]
-enum Content {
-    Text(String),
-    Parts(Vec<TextPart>),
-}
-
-#[derive(Deserialize, ToSchema)]
-struct TextPart {
-    text: String,
-}
-
 /// Only for the schema.
 #[derive(Deserialize, ToSchema)]
 #[expect(dead_code)]
 struct ChatCompletionRequest {
     #[serde(flatten)]
     dialogue: Dialogue,
+    #[serde(flatten)]
+    #[schema(inline)]
+    own: ChatParameters,
     #[serde(flatten)]
     parameters: Parameters,
 }
@@ -141,6 +113,7 @@ struct Deltas {
     style: Style,
     /// For each choice.
     has_text: Vec<bool>,
+    prompt_token_ids: Option<Vec<u32>>,
 }
 
 impl Chunker for Deltas {
@@ -159,6 +132,10 @@ impl Chunker for Deltas {
         let choice = self.style.choice(call.model().tokenizer(), candidate, scores, finish);
         ChatChoice { delta: Some(Speech { role: None, content }), ..choice }
     }
+
+    fn take_prompt_token_ids(&mut self) -> Option<Vec<u32>> {
+        self.prompt_token_ids.take()
+    }
 }
 
 struct Prepared {
@@ -167,6 +144,8 @@ struct Prepared {
     n: usize,
     stream: Option<StreamOptions>,
     style: Style,
+    header: Header,
+    prompt_token_ids: Option<Vec<u32>>,
 }
 
 /// Gives the assistant's next message. `max_tokens` is 1,024 by default, or what the context leaves.
@@ -176,14 +155,17 @@ struct Prepared {
 )]
 pub(crate) async fn create(call: Call, body: Bytes) -> Result<Response, ApiError> {
     let prepared = call.prepare(body, prepare).await?;
-    if call.service().applies_to_openai {
+    if call.service().openai.uses_submission {
         return ranked(call, prepared).await;
     }
-    let Prepared { request, reward_context, n, stream, style } = prepared;
+    let Prepared { request, reward_context, n, stream, style, header, prompt_token_ids } = prepared;
     if let Some(stream_options) = stream {
-        let header = Header::new(&call, "chatcmpl", "chat.completion.chunk");
         let generations = Generations::start(call, vec![request], style.shows_special_tokens).map_err(renamed)?;
-        return Ok(generations.respond(header, stream_options, Deltas { style, has_text: vec![false; n] }));
+        return Ok(generations.respond(
+            header,
+            stream_options,
+            Deltas { style, has_text: vec![false; n], prompt_token_ids },
+        ));
     }
 
     let logprobs_per_token = if style.logprobs { 1 + request.top_logprobs } else { 0 };
@@ -193,14 +175,14 @@ pub(crate) async fn create(call: Call, body: Bytes) -> Result<Response, ApiError
     call.answer(footprint::of_writing(super::token_count(&replies) * logprobs_per_token), move |call| {
         let choices = replies.into_iter().enumerate();
         let choices = choices.map(|(index, reply)| style.whole(call.model().tokenizer(), index, reply));
-        Answer::written(Header::new(call, "chatcmpl", "chat.completion"), choices, usage)
+        Ok(Answer { prompt_token_ids, ..Answer::written(header, choices, usage)? })
     })
     .await
 }
 
 /// As `/chat` does, with the scores. A stream comes all at once, since the best is known only at the end.
 async fn ranked(call: Call, prepared: Prepared) -> Result<Response, ApiError> {
-    let Prepared { request, reward_context, n, stream, style } = prepared;
+    let Prepared { request, reward_context, n, stream, style, header, mut prompt_token_ids } = prepared;
     let logprobs = if style.logprobs { n * request.max_tokens * (1 + request.top_logprobs) } else { 0 };
     let completion = call.generate(request, style.shows_special_tokens).await.map_err(renamed)?;
     let usage = Usage::of([&completion]);
@@ -211,17 +193,20 @@ async fn ranked(call: Call, prepared: Prepared) -> Result<Response, ApiError> {
             ChatChoice { score: Some(score), ..style.whole(call.model().tokenizer(), index, reply) }
         });
         let Some(stream_options) = stream else {
-            let answer = Answer::written(Header::new(call, "chatcmpl", "chat.completion"), choices, usage)?;
-            return call.respond(&Answer { scores, ..answer });
+            return call.respond(&Answer { scores, prompt_token_ids, ..Answer::written(header, choices, usage)? });
         };
-        let header = Header::new(call, "chatcmpl", "chat.completion.chunk");
-        let chunk = |choices, usage| Answer { header: header.clone(), choices, usage, scores: scores.clone() };
         let deltas = choices.flat_map(|choice| {
             let delta = choice.message.map(|speech| Speech { role: None, ..speech });
             [ChatChoice::opening(choice.index), ChatChoice { message: None, delta, ..choice }]
         });
-        let usage = stream_options.include_usage.then(|| chunk(Vec::new(), Some(usage)));
-        stream::at_once(call, deltas.map(|delta| chunk(vec![delta], None)).chain(usage))
+        let in_every_chunk = stream_options.has_usage_in_every_chunk().then_some(usage);
+        let last = stream_options.include_usage.then(|| (Vec::new(), Some(usage)));
+        let chunks = deltas.map(|delta| (vec![delta], in_every_chunk)).chain(last).map(|(choices, usage)| Answer {
+            scores: scores.clone(),
+            prompt_token_ids: prompt_token_ids.take(),
+            ..Answer::new(header.clone(), choices, usage)
+        });
+        stream::at_once(call, chunks)
     })
     .await
 }
@@ -229,41 +214,53 @@ async fn ranked(call: Call, prepared: Prepared) -> Result<Response, ApiError> {
 fn prepare(call: &Call, body: Body) -> Result<Prepared, ApiError> {
     let model = call.model();
     let service = call.service();
-    let params = service.applies_to_openai.then_some(&service.submission.generation_params);
+    let params = service.openai.uses_submission.then_some(&service.submission.generation_params);
     let mut body = dialects::translated(body)?;
-    let Settings { options, n, max_tokens, stream, return_token_ids, shows_special_tokens } = match params {
-        Some(params) => {
-            submitted::fill(&mut body, params);
-            Settings::read_for_ranking(call, &body)?
-        }
-        None => Settings::read(call, &body)?,
-    };
+    params.into_iter().for_each(|params| defaults::fill_from_submission(&mut body, params));
+    service.model_defaults.fill(&mut body);
+    dialects::refuse_unsupported(&body)?;
+    dialects::refuse_hiding_reasoning(model, &body)?;
+    let read = if params.is_some() { Settings::read_for_ranking } else { Settings::read };
+    let Settings { options, n, max_tokens, stream, return_token_ids, shows_special_tokens, request_id } =
+        read(model, &body)?;
     let dialogue: Dialogue = body.read()?;
+    let own: ChatParameters = body.read()?;
+    if own.echo {
+        return Err(ApiError::invalid("echo", "is not supported on this route"));
+    } else if own.top_logprobs > 0 && !own.logprobs {
+        return Err(ApiError::invalid("top_logprobs", "needs logprobs to be true"));
+    }
     let ending = dialogue.ending()?;
-    let options = Options { top_logprobs: dialogue.top_logprobs, ..options };
-    let add_bos = dialogue.add_special_tokens;
+    let variables = dialogue.variables(service)?;
+    let options = Options { top_logprobs: own.top_logprobs, ..options };
     let style = Style {
-        logprobs: dialogue.logprobs,
+        logprobs: own.logprobs,
         token_ids: return_token_ids,
         shows_special_tokens,
-        drops_space: call.service().drops_leading_space && ending != Ending::Open,
+        drops_space: service.drops_leading_space && ending != Ending::Open,
     };
-    let mut messages = dialogue.checked()?;
+    let mut messages = dialogue.into_messages()?;
     model.check_early(&options).map_err(renamed)?;
     if let Some(params) = params {
-        messages = submitted::fit(model, ending, messages, params.max_input_tokens)?;
+        let budget = params.max_input_tokens;
+        messages = model.template().newest_within(budget, messages, ending, &variables, model.tokenizer())?;
     }
 
-    let prompt = model.template().render_until(ending, messages, model.tokenizer())?;
-    let tokens = model.encode(&prompt, add_bos).map_err(renamed)?;
+    let prompt = model.template().render(messages, ending, &variables, model.tokenizer())?;
+    let tokens = model.encode(&prompt, own.add_special_tokens).map_err(renamed)?;
     let room = model.engine().limits().reply_room(tokens.len(), options.candidates);
-    let max_tokens = max_tokens.map_or(room.clamp(1, DEFAULT_MAX_TOKENS), |wanted| wanted.given(room));
+    let usual_tokens = service.model_defaults.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS);
+    let max_tokens = max_tokens.map_or(room.clamp(1, usual_tokens), |wanted| wanted.given(room));
     let streams = stream.is_some() && params.is_none();
     let request = Request { streams, ..model.request(tokens, Options { max_tokens, ..options }) };
     let request = call.accept(request).map_err(renamed)?;
     let is_ranked = request.candidates > n || params.is_some();
     let reward_context = if is_ranked { super::reward_context(call, &prompt)? } else { None };
-    Ok(Prepared { request, reward_context, n, stream, style })
+    let object = if stream.is_some() { "chat.completion.chunk" } else { "chat.completion" };
+    let header = Header::new(call, request_id.as_deref(), "chatcmpl", object);
+    let prompt_token_ids = return_token_ids.then(|| request.prompt.clone());
+    call.hold(prompt_token_ids.as_deref().map_or(0, size_of_val))?;
+    Ok(Prepared { request, reward_context, n, stream, style, header, prompt_token_ids })
 }
 
 fn renamed(error: impl Into<ApiError>) -> ApiError {
@@ -275,53 +272,4 @@ fn without_leading_space(mut text: String) -> String {
         text.remove(0);
     }
     text
-}
-
-impl Dialogue {
-    fn ending(&self) -> Result<Ending, ApiError> {
-        let prefix = self.messages.iter().position(|turn| turn.prefix);
-        if let Some(index) = prefix
-            && (index + 1 < self.messages.len() || self.messages[index].role != "assistant")
-        {
-            let field = format!("messages[{index}].prefix");
-            return Err(ApiError::invalid(&field, "is only for a last message of the assistant's"));
-        }
-        let is_open = self.continue_final_message || prefix.is_some();
-        match self.add_generation_prompt {
-            Some(true) if is_open => {
-                Err(ApiError::invalid("add_generation_prompt", "cannot be true with continue_final_message or prefix"))
-            }
-            _ if is_open => Ok(Ending::Open),
-            Some(false) => Ok(Ending::Closed),
-            _ => Ok(Ending::GenerationPrompt),
-        }
-    }
-
-    fn checked(self) -> Result<Vec<ChatMessage>, ApiError> {
-        let rules = [
-            (self.messages.is_empty(), "messages", "is empty"),
-            (self.top_logprobs > 0 && !self.logprobs, "top_logprobs", "needs logprobs to be true"),
-            (self.echo, "echo", "is not supported on this route"),
-        ];
-        if let Some((_, field, problem)) = rules.into_iter().find(|(is_broken, ..)| *is_broken) {
-            return Err(ApiError::invalid(field, problem));
-        }
-        let message = |(index, turn): (usize, Turn)| {
-            let refuse =
-                |key: &str, problem: &str| Err(ApiError::invalid(&format!("messages[{index}].{key}"), problem));
-            let role = match &*turn.role {
-                _ if !turn.tool_calls.is_empty() => return refuse("tool_calls", "is not supported"),
-                "developer" => "system".into(),
-                "system" | "user" | "assistant" => turn.role,
-                _ => return refuse("role", "must be system, developer, user or assistant"),
-            };
-            let content = match turn.content {
-                None => return refuse("content", "is required"),
-                Some(Content::Text(text)) => text,
-                Some(Content::Parts(parts)) => parts.into_iter().map(|part| part.text).collect::<Vec<_>>().join("\n"),
-            };
-            Ok(ChatMessage { role, content, name: turn.name })
-        };
-        self.messages.into_iter().enumerate().map(message).collect()
-    }
 }

@@ -65,6 +65,9 @@ struct TextChoice {
     logprobs: Option<TextLogprobs>,
     #[serde(skip_serializing_if = "Option::is_none")]
     token_ids: Option<Vec<u32>>,
+    /// With `return_token_ids`, and in a stream only in a choice's first chunk.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<Vec<u32>>,
 }
 
 /// What an answer repeats of its prompt.
@@ -97,6 +100,7 @@ impl Style {
             finish_reason: None,
             logprobs,
             token_ids: self.token_ids.then(Vec::new),
+            prompt_token_ids: None,
         }
     }
 
@@ -124,6 +128,7 @@ struct Pieces {
     n: usize,
     /// For each prompt.
     echoes: Vec<Option<Echo>>,
+    prompt_ids: Vec<Option<Vec<u32>>>,
     /// For each choice, where its next token starts.
     characters: Vec<usize>,
 }
@@ -132,9 +137,14 @@ impl Chunker for Pieces {
     type Choice = TextChoice;
 
     fn prefilled(&mut self, call: &Call, request: usize, prompt_scores: Scores) -> Items<TextChoice> {
-        let Some(echo) = self.echoes[request].take() else { return Box::new(std::iter::empty()) };
+        let echo = self.echoes[request].take();
+        let prompt_token_ids = self.prompt_ids[request].take();
+        if echo.is_none() && prompt_token_ids.is_none() {
+            return Box::new(std::iter::empty());
+        }
         let indices = request * self.n..(request + 1) * self.n;
-        let opening = self.style.opening(call.model().tokenizer(), 0, Some(&echo), &prompt_scores);
+        let opening = self.style.opening(call.model().tokenizer(), 0, echo.as_ref(), &prompt_scores);
+        let opening = TextChoice { prompt_token_ids, ..opening };
         self.characters[indices.clone()].fill(opening.logprobs.as_ref().map_or(0, |logprobs| logprobs.characters));
         Box::new(indices.map(move |index| TextChoice { index, ..opening.clone() }))
     }
@@ -156,6 +166,7 @@ struct Prepared {
     n: usize,
     stream: Option<StreamOptions>,
     style: Style,
+    header: Header,
 }
 
 /// Continues one prompt, or each of several. `max_tokens` is 16 by default.
@@ -164,10 +175,10 @@ struct Prepared {
     responses((status = 200, content((Answer<TextChoice> = "application/json"), ("text/event-stream"))), (status = "default", body = ErrorBody))
 )]
 pub(crate) async fn create(call: Call, body: Bytes) -> Result<Response, ApiError> {
-    let Prepared { requests, echoes, reward_contexts, n, stream, style } = call.prepare(body, prepare).await?;
-    let header = Header::new(&call, "cmpl", "text_completion");
+    let Prepared { requests, echoes, reward_contexts, n, stream, style, header } = call.prepare(body, prepare).await?;
+    let prompt_ids = Vec::from_iter(requests.iter().map(|request| style.token_ids.then(|| request.prompt.clone())));
     if let Some(stream_options) = stream {
-        let pieces = Pieces { style, n, echoes, characters: vec![0; requests.len() * n] };
+        let pieces = Pieces { style, n, echoes, prompt_ids, characters: vec![0; requests.len() * n] };
         let generations = Generations::start(call, requests, style.shows_special_tokens)?;
         return Ok(generations.respond(header, stream_options, pieces));
     }
@@ -189,7 +200,7 @@ pub(crate) async fn create(call: Call, body: Bytes) -> Result<Response, ApiError
             let reply = &completion.replies[index % n];
             let mut choice = style.opening(tokenizer, index, echoes[index / n].as_ref(), &completion.prompt_scores);
             style.extend(&mut choice, tokenizer, &reply.text, &reply.scores, Some(reply.finish));
-            choice
+            TextChoice { prompt_token_ids: prompt_ids[index / n].clone(), ..choice }
         };
         Answer::written(header, (0..completions.len() * n).map(choice), usage)
     })
@@ -198,9 +209,12 @@ pub(crate) async fn create(call: Call, body: Bytes) -> Result<Response, ApiError
 
 fn prepare(call: &Call, body: Body) -> Result<Prepared, ApiError> {
     let model = call.model();
-    let body = dialects::translated(body)?;
-    let Settings { options, n, max_tokens, stream, return_token_ids, shows_special_tokens } =
-        Settings::read(call, &body)?;
+    let mut body = dialects::translated(body)?;
+    call.service().model_defaults.fill(&mut body);
+    dialects::refuse_unsupported(&body)?;
+    dialects::refuse_template_settings(model, &body)?;
+    let Settings { options, n, max_tokens, stream, return_token_ids, shows_special_tokens, request_id } =
+        Settings::read(model, &body)?;
     let Prompting { prompt, echo, logprobs, add_special_tokens } = body.read()?;
     let style = Style { logprobs: logprobs.is_some(), token_ids: return_token_ids, shows_special_tokens };
     let max_tokens = max_tokens.unwrap_or(MaxTokens::Count(DEFAULT_MAX_TOKENS));
@@ -213,8 +227,9 @@ fn prepare(call: &Call, body: Body) -> Result<Prepared, ApiError> {
     model.check_early(&options)?;
 
     let is_ranked = options.candidates > n && model.scorer().is_some();
+    let header = Header::new(call, request_id.as_deref(), "cmpl", "text_completion");
     let mut prepared =
-        Prepared { requests: Vec::new(), echoes: Vec::new(), reward_contexts: Vec::new(), n, stream, style };
+        Prepared { requests: Vec::new(), echoes: Vec::new(), reward_contexts: Vec::new(), n, stream, style, header };
     let mut echoed = 0;
     for prompt in prompts {
         let (tokens, text) = match prompt {
@@ -234,6 +249,9 @@ fn prepare(call: &Call, body: Body) -> Result<Prepared, ApiError> {
         if echo {
             echoed += request.prompt.len() * n * (1 + options.top_logprobs);
             call.hold((1 + n) * text.len())?;
+        }
+        if return_token_ids {
+            call.hold((1 + n) * request.prompt.len() * footprint::TOKEN_ID_JSON_BYTES)?;
         }
         prepared.reward_contexts.push(context);
         prepared.echoes.push(echo.then(|| Echo { text, first_token: request.prompt[0] }));

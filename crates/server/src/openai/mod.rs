@@ -2,10 +2,11 @@
 
 pub(crate) mod chat;
 pub(crate) mod completions;
+mod defaults;
+mod dialogue;
 mod logprobs;
 mod parameters;
 mod stream;
-mod submitted;
 
 use std::ops::AddAssign;
 
@@ -15,6 +16,8 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
+pub(crate) use self::defaults::ModelDefaults;
+pub use self::defaults::OpenAiOptions;
 use crate::chat::Provenance;
 use crate::{ApiError, Call};
 
@@ -49,6 +52,11 @@ impl Usage {
             prompt_tokens_details: PromptDetails { cached_tokens: completion.cached_tokens },
         };
     }
+
+    /// Of a stream that is under way.
+    fn so_far(prompt_tokens: usize, completion_tokens: usize) -> Self {
+        Self { prompt_tokens, completion_tokens, total_tokens: prompt_tokens + completion_tokens, ..Self::default() }
+    }
 }
 
 impl AddAssign for Usage {
@@ -73,8 +81,9 @@ struct Header {
 }
 
 impl Header {
-    fn new(call: &Call, id_prefix: &str, object: &'static str) -> Self {
-        let id = format!("{id_prefix}-{}", call.request_id());
+    /// `given_id` is the body's `request_id`.
+    fn new(call: &Call, given_id: Option<&str>, id_prefix: &str, object: &'static str) -> Self {
+        let id = format!("{id_prefix}-{}", given_id.map_or_else(|| call.request_id(), Into::into));
         let model = call.model().name().into();
         Self { id, object, created: crate::now() as u64, model, provenance: Provenance::of(call) }
     }
@@ -90,13 +99,22 @@ struct Answer<Choice> {
     /// Only with `--openai-uses-submission`: every candidate's, best first. The choices are the first of them.
     #[serde(skip_serializing_if = "Option::is_none")]
     scores: Option<Vec<f32>>,
+    /// Only in a chat with `return_token_ids`, and in a stream only in its first chunk.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<Vec<u32>>,
+}
+
+impl<Choice> Answer<Choice> {
+    fn new(header: Header, choices: Vec<Choice>, usage: Option<Usage>) -> Self {
+        Self { header, choices, usage, scores: None, prompt_token_ids: None }
+    }
 }
 
 impl Answer<Box<RawValue>> {
     /// Writes each choice before it makes the next, since log-probabilities take far less memory as JSON.
     fn written(header: Header, choices: impl Iterator<Item = impl Serialize>, usage: Usage) -> Result<Self, ApiError> {
         let choices: Result<_, _> = choices.map(|choice| serde_json::value::to_raw_value(&choice)).collect();
-        Ok(Self { header, choices: choices.map_err(ApiError::internal)?, usage: Some(usage), scores: None })
+        Ok(Self::new(header, choices.map_err(ApiError::internal)?, Some(usage)))
     }
 }
 

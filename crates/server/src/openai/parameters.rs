@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 
+use mkml_core::Model;
 use mkml_engine::Sampling;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::json::{Body, Seed, Words, top_k};
-use crate::{ApiError, Call, Options};
+use crate::{ApiError, Options};
 
 const MAX_LISTED_TOKENS: usize = 16_384;
+const MAX_ID_BYTES: usize = 256;
 
 #[derive(Default, Deserialize, ToSchema)]
 #[serde(default)]
@@ -46,13 +48,24 @@ pub(super) struct Parameters {
     stream: bool,
     #[schema(inline)]
     stream_options: StreamOptions,
+    /// Adds the ids of the prompt and of each reply.
     return_token_ids: bool,
+    /// The end of the answer's `id`.
+    request_id: Option<String>,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub(super) struct StreamOptions {
     pub include_usage: bool,
+    /// With `include_usage`, every chunk has the counts so far.
+    continuous_usage_stats: bool,
+}
+
+impl StreamOptions {
+    pub fn has_usage_in_every_chunk(self) -> bool {
+        self.include_usage && self.continuous_usage_stats
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -87,12 +100,13 @@ pub(super) struct Settings {
     pub stream: Option<StreamOptions>,
     pub return_token_ids: bool,
     pub shows_special_tokens: bool,
+    pub request_id: Option<String>,
 }
 
 impl Settings {
     /// The route has yet to set the options' `max_tokens` and log-probabilities.
-    pub fn read(call: &Call, body: &Body) -> Result<Self, ApiError> {
-        let settings = Self::read_for_ranking(call, body)?;
+    pub fn read(model: &Model, body: &Body) -> Result<Self, ApiError> {
+        let settings = Self::read_for_ranking(model, body)?;
         if settings.options.candidates > settings.n && settings.stream.is_some() {
             let problem = "cannot be above n in a stream, since the best is known only at the end";
             return Err(ApiError::invalid("best_of", problem));
@@ -100,15 +114,20 @@ impl Settings {
         Ok(settings)
     }
 
-    /// The same, for a route that holds a stream back until it has ranked.
-    pub fn read_for_ranking(call: &Call, body: &Body) -> Result<Self, ApiError> {
+    /// Whether a request could have these parameters.
+    pub fn check(model: &Model, body: &Body) -> Result<(), ApiError> {
+        Ok(model.engine().check(&model.request(vec![0], Self::read(model, body)?.options))?)
+    }
+
+    /// The same as [`Self::read`], for a route that holds a stream back until it has ranked.
+    pub fn read_for_ranking(model: &Model, body: &Body) -> Result<Self, ApiError> {
         let p: Parameters = body.read()?;
-        if let Some(name) = p.model.as_ref().filter(|_| call.blend().is_none()) {
-            call.service().check_name(name)?;
+        if p.request_id.as_ref().is_some_and(|id| id.len() > MAX_ID_BYTES) {
+            return Err(ApiError::invalid("request_id", format!("may have up to {MAX_ID_BYTES} bytes")));
         }
         let n = p.n.unwrap_or(1);
         let candidates = p.best_of.unwrap_or(n);
-        let most = call.model().engine().limits().candidates;
+        let most = model.engine().limits().candidates;
         if !(1..=most).contains(&n) {
             return Err(ApiError::invalid("n", format!("must be from 1 to {most}, the server's --max-num-seqs")));
         } else if candidates < n {
@@ -142,6 +161,14 @@ impl Settings {
         let max_tokens = MaxTokens::read("max_tokens", p.max_tokens)?;
         let max_tokens = MaxTokens::read("max_completion_tokens", p.max_completion_tokens)?.or(max_tokens);
         let shows_special_tokens = p.skip_special_tokens == Some(false);
-        Ok(Self { options, n, max_tokens, stream, return_token_ids: p.return_token_ids, shows_special_tokens })
+        Ok(Self {
+            options,
+            n,
+            max_tokens,
+            stream,
+            return_token_ids: p.return_token_ids,
+            shows_special_tokens,
+            request_id: p.request_id,
+        })
     }
 }

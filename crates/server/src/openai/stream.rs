@@ -30,6 +30,11 @@ pub(super) trait Chunker: Send + 'static {
     fn prefilled(&mut self, call: &Call, request: usize, prompt_scores: Scores) -> Items<Self::Choice>;
 
     fn grew(&mut self, call: &Call, request: usize, growth: Growth) -> Self::Choice;
+
+    /// For the next chunk, beside its choices.
+    fn take_prompt_token_ids(&mut self) -> Option<Vec<u32>> {
+        None
+    }
 }
 
 enum Message {
@@ -77,6 +82,7 @@ pub(super) struct Generations {
     messages: mpsc::UnboundedReceiver<Result<Message, ApiError>>,
     backlog: Arc<Mutex<Backlog>>,
     tickets: Vec<Ticket>,
+    prompt_tokens: usize,
 }
 
 impl Generations {
@@ -87,6 +93,7 @@ impl Generations {
         lease.resize((RESERVED_EVENTS + 2 * candidates) * EVENT_BYTES)?;
         let backlog = Arc::new(Mutex::new(Backlog { sender: Some(sender), unread: 0, lease }));
 
+        let prompt_tokens = requests.iter().map(|request| request.prompt.len()).sum();
         let mut tickets = Vec::new();
         for (index, request) in requests.into_iter().enumerate() {
             let backlog = backlog.clone();
@@ -107,13 +114,14 @@ impl Generations {
             };
             tickets.push(call.model().submit(request, shows_special_tokens, listener)?);
         }
-        Ok(Self { call, messages, backlog, tickets })
+        Ok(Self { call, messages, backlog, tickets, prompt_tokens })
     }
 
     pub fn respond(self, header: Header, options: StreamOptions, chunker: impl Chunker) -> Response {
         self.set_status(CLIENT_LEFT);
         let unfinished = self.tickets.len();
-        let writer = Writer { generations: self, header, options, chunker, usage: Usage::default(), unfinished };
+        let writer =
+            Writer { generations: self, header, options, chunker, usage: Usage::default(), sent_tokens: 0, unfinished };
         let events = stream::unfold(writer, |mut writer| async move { Some((writer.next().await?, writer)) });
         Sse::new(events.flat_map(stream::iter)).keep_alive(KeepAlive::default()).into_response()
     }
@@ -136,7 +144,9 @@ struct Writer<C> {
     header: Header,
     options: StreamOptions,
     chunker: C,
+    /// Of the requests that have finished.
     usage: Usage,
+    sent_tokens: usize,
     unfinished: usize,
 }
 
@@ -149,8 +159,15 @@ impl<C: Chunker> Writer<C> {
         let message = self.generations.next().await;
         let call = &self.generations.call;
         let header = self.header.clone();
-        let chunk = move |choices: Vec<C::Choice>, usage| {
-            sse::Event::default().json_data(Answer { header: header.clone(), choices, usage, scores: None })
+        if let Ok(Message::Grew { growth, .. }) = &message {
+            self.sent_tokens += growth.scores.tokens.len();
+        }
+        let so_far = Usage::so_far(self.generations.prompt_tokens, self.sent_tokens);
+        let so_far = self.options.has_usage_in_every_chunk().then_some(so_far);
+        let mut prompt_token_ids = self.chunker.take_prompt_token_ids();
+        let mut chunk = move |choices: Vec<C::Choice>, usage: Option<Usage>| {
+            let answer = Answer::new(header.clone(), choices, usage.or(so_far));
+            sse::Event::default().json_data(Answer { prompt_token_ids: prompt_token_ids.take(), ..answer })
         };
         Some(match message {
             Ok(Message::Prefilled { request, prompt_scores }) => {

@@ -1,0 +1,97 @@
+//! What OpenAI's routes take where a request says nothing: the submission's parameters if the server is told to, and
+//! then the model's `generation_config.json`.
+
+use mkml_chat::GenerationParams;
+use mkml_core::Model;
+use serde_json::{Map, Value, json};
+
+use super::parameters::Settings;
+use crate::json::Body;
+
+/// The keys of `generation_config.json` that vLLM takes, but for `max_new_tokens`.
+const SAMPLING_KEYS: [&str; 8] = [
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "skip_special_tokens",
+];
+
+/// The server's flags for these routes, which hold for a base and its fine-tunes.
+#[derive(Clone, Default)]
+pub struct OpenAiOptions {
+    /// Has `/v1/chat/completions` take the submission's parameters as its defaults, and rank its candidates.
+    pub uses_submission: bool,
+    pub ignores_generation_config: bool,
+    /// Variables for the chat template, under a request's own.
+    pub template_variables: Map<String, Value>,
+}
+
+/// What a model's `generation_config.json` gives.
+#[derive(Default)]
+pub(crate) struct ModelDefaults {
+    sampling: Map<String, Value>,
+    /// For a chat's reply.
+    pub max_tokens: Option<usize>,
+}
+
+impl ModelDefaults {
+    /// They are logged, since a file's `top_k` of 1 cancels a request's temperature.
+    pub fn of(model: &Model) -> Self {
+        let name = model.name();
+        let mut file = model.generation_config().clone();
+        mkml_chat::tidy(&mut file);
+        let mut sampling = Map::new();
+        for (key, value) in SAMPLING_KEYS.into_iter().filter_map(|key| Some((key, file.get(key)?))) {
+            match Settings::check(model, &Body(json!({ key: value }))) {
+                Ok(()) => drop(sampling.insert(key.into(), value.clone())),
+                Err(error) => tracing::warn!("the generation_config.json of {name} is not followed where {error}"),
+            }
+        }
+        let max_tokens = file["max_new_tokens"].as_u64().filter(|&count| count > 0).map(|count| count as usize);
+        let mut listed = Vec::from_iter(sampling.iter().map(|(key, value)| format!("{key} {value}")));
+        listed.extend(max_tokens.map(|count| format!("max_tokens {count}")));
+        if !listed.is_empty() {
+            tracing::info!(
+                "on OpenAI's routes, {name} takes these defaults from its generation_config.json: {}. \
+                 --generation-config vllm leaves them out",
+                listed.join(", ")
+            );
+        }
+        Self { sampling, max_tokens }
+    }
+
+    pub fn fill(&self, body: &mut Body) {
+        fill(body, self.sampling.iter().map(|(key, value)| (key.as_str(), value.clone())));
+    }
+}
+
+pub(super) fn fill_from_submission(body: &mut Body, params: &GenerationParams) {
+    let n = body.0["n"].as_u64().unwrap_or(1);
+    let defaults = [
+        ("temperature", json!(params.temperature)),
+        ("top_p", json!(params.top_p)),
+        ("min_p", json!(params.min_p)),
+        ("top_k", json!(params.top_k)),
+        ("presence_penalty", json!(params.presence_penalty)),
+        ("frequency_penalty", json!(params.frequency_penalty)),
+        ("repetition_penalty", json!(params.repetition_penalty)),
+        ("stop", json!(params.stopping_words)),
+        ("best_of", json!(n.max(params.best_of as u64))),
+        ("max_tokens", json!(params.max_output_tokens)),
+    ];
+    fill(body, defaults);
+}
+
+/// Gives the keys that the body leaves out.
+fn fill<'k>(Body(body): &mut Body, defaults: impl IntoIterator<Item = (&'k str, Value)>) {
+    for (key, mut value) in defaults {
+        if body.get(key).is_none() {
+            mkml_chat::tidy(&mut value);
+            body[key] = value;
+        }
+    }
+}
