@@ -144,6 +144,7 @@ impl Model {
             top_logprobs: options.top_logprobs,
             score_prompt: options.score_prompt,
             streams: false,
+            cache_salt: options.cache_salt,
         }
     }
 

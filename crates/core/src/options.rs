@@ -1,6 +1,6 @@
 //! How to generate.
 
-use mkml_engine::Sampling;
+use mkml_engine::{CacheSalt, Sampling};
 
 #[derive(Clone, Default)]
 pub struct Options {
@@ -15,4 +15,5 @@ pub struct Options {
     pub seed: Option<u64>,
     pub top_logprobs: usize,
     pub score_prompt: bool,
+    pub cache_salt: CacheSalt,
 }

@@ -59,6 +59,7 @@ fn request(seed: u64, sampling: &Sampling) -> Request {
         top_logprobs: 0,
         score_prompt: false,
         streams: false,
+        cache_salt: Default::default(),
     }
 }
 

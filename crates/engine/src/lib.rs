@@ -22,6 +22,7 @@ pub use completion::{Completion, Event, Failure, Finish, Growth, Reply, Scores};
 pub use engine::{CacheHits, Engine, Load};
 pub use fine_tune::FineTune;
 pub use job::Ticket;
+pub use prefix::CacheSalt;
 pub use rejection::Rejection;
 pub use request::{Limits, Request, Spellings, Stop, Vocabulary};
 pub use sampling::Sampling;

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use mkml_model::{BLOCK_TOKENS, Capacity, MAX_TOP_LOGPROBS, TokenId};
 
-use crate::Sampling;
 use crate::rejection::{Rejection, require};
+use crate::{CacheSalt, Sampling};
 
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -21,6 +21,7 @@ pub struct Request {
     pub score_prompt: bool,
     /// Whether to report each token as it comes.
     pub streams: bool,
+    pub cache_salt: CacheSalt,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -238,7 +238,7 @@ impl Scheduler {
 
     fn cached_start(&self, job: &Job) -> Hit {
         let root = job.fine_tune.as_deref().map_or(Prefix::default(), |fine_tune| fine_tune.root);
-        self.blocks.find(root, job.request.reusable_prompt())
+        self.blocks.find(root.salted(job.request.cache_salt), job.request.reusable_prompt())
     }
 
     /// The `max_tokens` up to which a request may pass the first in the queue: the most among the older ones that it

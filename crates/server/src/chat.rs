@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::error::ErrorBody;
-use crate::json::{Body, ModelChoice, Seed};
+use crate::json::{Body, ModelChoice, Salted, Seed};
 use crate::openai::Usage;
 use crate::params::{self, renamed};
 use crate::{ApiError, Call, Options, Ranked, Service, dialects};
@@ -38,6 +38,9 @@ pub(crate) struct ChatRequest {
     #[serde(flatten)]
     #[schema(inline)]
     choice: ModelChoice,
+    #[serde(flatten)]
+    #[schema(inline)]
+    salted: Salted,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -146,7 +149,7 @@ impl ChatInput {
             overridden(&defaults.generation_params, body.take_object("generation_params")?, "generation_params")?;
         let formatter = overridden(&defaults.formatter, body.take_object("formatter")?, "formatter")?;
         formatter.check("formatter")?;
-        let options = params::options(&params, seed)?;
+        let options = Options { cache_salt: body.cache_salt()?, ..params::options(&params, seed)? };
         call.model().check_early(&options).map_err(renamed)?;
         Ok(Self { conversation, params, formatter, options })
     }

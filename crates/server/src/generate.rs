@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 
 use crate::chat::Provenance;
 use crate::error::ErrorBody;
-use crate::json::{Body, ModelChoice, Seed, Words, top_k};
+use crate::json::{Body, ModelChoice, Salted, Seed, Words, top_k};
 use crate::{ApiError, Call, Options, dialects, now};
 
 /// Only for the schema.
@@ -23,6 +23,9 @@ pub(crate) struct GenerateRequest {
     #[serde(flatten)]
     #[schema(inline)]
     choice: ModelChoice,
+    #[serde(flatten)]
+    #[schema(inline)]
+    salted: Salted,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -127,6 +130,7 @@ impl GenerateInput {
             stop_tokens: asked.eos_token_ids,
             ignore_eos: true,
             seed: asked.seed.and_then(Seed::fixed),
+            cache_salt: body.cache_salt()?,
             ..Options::default()
         };
         call.model().check_early(&options).map_err(renamed)?;

@@ -1,9 +1,11 @@
 //! Request bodies, and the kinds of value that several routes take.
 
 use axum::http::StatusCode;
+use mkml_engine::CacheSalt;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+use sha2::{Digest, Sha256};
 use utoipa::ToSchema;
 
 use crate::ApiError;
@@ -38,6 +40,20 @@ impl Body {
     pub fn read<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
         Ok(mkml_chat::parse(&self.0)?)
     }
+
+    pub fn cache_salt(&self) -> Result<CacheSalt, ApiError> {
+        match self.read::<Salted>()?.cache_salt.as_deref() {
+            None => Ok(CacheSalt::default()),
+            Some("") => Err(ApiError::invalid("cache_salt", "is empty")),
+            Some(salt) => Ok(CacheSalt(*Sha256::digest(salt).first_chunk().expect("a digest is longer"))),
+        }
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+pub(crate) struct Salted {
+    /// Only requests with the same salt share cached prompts, so that none can tell what another has sent.
+    cache_salt: Option<String>,
 }
 
 #[derive(Deserialize, ToSchema)]

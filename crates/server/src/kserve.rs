@@ -141,7 +141,7 @@ pub(crate) async fn predict(
 }
 
 fn instances(call: &Call, mut body: Body) -> Result<Vec<Instance>, ApiError> {
-    let instances = match body.take("instances") {
+    let mut instances = match body.take("instances") {
         Some(Value::Array(instances)) => instances,
         Some(_) => return Err(ApiError::invalid("instances", "is not valid: expected a list")),
         None => return Err(ApiError::invalid("instances", "is required")),
@@ -149,6 +149,12 @@ fn instances(call: &Call, mut body: Body) -> Result<Vec<Instance>, ApiError> {
     call.check_batch("instances", instances.len())?;
     if let Some(index) = instances.iter().position(|instance| !instance.is_object()) {
         return Err(ApiError::invalid(&format!("instances[{index}]"), "is not valid: expected an object"));
+    }
+    if let Some(salt) = body.take("cache_salt") {
+        call.hold(instances.len() * salt.to_string().len())?;
+        for instance in instances.iter_mut().filter(|instance| instance.get("cache_salt").is_none()) {
+            instance["cache_salt"] = salt.clone();
+        }
     }
     // All are checked before any is tokenized.
     let read = |(index, instance)| Input::read(call, Body(instance)).map_err(within(index));

@@ -259,6 +259,7 @@ fn request(prompt: Vec<u32>, candidates: usize, max_tokens: usize) -> Request {
         top_logprobs: 0,
         score_prompt: false,
         streams: false,
+        cache_salt: Default::default(),
     }
 }
 

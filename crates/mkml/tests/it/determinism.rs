@@ -111,6 +111,7 @@ fn once_warm_the_engine_allocates_nothing_between_tokens() {
         top_logprobs: 3,
         score_prompt: false,
         streams: false,
+        cache_salt: Default::default(),
     };
     let [_, warm] = [(); 2].map(|()| {
         let (sender, answer) = mpsc::channel();

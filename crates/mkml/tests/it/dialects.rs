@@ -258,3 +258,28 @@ async fn a_model_that_the_server_lacks_gets_404_on_every_route() {
     let inside = json!({ "instances": [merged(&chat, &json!({ "model": "other" }))] });
     assert_eq!(server.post("/v1/models/tiny:predict", inside).await.status(), StatusCode::NOT_FOUND);
 }
+
+#[tokio::test]
+async fn only_requests_with_the_same_salt_share_cached_prompts_on_any_route() {
+    let fixture = with_template(PLAIN);
+    let server = Served::start(&fixture.quantized("s0"), &[]);
+    let chat = |letter: &str| {
+        let params = json!({ "best_of": 1, "max_output_tokens": 1 });
+        json!({ "bot_name": "A", "user_name": "B", "memory": letter.repeat(70), "generation_params": params })
+    };
+    let mut hits = 0;
+    for (route, request) in [
+        ("/chat", chat("a")),
+        ("/v1/models/tiny:predict", json!({ "instances": [chat("b")] })),
+        ("/generate", json!({ "text": "c".repeat(70), "max_tokens": 1 })),
+        ("/v1/completions", json!({ "prompt": "d".repeat(70) })),
+        (CHAT, hello(json!({ "messages": [{ "role": "user", "content": "e".repeat(70) }] }))),
+    ] {
+        for (salt, is_cached) in [(Some("one"), false), (Some("two"), false), (None, false), (Some("one"), true)] {
+            server.ask(route, merged(&request, &json!({ "cache_salt": salt }))).await;
+            hits += if is_cached { 64 } else { 0 };
+            server.reports(&[&format!("\nmkml_cached_prompt_tokens_total {hits}\n")]).await;
+        }
+        assert!(server.refusal(route, merged(&request, &json!({ "cache_salt": "" }))).await.contains("cache_salt"));
+    }
+}

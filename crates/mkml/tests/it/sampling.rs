@@ -66,6 +66,7 @@ fn replies(engine: &Engine, prompt: &[u32], sampling: &Sampling, stop: &Stop, ma
             top_logprobs: 0,
             score_prompt: false,
             streams: false,
+            cache_salt: Default::default(),
         };
         let (sender, answer) = mpsc::channel();
         let _ticket = engine.submit(request, move |answer| sender.send(answer).unwrap()).unwrap();

@@ -14,7 +14,7 @@ use super::parameters::{Parameters, Settings, StreamOptions};
 use super::stream::{self, Chunker, Generations, Items};
 use super::{Answer, Header, Usage, defaults};
 use crate::error::ErrorBody;
-use crate::json::Body;
+use crate::json::{Body, Salted};
 use crate::{ApiError, Call, Options, Ranked, dialects, footprint};
 
 /// Room for all of a reply is reserved when it is admitted, so the default is not the whole context.
@@ -46,6 +46,9 @@ struct ChatCompletionRequest {
     own: ChatParameters,
     #[serde(flatten)]
     parameters: Parameters,
+    #[serde(flatten)]
+    #[schema(inline)]
+    salted: Salted,
 }
 
 #[derive(Serialize, ToSchema)]

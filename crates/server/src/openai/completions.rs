@@ -13,7 +13,7 @@ use super::parameters::{MaxTokens, Parameters, Settings, StreamOptions};
 use super::stream::{Chunker, Generations, Items};
 use super::{Answer, Header, Usage};
 use crate::error::ErrorBody;
-use crate::json::Body;
+use crate::json::{Body, Salted};
 use crate::{ApiError, Call, Options, dialects, footprint};
 
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -55,6 +55,9 @@ struct CompletionRequest {
     prompting: Prompting,
     #[serde(flatten)]
     parameters: Parameters,
+    #[serde(flatten)]
+    #[schema(inline)]
+    salted: Salted,
 }
 
 #[derive(Clone, Serialize, ToSchema)]

@@ -155,6 +155,7 @@ impl Settings {
             stop_tokens: p.stop_token_ids,
             ignore_eos: p.ignore_eos,
             seed: p.seed.and_then(Seed::fixed),
+            cache_salt: body.cache_salt()?,
             ..Options::default()
         };
         let stream = p.stream.then_some(p.stream_options);
