@@ -138,8 +138,12 @@ def test_tokens_declared_in_side_files_get_the_ids_of_transformers(tmp_path, fil
         assert server.post("/tokenize", prompt=text, add_special_tokens=False)["tokens"] == expected
 
 
-def ranked(reward_model):
-    with serving(SMOL, "--profile=s0", f"--reward-model={reward_model}") as server:
+def reward(logits):
+    return logits[..., 1] - logits[..., 0] if logits.shape[-1] == 2 else logits[..., 0]
+
+
+def ranked(reward_model, *flags):
+    with serving(SMOL, "--profile=s0", f"--reward-model={reward_model}", *flags) as server:
         answer = server.post("/chat", **CONVERSATION)
     scores = [candidate["score"] for candidate in answer["candidates"]]
     assert len(set(scores)) > 4 and answer["model_output"] == answer["candidates"][0]["text"]
@@ -158,10 +162,12 @@ def test_a_decoder_with_a_generated_head_scores_as_in_transformers(torch, tmp_pa
     if labels == 2:
         tokenizer.backend_tokenizer.model.save(str(tmp_path))
         (tmp_path / "tokenizer.json").unlink()
-    context, replies, scores = ranked(tmp_path)
+    # With a reward_formatter, a model's chat template is left aside.
+    (tmp_path / "submission.json").write_text(json.dumps({"model_repo": SMOL, "reward_formatter": {}}))
+    context, replies, scores = ranked(tmp_path, f"--submission={tmp_path / 'submission.json'}")
     assert 250 <= len(tokenizer.encode(context)) <= 256 and context.endswith("(13)\nYsolde:")
     expected = torch.stack(
-        [model(**tokenizer(f"{context} {reply}", return_tensors="pt")).logits[0, -1] for reply in replies]
+        [reward(model(**tokenizer(f"{context} {reply}", return_tensors="pt")).logits[0]) for reply in replies]
     )
     gap, spread = (expected - torch.tensor(scores)).abs().max(), expected.max() - expected.min()
     print(f"largest gap {gap:.4f}, in scores that span {spread:.3f}")
@@ -196,7 +202,7 @@ def test_a_cross_encoder_scores_as_in_transformers(tmp_path, family, repo):
     pairs = tokenizer([context] * len(replies), replies, padding=True, return_tensors="pt")
     if model.config.model_type != "bert":
         pairs.pop("token_type_ids", None)
-    expected = model(**pairs).logits[:, -1].tolist()
+    expected = reward(model(**pairs).logits).tolist()
     gap, spread = max(abs(a - b) for a, b in zip(scores, expected, strict=True)), max(expected) - min(expected)
     print(f"largest gap {gap:.4f}, in scores that span {spread:.3f}")
     # The generated ones are too narrow for the int8 kernels, and run in f32.

@@ -4,41 +4,16 @@
 //! the count of the whole.
 
 use mkml_loader::{Marked, TextEncoder};
-use serde::Deserialize;
-use utoipa::ToSchema;
 
-use crate::formatter::render;
-use crate::{Formatter, Invalid, Result, TokenCounts};
+use crate::formatter::{render, shows_user_name};
+use crate::{Conversation, Formatter, Invalid, Message, Result, Speaker, TokenCounts};
 
 /// Text beyond this many bytes for each token of the budget is not looked at. Only an unknown word's token is longer.
 const LONGEST_TOKEN_BYTES: usize = 256;
 /// Twice the largest body. Templates can make any length of a short one.
 const MAX_PROMPT_BYTES: usize = 8 << 20;
-const MAX_NAME_BYTES: usize = 256;
 /// Stable truncation drops this share of the budget at a time. The window is then about 85% full on average.
 const STABLE_STEP: f64 = 0.3;
-
-#[derive(Clone, Default, Deserialize, ToSchema)]
-pub struct Conversation {
-    /// Who the bot is.
-    #[serde(default)]
-    pub memory: String,
-    /// What comes before the history.
-    #[serde(default)]
-    pub prompt: String,
-    /// Oldest first.
-    #[serde(default)]
-    pub chat_history: Vec<Message>,
-    pub bot_name: String,
-    pub user_name: String,
-}
-
-#[derive(Clone, Deserialize, ToSchema)]
-pub struct Message {
-    /// The bot's name, or any other for the user.
-    pub sender: String,
-    pub message: String,
-}
 
 pub struct Prompt {
     pub text: Marked,
@@ -57,22 +32,27 @@ pub struct Assembly<'a> {
 
 /// A template, and the users' text that goes in it.
 #[derive(Clone, Copy)]
-struct Piece<'a>(&'a str, &'a str);
+struct Piece<'a> {
+    template: &'a str,
+    text: &'a str,
+    /// Who speaks in the user's place, in a turn of neither the bot's nor the user's.
+    third_party: Option<&'a str>,
+}
+
+impl<'a> Piece<'a> {
+    fn new(template: &'a str, text: &'a str) -> Self {
+        Self { template, text, third_party: None }
+    }
+}
 
 impl Assembly<'_> {
     pub fn prompt(&self) -> Result<Prompt> {
-        let Conversation { chat_history, bot_name, user_name, .. } = self.conversation;
-        crate::check_messages("chat_history", chat_history.len())?;
-        if let Some((field, _)) =
-            [("bot_name", bot_name), ("user_name", user_name)].iter().find(|(_, name)| name.len() > MAX_NAME_BYTES)
-        {
-            return Err(Invalid::new(field, format!("may have up to {MAX_NAME_BYTES} bytes")).into());
-        }
+        self.conversation.check_sizes()?;
         let Formatter { truncate_by_message, stable_truncation, .. } = self.formatter;
         let pieces: Vec<_> = self.history().collect();
         let memory = self.memory()?;
         let attempt = |cut: Option<Piece>, whole: &[Piece]| {
-            let response = Piece(&self.formatter.response_template, "");
+            let response = Piece::new(&self.formatter.response_template, "");
             self.within(self.budget, [memory].into_iter().chain(cut).chain(whole.iter().copied()).chain([response]))
         };
         let newest = |count: usize| &pieces[pieces.len() - count..];
@@ -95,20 +75,21 @@ impl Assembly<'_> {
             return Ok(whole);
         }
 
-        let Piece(template, text) = pieces[pieces.len() - kept - 1];
+        let oldest = pieces[pieces.len() - kept - 1];
+        let text = oldest.text;
         let text = &text[text.ceil_char_boundary(text.len().saturating_sub(self.most_bytes()))..];
         let text = self.encoder.end_holding(text, self.budget)?;
         let starts = self.encoder.token_starts(text)?;
-        let guess = (self.budget - whole.ids.len()).saturating_sub(self.count(Piece(template, ""))? + 1);
+        let guess = (self.budget - whole.ids.len()).saturating_sub(self.count(Piece { text: "", ..oldest })? + 1);
         let longest_end = |starts: &[usize], guess: usize| {
             greatest(starts.len(), guess, |extra| match starts.iter().nth_back(extra) {
-                Some(&start) => attempt(Some(Piece(template, &text[start..])), newest(kept)),
+                Some(&start) => attempt(Some(Piece { text: &text[start..], ..oldest }), newest(kept)),
                 None => Ok(None),
             })
         };
         if let Some((_, prompt)) = longest_end(&starts, guess)? {
             return Ok(prompt);
-        } else if kept > 0 || chat_history.is_empty() {
+        } else if kept > 0 || self.conversation.chat_history.is_empty() {
             return Ok(whole);
         }
         // WordPiece makes one token of a word of any length, and none of spaces, so the cut may be inside either.
@@ -119,40 +100,42 @@ impl Assembly<'_> {
 
     /// Whether a [`prompt`](Self::prompt) has lost any of the conversation.
     pub fn is_truncated(&self, prompt: &Prompt) -> bool {
-        let memory = Piece(&self.formatter.memory_template, &self.conversation.memory);
-        let response = Piece(&self.formatter.response_template, "");
+        let memory = Piece::new(&self.formatter.memory_template, &self.conversation.memory);
+        let response = Piece::new(&self.formatter.response_template, "");
         let pieces = || [memory].into_iter().chain(self.history()).chain([response]);
         // A template may repeat a text, so one that is plainly too long is not rendered.
-        pieces().any(|Piece(template, text)| !template.is_empty() && text.len() > self.most_bytes())
+        pieces().any(|Piece { template, text, .. }| !template.is_empty() && text.len() > self.most_bytes())
             || self.rendered(pieces()).is_none_or(|whole| whole.as_str() != prompt.text.as_str())
     }
 
     /// The prompt and the messages, oldest first.
     fn history(&self) -> impl Iterator<Item = Piece<'_>> {
-        let Conversation { prompt, chat_history, bot_name, .. } = self.conversation;
+        let Conversation { prompt, chat_history, .. } = self.conversation;
         let Formatter { prompt_template, bot_template, user_template, .. } = self.formatter;
-        let messages = chat_history
-            .iter()
-            .map(move |m| Piece(if m.sender == *bot_name { bot_template } else { user_template }, &m.message));
-        [Piece(prompt_template, prompt)].into_iter().chain(messages).filter(|piece| !piece.0.is_empty())
+        let messages = chat_history.iter().map(|Message { sender, message }| match self.conversation.speaker(sender) {
+            Speaker::Bot => Piece::new(bot_template, message),
+            Speaker::User => Piece::new(user_template, message),
+            Speaker::Other(name) => Piece { third_party: Some(name), ..Piece::new(user_template, message) },
+        });
+        [Piece::new(prompt_template, prompt)].into_iter().chain(messages).filter(|piece| !piece.template.is_empty())
     }
 
     /// Takes at most half the budget, and loses its end.
     fn memory(&self) -> Result<Piece<'_>> {
         let (template, memory) = (&self.formatter.memory_template, &self.conversation.memory);
         let memory = &memory[..memory.floor_char_boundary(self.most_bytes() / 2)];
-        if self.count(Piece(template, memory))? < self.budget / 2 {
-            return Ok(Piece(template, memory));
+        if self.count(Piece::new(template, memory))? < self.budget / 2 {
+            return Ok(Piece::new(template, memory));
         }
         let memory = self.encoder.start_holding(memory, self.budget / 2)?;
         let starts = self.encoder.token_starts(memory)?;
-        let cut = |tokens: usize| Piece(template, starts.get(tokens).map_or(memory, |&end| &memory[..end]));
+        let cut = |tokens: usize| Piece::new(template, starts.get(tokens).map_or(memory, |&end| &memory[..end]));
         let kept = greatest(starts.len(), self.budget / 2, |tokens| self.within(self.budget / 2, [cut(tokens)]))?;
-        Ok(kept.map_or(Piece(template, ""), |(tokens, _)| cut(tokens)))
+        Ok(kept.map_or(Piece::new(template, ""), |(tokens, _)| cut(tokens)))
     }
 
     fn guess_kept(&self, memory: Piece, pieces: &[Piece]) -> Result<usize> {
-        let mut total = self.count(memory)? + self.count(Piece(&self.formatter.response_template, ""))?;
+        let mut total = self.count(memory)? + self.count(Piece::new(&self.formatter.response_template, ""))?;
         for (kept, &piece) in pieces.iter().rev().enumerate() {
             total += self.count(piece)?;
             if total >= self.budget {
@@ -189,9 +172,14 @@ impl Assembly<'_> {
 
     /// `None` if it is plainly too long.
     fn rendered<'p>(&self, pieces: impl IntoIterator<Item = Piece<'p>>) -> Option<Marked> {
-        let (mut text, names) = (Marked::default(), [&*self.conversation.bot_name, &*self.conversation.user_name]);
-        for Piece(template, content) in pieces {
-            render(&mut text, template, names, content);
+        let Conversation { bot_name, user_name, .. } = self.conversation;
+        let mut text = Marked::default();
+        for Piece { template, text: content, third_party } in pieces {
+            let content = match third_party {
+                Some(name) if !shows_user_name(template) => &format!("{name}: {content}"),
+                _ => content,
+            };
+            render(&mut text, template, [bot_name, third_party.unwrap_or(user_name)], content);
             if text.as_str().len() > self.most_bytes() {
                 return None;
             }

@@ -1,8 +1,10 @@
 //! The five templates, and what their braces mean.
 
 use std::iter;
+use std::sync::LazyLock;
 
 use mkml_loader::Marked;
+use regex::Regex;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -41,16 +43,58 @@ impl Formatter {
     const MAX_TEMPLATE_BYTES: usize = 16 << 10;
     const MAX_PLACEHOLDERS: usize = 32;
 
-    /// `field` is where the formatter came from.
-    pub fn check(&self, field: &str) -> Result<(), Invalid> {
-        let templates: [(_, _, &[_]); 5] = [
+    pub(crate) const KEYS: [&str; 7] = [
+        "memory_template",
+        "prompt_template",
+        "bot_template",
+        "user_template",
+        "response_template",
+        "truncate_by_message",
+        "stable_truncation",
+    ];
+
+    /// Each with its key, and the placeholders that it takes beside the names.
+    fn templates(&self) -> [(&'static str, &str, &'static [&'static str]); 5] {
+        [
             ("memory_template", &self.memory_template, &["memory", "optional_memory"]),
             ("prompt_template", &self.prompt_template, &["prompt", "optional_prompt"]),
             ("bot_template", &self.bot_template, &["message"]),
             ("user_template", &self.user_template, &["message"]),
             ("response_template", &self.response_template, &[]),
-        ];
-        for (key, template, content) in templates {
+        ]
+    }
+
+    /// Refuses a template that renders, but would lose users' text. Those that are the same in `accepted` pass, since a
+    /// stored submission keeps its behaviour. `field` is where the formatter came from.
+    pub fn check_slips(&self, field: &str, accepted: &Self) -> Result<(), Invalid> {
+        static WHOLE: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\{\{|\}\}|\{\w+\}").expect("a valid pattern"));
+        static BROKEN: LazyLock<Regex> = LazyLock::new(|| {
+            let name = "(?:(?:bot|user)_name|(?:optional_)?(?:memory|prompt)|message)";
+            Regex::new(&format!(r"\{{\s*{name}\b|\b{name}\s*\}}")).expect("a valid pattern")
+        });
+        for ((key, template, content), (_, earlier, _)) in self.templates().into_iter().zip(accepted.templates()) {
+            let refuse = |problem: &str| Err(Invalid::new(&format!("{field}.{key}"), problem));
+            if template == earlier || template.is_empty() {
+                continue;
+            }
+            if let Some(broken) = BROKEN.find(&WHOLE.replace_all(template, "\0")) {
+                return refuse(&format!(
+                    "has {:?}, which is no whole placeholder. For a brace, write two",
+                    broken.as_str()
+                ));
+            }
+            if content == ["message"] && !parts(template).any(|part| matches!(part, Part::Placeholder("message"))) {
+                return refuse(
+                    "lacks {message}, so the model would not see what was said. To drop the turns, make it empty",
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses a template that cannot be rendered. `field` is where the formatter came from.
+    pub fn check(&self, field: &str) -> Result<(), Invalid> {
+        for (key, template, content) in self.templates() {
             let refuse = |problem| Err(Invalid::new(&format!("{field}.{key}"), problem));
             let names = || {
                 parts(template).filter_map(|part| if let Part::Placeholder(name) = part { Some(name) } else { None })
@@ -92,6 +136,10 @@ fn parts(mut rest: &str) -> impl Iterator<Item = Part<'_>> {
         rest = &rest[taken..];
         Some(part)
     })
+}
+
+pub(crate) fn shows_user_name(template: &str) -> bool {
+    parts(template).any(|part| matches!(part, Part::Placeholder("user_name")))
 }
 
 /// Fills a template in, in one pass: nothing in users' text is ever read as a placeholder.

@@ -1,6 +1,7 @@
 //! Turns conversations into prompts: by a submission's formatter, or by a model's own chat template.
 
 mod assembly;
+mod conversation;
 mod counts;
 mod formatter;
 mod jinja;
@@ -10,7 +11,8 @@ mod python;
 mod submission;
 mod variables;
 
-pub use assembly::{Assembly, Conversation, Message, Prompt};
+pub use assembly::{Assembly, Prompt};
+pub use conversation::{Conversation, Message, Speaker};
 pub use counts::TokenCounts;
 pub use formatter::Formatter;
 pub use jinja::{ChatTemplate, Ending};

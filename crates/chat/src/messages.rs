@@ -49,7 +49,7 @@ impl Part {
         text
     }
 
-    pub(crate) fn text_mut(&mut self) -> &mut String {
+    pub fn text_mut(&mut self) -> &mut String {
         let (Self::Text { text } | Self::Thinking { thinking: text, .. }) = self;
         text
     }

@@ -19,7 +19,8 @@ pub struct Submission {
     pub generation_params: GenerationParams,
     pub formatter: Formatter,
     pub reward_repo: Option<String>,
-    pub reward_formatter: Formatter,
+    /// Without one, a reward model reads the conversation through its own chat template, if it has one.
+    pub reward_formatter: Option<Formatter>,
 }
 
 /// Every key of the file: a [`Submission`]'s, and those of [`Submission::source_options`].
@@ -38,8 +39,7 @@ struct File {
     #[serde(default)]
     formatter: Formatter,
     reward_repo: Option<String>,
-    #[serde(default)]
-    reward_formatter: Formatter,
+    reward_formatter: Option<Formatter>,
 }
 
 fn pattern<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Option<Pattern>, D::Error> {
@@ -76,8 +76,19 @@ pub struct GenerationParams {
     pub max_input_tokens: usize,
     pub best_of: usize,
     pub max_output_tokens: usize,
-    /// The tokens of context that the reward model sees.
-    pub reward_max_token_input: usize,
+    /// The tokens of context that the reward model sees. By default 256, or through its chat template all that it can.
+    pub reward_max_token_input: Option<usize>,
+}
+
+impl GenerationParams {
+    /// The keys that OpenAI's routes spell otherwise, or lack.
+    pub(crate) const OWN_NAMES: [&str; 4] =
+        ["stopping_words", "max_input_tokens", "max_output_tokens", "reward_max_token_input"];
+
+    /// For a reward model that reads a text, and not a chat.
+    pub fn reward_text_tokens(&self) -> usize {
+        self.reward_max_token_input.unwrap_or(256)
+    }
 }
 
 impl Default for GenerationParams {
@@ -94,7 +105,7 @@ impl Default for GenerationParams {
             max_input_tokens: 1024,
             best_of: 8,
             max_output_tokens: 64,
-            reward_max_token_input: 256,
+            reward_max_token_input: None,
         }
     }
 }
@@ -119,8 +130,35 @@ impl Submission {
         lenient::tidy(&mut json);
         let submission: Self = lenient::parse(&json)?;
         submission.formatter.check("formatter")?;
-        submission.reward_formatter.check("reward_formatter")?;
+        submission.reward_formatter.iter().try_for_each(|formatter| formatter.check("reward_formatter"))?;
         Ok(submission)
+    }
+
+    /// [`Formatter::check_slips`], for a file that no record has accepted. `accepted` has what the file inherits.
+    pub fn check_slips(&self, accepted: &Self) -> std::result::Result<(), Invalid> {
+        self.formatter.check_slips("formatter", &accepted.formatter)?;
+        let earlier = accepted.reward_formatter.clone().unwrap_or_default();
+        self.reward_formatter.iter().try_for_each(|formatter| formatter.check_slips("reward_formatter", &earlier))
+    }
+
+    /// The part of a file's JSON that its fine-tunes inherit.
+    pub fn heritage(json: &Value) -> Map<String, Value> {
+        let keys = ["generation_params", "formatter", "reward_formatter"];
+        keys.into_iter()
+            .filter_map(|key| Some((key.into(), json.get(key).filter(|it| it.is_object())?.clone())))
+            .collect()
+    }
+
+    /// A fine-tune's JSON, with each key that it leaves out taken from its base's [`heritage`](Self::heritage).
+    pub fn inheriting(json: &Value, heritage: &Map<String, Value>) -> Value {
+        let mut whole = json.clone();
+        lenient::tidy(&mut whole);
+        for (group, inherited) in heritage {
+            let mut keys = inherited.as_object().cloned().unwrap_or_default();
+            keys.extend(whole[group].as_object().cloned().unwrap_or_default());
+            whole[group] = keys.into();
+        }
+        whole
     }
 
     /// The part of a file's JSON that says what its model is made from.

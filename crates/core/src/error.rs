@@ -12,6 +12,8 @@ pub enum Error {
     #[error("the reward model's backlog is at its limit, the server's --max-queued-requests")]
     RewardBacklog,
     #[error(transparent)]
+    Template(#[from] mkml_chat::Error),
+    #[error(transparent)]
     Tokenizer(#[from] mkml_loader::Error),
     #[error(transparent)]
     Failed(#[from] Failure),

@@ -43,6 +43,7 @@ pub use error::Error;
 pub use evaluation::{Corpus, Evaluation};
 pub use limits::LimitOptions;
 pub use loading::{OpenOptions, StartOptions, Weights, architecture_of};
+pub use mkml_scorer::Context as RewardContext;
 pub use model::Model;
 pub use options::Options;
 #[doc(hidden)]

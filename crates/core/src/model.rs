@@ -4,12 +4,12 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mkml_chat::{ChatTemplate, GenerationParams};
+use mkml_chat::{ChatMessage, ChatTemplate, Submission};
 use mkml_engine::{
     Completion, Engine, Event, FineTune, Rejection, Reply, Request, Spellings, Stop, Ticket, Vocabulary,
 };
 use mkml_loader::{Marked, Tokenizer};
-use mkml_scorer::Scorer;
+use mkml_scorer::{Context, Scorer};
 use tokio::sync::mpsc;
 
 use crate::error::{Error, Result};
@@ -114,7 +114,7 @@ impl Model {
     pub async fn best_of(&self, text: &str, options: Options) -> Result<Ranking> {
         let text = Marked::template(text);
         let completion = self.generate(self.request(self.encode(&text, true)?, options)).await?;
-        let context = self.reward_context(&text, GenerationParams::default().reward_max_token_input)?;
+        let context = self.reward_context(&text, &Submission::default())?;
         self.rank(context, completion.replies).await
     }
 
@@ -216,23 +216,30 @@ impl Model {
         }
     }
 
-    /// The end of a prompt, of up to `tokens` tokens, for the reward model to see. `None` without one.
-    pub fn reward_context(&self, prompt: &Marked, tokens: usize) -> Result<Option<Marked>> {
+    /// The reward model, if it is to read conversations through its own chat template.
+    pub fn chat_scorer(&self, submission: &Submission) -> Option<&Scorer> {
+        self.scorer().filter(|scorer| scorer.has_chat_template() && submission.reward_formatter.is_none())
+    }
+
+    /// What the reward model is to see of a raw prompt: its end, or in a chat all of it as the user's message.
+    pub fn reward_context(&self, prompt: &Marked, submission: &Submission) -> Result<Option<Context>> {
+        let params = &submission.generation_params;
+        if let Some(scorer) = self.chat_scorer(submission) {
+            let messages = vec![ChatMessage::new("user", prompt.as_str())];
+            return Ok(scorer.chat_context(messages, false, params.reward_max_token_input)?);
+        }
         let Some(scorer) = self.scorer() else { return Ok(None) };
-        let tokens = tokens.min(scorer.context_tokens());
-        let end = scorer.encoder().end_holding(prompt.as_str(), tokens)?;
-        let starts = scorer.encoder().token_starts(end)?;
-        let first = starts.len().saturating_sub(tokens);
-        let dropped = if first == 0 { 0 } else { starts.get(first).copied().unwrap_or(end.len()) };
-        Ok(Some(prompt.from(prompt.as_str().len() - end.len() + dropped)))
+        let tokens = params.reward_text_tokens().min(scorer.context_tokens());
+        let end = scorer.encoder().last_tokens(prompt.as_str(), tokens)?;
+        Ok(Some(Context::Text(prompt.from(prompt.as_str().len() - end.len()))))
     }
 
     /// By the reward model if there is one and it is given a context, or else by mean log-probability.
-    pub async fn rank(&self, reward_context: Option<Marked>, replies: Vec<Reply>) -> Result<Ranking> {
+    pub async fn rank(&self, reward_context: Option<Context>, replies: Vec<Reply>) -> Result<Ranking> {
         let start = Instant::now();
         let scores = match self.scorer().zip(reward_context) {
             Some((scorer, context)) => {
-                let texts = replies.iter().map(|reply| reply.text.trim().into()).collect();
+                let texts = replies.iter().map(|reply| reply.text.clone()).collect();
                 scorer.score(context, texts).await?
             }
             None => replies.iter().map(Reply::mean_logprob).collect(),

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use mkml_loader::{Source, SourceOptions, Tokenizer};
-use mkml_scorer::{Blueprint, RewardModel, Scorer};
+use mkml_scorer::{RewardModel, Scorer};
 
 use crate::backend::{Backend, Quantizes, with_device};
 
@@ -26,7 +26,7 @@ pub fn load(
                     .gpu()
                     .map_or(Ok(()), |gpu| mkml_cuda::checks::before_serving(gpu, &blueprint.architecture()))?;
                 // A finished request waits only for its scores, so they go before the engine's next step.
-                with_device!(backend, mkml_cuda::Cuda::urgent, &blueprint.shape, Blueprint::CAPACITY, |device| {
+                with_device!(backend, mkml_cuda::Cuda::urgent, &blueprint.shape, blueprint.capacity(), |device| {
                     let encoder = device.encoder()?;
                     Ok(blueprint.load(device, encoder)?)
                 })

@@ -23,6 +23,7 @@ pub struct TextEncoder {
     specials: HashMap<String, u32>,
     spellings: AhoCorasick,
     bos: Option<u32>,
+    appended: Vec<u32>,
     /// A copy that knows no special tokens, made when a user first spells one.
     plain: OnceLock<tokenizers::Tokenizer>,
 }
@@ -48,12 +49,14 @@ impl TextEncoder {
             inner.with_model(bpe);
         }
 
-        // Whatever the post-processor puts first is the BOS. What it appends is for training.
+        // Whatever the post-processor puts first is the BOS.
         let probe = inner.encode("a", true).map_err(invalid)?;
         let prepended = probe.get_ids().first().copied().filter(|_| probe.get_special_tokens_mask()[0] == 1);
         let is_asked_for = companions.json("tokenizer_config.json")?["add_bos_token"] == true;
         let declared = companions.declared_ids("bos_token", &inner)?.first().copied().filter(|_| is_asked_for);
-        Self::around(inner, prepended.or(declared))
+        let text_end = probe.get_special_tokens_mask().iter().rposition(|&is_added| is_added == 0);
+        let appended = text_end.map(|last| probe.get_ids()[last + 1..].into()).unwrap_or_default();
+        Ok(Self { appended, ..Self::around(inner, prepended.or(declared))? })
     }
 
     pub(crate) fn around(inner: tokenizers::Tokenizer, bos: Option<u32>) -> Result<Self> {
@@ -61,7 +64,7 @@ impl TextEncoder {
         let specials: HashMap<_, _> =
             added.filter(|(_, token)| token.special).map(|(id, token)| (token.content, id)).collect();
         let spellings = AhoCorasick::new(specials.keys()).map_err(failed)?;
-        Ok(Self { inner, specials, spellings, bos, plain: OnceLock::new() })
+        Ok(Self { inner, specials, spellings, bos, appended: Vec::new(), plain: OnceLock::new() })
     }
 
     /// With `add_bos`, the ids start with exactly one BOS, if the model has one.
@@ -116,6 +119,14 @@ impl TextEncoder {
         self.part_holding(text, tokens, |bytes| &text[text.ceil_char_boundary(text.len() - bytes)..])
     }
 
+    /// The end of `text` that its last `tokens` tokens spell.
+    pub fn last_tokens<'t>(&self, text: &'t str, tokens: usize) -> Result<&'t str> {
+        let end = self.end_holding(text, tokens)?;
+        let starts = self.token_starts(end)?;
+        let first = starts.len().saturating_sub(tokens);
+        Ok(&end[if first == 0 { 0 } else { starts.get(first).copied().unwrap_or(end.len()) }..])
+    }
+
     fn part_holding<'t>(&self, text: &'t str, tokens: usize, part: impl Fn(usize) -> &'t str) -> Result<&'t str> {
         let enough = tokens.saturating_add(CUT_MARGIN_TOKENS);
         let mut bytes = WINDOW_BYTES;
@@ -157,6 +168,11 @@ impl TextEncoder {
 
     pub fn bos(&self) -> Option<u32> {
         self.bos
+    }
+
+    /// What the post-processor puts after a text. A prompt goes without it, and a classifier was trained with it.
+    pub fn appended(&self) -> &[u32] {
+        &self.appended
     }
 
     /// The text with [`STAND_IN`] for each of its template's special tokens, and their ids. `None` if it plainly has

@@ -94,6 +94,9 @@ pub struct Record {
     /// Only in a fine-tune.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) onto: Option<Onto>,
+    /// What a fine-tune takes from its base's file, where its own is silent. Absent in a record that inherits nothing.
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    pub(crate) inherited: Map<String, Value>,
     /// Only if it takes fine-tunes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) capacity: Option<Capacity>,
@@ -150,6 +153,7 @@ impl Record {
             weights: None,
             lent_to: BTreeSet::new(),
             onto: None,
+            inherited: Map::new(),
             capacity: None,
             fine_tunes: BTreeMap::new(),
             placement: None,
@@ -173,6 +177,7 @@ impl Record {
             record.submission_id = id_for(&record.submission, Some(&base.submission_id));
         }
         record.onto = Some(Onto::new(base, &record.submission)?);
+        record.inherited = Submission::heritage(&base.submission);
         record.format_version = Self::FINE_TUNE_VERSION;
         Ok(record)
     }
@@ -234,8 +239,20 @@ impl Record {
         })
     }
 
+    /// The file's JSON, with what it inherits.
+    pub(crate) fn whole_submission(&self) -> Value {
+        Submission::inheriting(&self.submission, &self.inherited)
+    }
+
     pub(crate) fn settings(&self) -> Result<Submission> {
-        mkml_chat::parse(&self.submission).map_err(cannot(format_args!("read the settings of {}", self.submission_id)))
+        let settings = mkml_chat::parse(&self.whole_submission());
+        settings.map_err(cannot(format_args!("read the settings of {}", self.submission_id)))
+    }
+
+    /// For a record that is not stored yet. A stored one keeps its templates, whatever they lose.
+    pub(crate) fn check_templates(&self) -> Result<()> {
+        let own: Submission = mkml_chat::parse(&self.submission).map_err(mkml_chat::Error::from)?;
+        Ok(own.check_slips(&Submission::default()).map_err(mkml_chat::Error::from)?)
     }
 
     pub(crate) fn quality(&self) -> Option<&Quality> {

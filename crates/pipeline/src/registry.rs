@@ -136,7 +136,7 @@ impl Registry {
             }
             // Another command may have taken this id meanwhile, for other sources.
             Some(stored) => stored.check(&fresh.sources).map(|()| stored),
-            None => Ok(fresh.clone()),
+            None => fresh.check_templates().map(|()| fresh.clone()),
         })
         .await
     }

@@ -1,4 +1,4 @@
-//! A decoder with a classifier's head, on a device. It scores the context, a space and the reply, at their last token.
+//! A decoder with a classifier's head, on a device. It scores a context and its reply at their last token.
 //!
 //! The layers are quantized to s0 as they load. Embeddings and the head are small jobs, and stay on the host in f32.
 
@@ -8,13 +8,12 @@ use mkml_model::encode::{Encoder, FloatRows};
 use mkml_model::{BLOCK_TOKENS, BlockId, Buffer, Capacity, Device, Layers, Row, Step, configure_layer};
 use mkml_quantizer::{Calibrator, Windows};
 
-use crate::{Classifier, Result, Scorer};
+use crate::{Classifier, Context, Reading, Result, Scorer};
 
 /// A longer sequence loses the end of its reply.
-const MAX_TOKENS: usize = 1024;
+const MAX_TOKENS: usize = 4096;
+const STEP_ROWS: usize = 1024;
 const STEP_REPLIES: usize = 64;
-/// The context, one step's rows, and a partial block for each of its replies.
-const KV_BLOCKS: usize = 2 * MAX_TOKENS / BLOCK_TOKENS + STEP_REPLIES;
 
 /// Writes a row's place in the residual stream. It holds no file, since it serves for as long as the server runs.
 pub(crate) type Embedding = Box<dyn Fn(&Row, &mut [f32]) + Send>;
@@ -43,18 +42,20 @@ pub(crate) struct Label {
 
 /// A classifier that has yet to be given a device.
 pub struct Blueprint {
-    /// What the device must be built for, with [`Blueprint::CAPACITY`].
+    /// What the device must be built for, with [`Blueprint::capacity`].
     pub shape: Shape,
     architecture: Architecture,
     network: Box<dyn Network>,
-    encoder: TextEncoder,
+    reading: Reading,
 }
 
 impl Blueprint {
-    pub const CAPACITY: Capacity = Capacity { rows: MAX_TOKENS, outputs: 1, context: MAX_TOKENS };
+    pub(crate) fn new(architecture: Architecture, network: Box<dyn Network>, reading: Reading) -> Self {
+        Self { shape: architecture.shape().clone(), architecture, network, reading }
+    }
 
-    pub(crate) fn new(architecture: Architecture, network: Box<dyn Network>, encoder: TextEncoder) -> Self {
-        Self { shape: architecture.shape().clone(), architecture, network, encoder }
+    pub fn capacity(&self) -> Capacity {
+        Capacity { rows: STEP_ROWS, outputs: 1, context: max_tokens(&self.shape).max(STEP_ROWS) }
     }
 
     pub fn architecture(&self) -> Architecture {
@@ -63,8 +64,8 @@ impl Blueprint {
 
     pub fn load<D: Device + 'static>(self, device: D, matrix_encoder: Box<dyn Encoder<D>>) -> Result<Scorer> {
         let architecture = self.architecture();
-        let Self { shape, network, encoder, .. } = self;
-        let step = Windows { count: 4, tokens: MAX_TOKENS / 4 }.cut(mkml_quantizer::TEXT, &encoder, &shape)?;
+        let Self { shape, network, reading, .. } = self;
+        let step = Windows { count: 4, tokens: STEP_ROWS / 4 }.cut(mkml_quantizer::TEXT, &reading.encoder, &shape)?;
         let embedding = network.embedding();
         let mut calibrator = Calibrator::new(device, matrix_encoder, &shape, step, &embedding)?;
         let mut qk_norms = Vec::new();
@@ -83,37 +84,51 @@ impl Blueprint {
             configure_layer(&mut device, layer, &architecture, layer, qk_norm)?;
         }
         layers.tune(&mut device)?;
-        device.allocate_kv(KV_BLOCKS)?;
-        Scorer::start(Causal { head: network.head()?, shape, embedding, layers, device }, encoder)
+        device.allocate_kv(kv_blocks(&shape))?;
+        Scorer::start(
+            Causal { head: network.head()?, pad_token: reading.pad_token, shape, embedding, layers, device },
+            reading,
+        )
     }
+}
+
+fn max_tokens(shape: &Shape) -> usize {
+    MAX_TOKENS.min(shape.max_positions)
+}
+
+/// The longest sequence, one step's rows, and a partial block for each of the step's replies.
+fn kv_blocks(shape: &Shape) -> usize {
+    (max_tokens(shape) + STEP_ROWS).div_ceil(BLOCK_TOKENS) + STEP_REPLIES
 }
 
 struct Causal<D: Device> {
     shape: Shape,
     embedding: Embedding,
     head: Vec<Label>,
+    pad_token: Option<u32>,
     layers: Layers<D::Matrix>,
     device: D,
 }
 
 impl<D: Device> Classifier for Causal<D> {
     fn max_tokens(&self) -> usize {
-        MAX_TOKENS.min(self.shape.max_positions)
+        max_tokens(&self.shape)
     }
 
-    fn logits(&mut self, encoder: &TextEncoder, context: &Marked, replies: &[String]) -> Result<Vec<Vec<f32>>> {
+    fn logits(&mut self, encoder: &TextEncoder, context: &Context, replies: &[String]) -> Result<Vec<Vec<f32>>> {
         let sequence = |reply: &String| {
-            let mut text = context.clone();
-            text.push_template(" ");
-            text.push_literal(reply);
-            let mut tokens = encoder.encode(&text, true)?;
+            let mut tokens = match context {
+                Context::Text(text) => self.continued(encoder, text, reply)?,
+                Context::Chat(chat) => chat.ids(encoder, reply, self.max_tokens())?,
+            };
             tokens.retain(|&token| (token as usize) < self.shape.vocabulary);
-            tokens.resize(tokens.len().clamp(1, self.max_tokens()), 0);
+            let last = tokens.iter().rposition(|&token| Some(token) != self.pad_token);
+            tokens.resize(last.map_or(1, |last| last + 1), 0);
             Ok(tokens)
         };
         let sequences = replies.iter().map(sequence).collect::<Result<Vec<_>>>()?;
         let mut logits = Vec::new();
-        for step in steps(&sequences) {
+        for step in steps(&sequences, kv_blocks(&self.shape)) {
             logits.extend(self.run(&step)?);
         }
         Ok(logits)
@@ -121,6 +136,17 @@ impl<D: Device> Classifier for Causal<D> {
 }
 
 impl<D: Device> Causal<D> {
+    /// The text, a space and the reply, as the model's tokenizer gives them.
+    fn continued(&self, encoder: &TextEncoder, text: &Marked, reply: &str) -> Result<Vec<u32>> {
+        let mut text = text.clone();
+        text.push_template(" ");
+        text.push_literal(reply.trim());
+        let mut tokens = encoder.encode(&text, true)?;
+        tokens.truncate(self.max_tokens().saturating_sub(encoder.appended().len()));
+        tokens.extend(encoder.appended());
+        Ok(tokens)
+    }
+
     fn run(&mut self, step: &Step) -> Result<Vec<Vec<f32>>> {
         let Shape { hidden, norm_epsilon, .. } = self.shape;
         let mut residual = vec![0.0; step.rows.len() * hidden];
@@ -137,30 +163,42 @@ impl<D: Device> Causal<D> {
 }
 
 /// Computes the whole blocks that all sequences start with once, then as many of their ends a step as fit.
-fn steps(sequences: &[Vec<u32>]) -> Vec<Step> {
+fn steps(sequences: &[Vec<u32>], kv_blocks: usize) -> Vec<Step> {
     let Some(first) = sequences.first() else { return Vec::new() };
     let in_common = |other: &Vec<u32>| first.iter().zip(&other[..other.len() - 1]).take_while(|(a, b)| a == b).count();
     let shared_blocks = sequences.iter().map(in_common).fold(usize::MAX, usize::min) / BLOCK_TOKENS;
     let shared = shared_blocks * BLOCK_TOKENS;
-    let blocks: Vec<_> = (0..KV_BLOCKS as u32).map(BlockId).collect();
+    let blocks: Vec<_> = (0..kv_blocks as u32).map(BlockId).collect();
     let (shared_table, spare) = blocks.split_at(shared_blocks);
 
-    let mut steps = Vec::new();
-    let mut step = Step::default();
+    let mut steps = vec![Step::default()];
+    prefill(&mut steps, &first[..shared], 0, shared_table);
     let mut free = spare;
-    if shared > 0 {
-        step.push_prefill(&first[..shared], 0..shared, shared_table);
-    }
     for tokens in sequences {
-        if step.rows.len() + tokens.len() - shared > MAX_TOKENS || step.outputs.len() == STEP_REPLIES {
-            steps.push(std::mem::take(&mut step));
+        let step = steps.last().expect("there is always one");
+        let is_full = step.rows.len() + tokens.len() - shared > STEP_ROWS || step.outputs.len() == STEP_REPLIES;
+        if is_full && !step.rows.is_empty() {
+            steps.push(Step::default());
             free = spare;
         }
         let own;
         (own, free) = free.split_at((tokens.len() - shared).div_ceil(BLOCK_TOKENS));
-        let rows = step.push_prefill(tokens, shared..tokens.len(), &[shared_table, own].concat());
-        step.push_output(rows.end - 1);
+        prefill(&mut steps, tokens, shared, &[shared_table, own].concat());
+        let step = steps.last_mut().expect("there is always one");
+        step.push_output(step.rows.len() - 1);
     }
-    steps.push(step);
     steps
+}
+
+/// Adds a sequence's tokens from `start` on to the last step, and to new ones once that is full.
+fn prefill(steps: &mut Vec<Step>, tokens: &[u32], mut start: usize, table: &[BlockId]) {
+    while start < tokens.len() {
+        if steps.last().is_some_and(|step| step.rows.len() == STEP_ROWS) {
+            steps.push(Step::default());
+        }
+        let step = steps.last_mut().expect("there is always one");
+        let end = tokens.len().min(start + STEP_ROWS - step.rows.len());
+        step.push_prefill(tokens, start..end, table);
+        start = end;
+    }
 }

@@ -1,22 +1,22 @@
 //! The `…ForSequenceClassification` of any family that mkml serves.
 
 use mkml_flywheel::{MatrixId, Role};
-use mkml_loader::{Companions, Source, Tensors, TextEncoder, Weights};
+use mkml_loader::{Source, Tensors, Weights};
 use mkml_quantizer::Rows;
 
 use crate::causal::{Blueprint, Embedding, FloatLinear, Label, Network};
-use crate::{REWARD_LABELS, Result, label_count};
+use crate::{REWARD_LABELS, Reading, Result, label_count};
 
 const SCORE: &str = "score.weight";
 
 pub(crate) fn open(source: &Source) -> Result<Blueprint> {
     let declared = source.classifier_architecture()?;
-    let encoder = TextEncoder::new(&Companions::of(source)?)?;
+    let reading = Reading::of(source)?;
     let mut tensors = Tensors::open(source)?;
     let labels = label_count(tensors.get(SCORE), SCORE, REWARD_LABELS)?;
     let head = tensors.take(SCORE, &[labels, declared.shape().hidden])?;
     let weights = Weights::new(tensors, &declared, Some(head))?;
-    Ok(Blueprint::new(weights.architecture().clone(), Box::new(weights), encoder))
+    Ok(Blueprint::new(weights.architecture().clone(), Box::new(weights), reading))
 }
 
 impl Network for Weights {

@@ -6,13 +6,13 @@
 use std::collections::HashMap;
 
 use mkml_flywheel::{Architecture, Family, Role, Rope, Shape};
-use mkml_loader::{Source, Tensor, Tensors, TextEncoder};
+use mkml_loader::{Source, Tensor, Tensors};
 use mkml_model::encode::FloatRows;
 use mkml_model::random;
 use serde::Deserialize;
 
 use crate::causal::{Blueprint, Embedding, FloatLinear, Label, Network};
-use crate::{Error, REWARD_LABELS, Result, label_count};
+use crate::{Error, REWARD_LABELS, Reading, Result, label_count};
 
 const SCORE: &str = "score.weight";
 
@@ -86,7 +86,8 @@ fn inventory(shape: &Shape, labels: usize) -> Vec<(String, Vec<usize>)> {
     tensors
 }
 
-pub(crate) fn stored(source: &Source, encoder: TextEncoder) -> Result<Blueprint> {
+pub(crate) fn stored(source: &Source) -> Result<Blueprint> {
+    let reading = Reading::of(source)?;
     let shape = shape(source)?;
     let mut tensors = Tensors::open(source)?;
     let wanted = inventory(&shape, label_count(tensors.get(SCORE), SCORE, REWARD_LABELS)?).into_iter();
@@ -95,23 +96,23 @@ pub(crate) fn stored(source: &Source, encoder: TextEncoder) -> Result<Blueprint>
         .collect::<Result<HashMap<_, Tensor>>>()?;
     // Older checkpoints store the causal mask.
     tensors.finish(|name| name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias"))?;
-    Ok(blueprint(shape, encoder, move |name| {
+    Ok(blueprint(shape, reading, move |name| {
         let values = taken[name].to_vec();
         taken[name].release();
         values
     }))
 }
 
-pub(crate) fn random(source: &Source, encoder: TextEncoder) -> Result<Blueprint> {
-    let shape = Shape { vocabulary: encoder.vocabulary_size(), ..shape(source)? };
+pub(crate) fn random(source: &Source, reading: Reading) -> Result<Blueprint> {
+    let shape = Shape { vocabulary: reading.encoder.vocabulary_size(), ..shape(source)? };
     let sizes: HashMap<_, _> = inventory(&shape, 1).into_iter().collect();
-    Ok(blueprint(shape, encoder, move |name| {
+    Ok(blueprint(shape, reading, move |name| {
         random::floats(&mut fastrand::Rng::with_seed(1), sizes[name].iter().product(), 0.1)
     }))
 }
 
-fn blueprint(shape: Shape, encoder: TextEncoder, read: impl Fn(&str) -> Vec<f32> + Send + 'static) -> Blueprint {
-    Blueprint::new(Architecture::plain(&shape), Box::new(Gpt2 { shape, read }), encoder)
+fn blueprint(shape: Shape, reading: Reading, read: impl Fn(&str) -> Vec<f32> + Send + 'static) -> Blueprint {
+    Blueprint::new(Architecture::plain(&shape), Box::new(Gpt2 { shape, read }), reading)
 }
 
 fn centre(values: &mut [f32]) {

@@ -4,16 +4,19 @@
 
 mod bert;
 mod causal;
+mod context;
 mod decoder;
 mod gpt2;
 mod judge;
 mod scorer;
 mod utilization;
 
-use mkml_loader::{Companions, Marked, Source, TextEncoder, model_types};
+use mkml_chat::ChatTemplate;
+use mkml_loader::{Companions, Source, TextEncoder, model_types};
 use serde_json::Value;
 
 pub use self::causal::Blueprint;
+pub use self::context::Context;
 pub use self::judge::Judge;
 pub use self::scorer::Scorer;
 
@@ -22,6 +25,8 @@ pub use self::scorer::Scorer;
 pub enum Error {
     #[error(transparent)]
     Load(#[from] mkml_loader::Error),
+    #[error(transparent)]
+    Template(#[from] mkml_chat::Error),
     #[error(transparent)]
     Quantize(#[from] mkml_quantizer::Error),
     #[error(transparent)]
@@ -45,7 +50,29 @@ trait Classifier: Send {
     fn max_tokens(&self) -> usize;
 
     /// For each reply, a logit for each label.
-    fn logits(&mut self, encoder: &TextEncoder, context: &Marked, replies: &[String]) -> Result<Vec<Vec<f32>>>;
+    fn logits(&mut self, encoder: &TextEncoder, context: &Context, replies: &[String]) -> Result<Vec<Vec<f32>>>;
+}
+
+/// How a reward model's text becomes its ids.
+struct Reading {
+    encoder: TextEncoder,
+    template: Option<ChatTemplate>,
+    /// transformers reads a decoder's score at its last token that is not this one.
+    pad_token: Option<u32>,
+}
+
+impl Reading {
+    fn of(source: &Source) -> Result<Self> {
+        let companions = Companions::of(source)?;
+        let encoder = TextEncoder::new(&companions)?;
+        let template = companions.chat_template()?.map(|_| ChatTemplate::of(&companions, &encoder)).transpose()?;
+        let pad_token = source.config::<Value>()?["pad_token_id"].as_u64().and_then(|id| id.try_into().ok());
+        Ok(Self { encoder, template, pad_token })
+    }
+
+    fn of_text(encoder: TextEncoder) -> Self {
+        Self { encoder, template: None, pad_token: None }
+    }
 }
 
 pub enum RewardModel {
@@ -56,12 +83,11 @@ pub enum RewardModel {
 impl RewardModel {
     pub fn open(source: &Source) -> Result<Self> {
         let config: Value = source.config()?;
-        let encoder = || TextEncoder::new(&Companions::of(source)?);
         Ok(match config["model_type"].as_str().unwrap_or("absent") {
-            "gpt2" => Self::NeedsDevice(gpt2::stored(source, encoder()?)?.into()),
+            "gpt2" => Self::NeedsDevice(gpt2::stored(source)?.into()),
             kind if model_types().any(|known| known == kind) => Self::NeedsDevice(decoder::open(source)?.into()),
             kind if bert::Bert::TYPES.contains(&kind) => {
-                Self::Ready(Scorer::start(bert::Bert::open(source, REWARD_LABELS)?, encoder()?)?)
+                Self::Ready(Scorer::start(bert::Bert::open(source, REWARD_LABELS)?, Reading::of(source)?)?)
             }
             other => {
                 let known = Vec::from_iter(model_types().chain(["gpt2"]).chain(bert::Bert::TYPES)).join(", ");
@@ -79,14 +105,14 @@ impl RewardModel {
             return Self::open(source);
         }
         let model = bert::Bert::open(source, REWARD_LABELS)?;
-        let encoder = TextEncoder::new(&Companions::of(source)?)?;
+        let reading = Reading::of(source)?;
         if !bert::Int8Bert::suits(&model) {
             tracing::warn!(
                 "the reward model runs in f32, which is slower: the int8 kernels lack its widths or activation"
             );
-            return Scorer::start(model, encoder).map(Self::Ready);
+            return Scorer::start(model, reading).map(Self::Ready);
         }
-        Scorer::start(bert::Int8Bert::new(model, &encoder, isa, threads)?, encoder).map(Self::Ready)
+        Scorer::start(bert::Int8Bert::new(model, &reading.encoder, isa, threads)?, reading).map(Self::Ready)
     }
 
     /// A GPT-2 classifier of the source's shape, for timing.
@@ -94,7 +120,7 @@ impl RewardModel {
         if source.config::<Value>()?["model_type"] != "gpt2" {
             return Err(Error::Unsupported("only a gpt2 reward model can have random weights".into()));
         }
-        Ok(Self::NeedsDevice(gpt2::random(source, encoder)?.into()))
+        Ok(Self::NeedsDevice(gpt2::random(source, Reading::of_text(encoder))?.into()))
     }
 }
 

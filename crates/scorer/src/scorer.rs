@@ -6,14 +6,16 @@ use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use mkml_loader::{Marked, TextEncoder};
+use mkml_chat::{ChatMessage, ChatTemplate};
+use mkml_loader::TextEncoder;
 use tokio::sync::oneshot;
 
+use crate::context::Chat;
 use crate::utilization::Utilization;
-use crate::{Classifier, Error, Result};
+use crate::{Classifier, Context, Error, Reading, Result};
 
 struct Job {
-    context: Marked,
+    context: Context,
     replies: Vec<String>,
     answer: oneshot::Sender<Result<Vec<f32>>>,
 }
@@ -31,6 +33,7 @@ impl JobStart {
 /// Dropping it ends the thread, and frees the device.
 pub struct Scorer {
     encoder: Arc<TextEncoder>,
+    template: Option<Arc<ChatTemplate>>,
     context_tokens: usize,
     backlog: Arc<AtomicUsize>,
     job_start: Arc<JobStart>,
@@ -40,9 +43,11 @@ pub struct Scorer {
 }
 
 impl Scorer {
-    pub(crate) fn start(mut classifier: impl Classifier + 'static, encoder: TextEncoder) -> Result<Self> {
-        let (encoder, backlog, (jobs, inbox)) =
-            (Arc::new(encoder), Arc::<AtomicUsize>::default(), mpsc::channel::<Job>());
+    pub(crate) fn start(mut classifier: impl Classifier + 'static, reading: Reading) -> Result<Self> {
+        let encoder = Arc::new(reading.encoder);
+        let template = reading.template.map(Arc::new);
+        let backlog = Arc::<AtomicUsize>::default();
+        let (jobs, inbox) = mpsc::channel::<Job>();
         let context_tokens = classifier.max_tokens() * 3 / 4;
         let (own_encoder, own_backlog) = (encoder.clone(), backlog.clone());
         let job_start = Arc::<JobStart>::default();
@@ -70,7 +75,7 @@ impl Scorer {
             }
         };
         let thread = thread::Builder::new().name("mkml-scorer".into()).spawn(work).map_err(|_| Error::Stopped)?;
-        Ok(Self { encoder, context_tokens, backlog, job_start, timeout: None, worker: Some((jobs, thread)) })
+        Ok(Self { encoder, template, context_tokens, backlog, job_start, timeout: None, worker: Some((jobs, thread)) })
     }
 
     /// A device can hang without an error. While one request's scoring has taken longer than this, it counts as stopped.
@@ -86,6 +91,23 @@ impl Scorer {
 
     pub fn encoder(&self) -> &TextEncoder {
         &self.encoder
+    }
+
+    pub fn has_chat_template(&self) -> bool {
+        self.template.is_some()
+    }
+
+    /// A conversation through its chat template, in up to `tokens` if they are given. `None` if it has no template.
+    /// With `is_open`, replies go on with the last message.
+    pub fn chat_context(
+        &self,
+        messages: Vec<ChatMessage>,
+        is_open: bool,
+        tokens: Option<usize>,
+    ) -> std::result::Result<Option<Context>, mkml_chat::Error> {
+        let budget = tokens.unwrap_or(usize::MAX).min(self.context_tokens);
+        let chat = self.template.as_ref().map(|template| Chat::new(template, &self.encoder, messages, is_open, budget));
+        Ok(chat.transpose()?.map(Context::Chat))
     }
 
     /// The longest context that leaves room for a reply.
@@ -104,7 +126,7 @@ impl Scorer {
     }
 
     /// A score for each reply. The higher, the better.
-    pub async fn score(&self, context: Marked, replies: Vec<String>) -> Result<Vec<f32>> {
+    pub async fn score(&self, context: Context, replies: Vec<String>) -> Result<Vec<f32>> {
         let (answer, mut scores) = oneshot::channel();
         self.backlog.fetch_add(1, Relaxed);
         self.worker
@@ -134,17 +156,18 @@ impl Drop for Scorer {
     }
 }
 
-/// The only logit, or the second of two.
+/// The only logit, or of two the second's lead, which orders replies as its softmax does.
 fn scores(logits: Vec<Vec<f32>>) -> Result<Vec<f32>> {
-    logits
-        .iter()
-        .map(|labels| labels.last().copied().filter(|score| score.is_finite()).ok_or(Error::NotFinite))
-        .collect()
+    let score = |labels: &Vec<f32>| match labels[..] {
+        [bad, good] => good - bad,
+        _ => labels[0],
+    };
+    logits.iter().map(|labels| Some(score(labels)).filter(|score| score.is_finite()).ok_or(Error::NotFinite)).collect()
 }
 
 #[cfg(test)]
 mod tests {
-    use mkml_loader::Tokenizer;
+    use mkml_loader::{Marked, Tokenizer};
 
     use super::*;
 
@@ -156,7 +179,7 @@ mod tests {
             8
         }
 
-        fn logits(&mut self, _: &TextEncoder, _: &Marked, _: &[String]) -> Result<Vec<Vec<f32>>> {
+        fn logits(&mut self, _: &TextEncoder, _: &Context, _: &[String]) -> Result<Vec<Vec<f32>>> {
             self.0.recv().unwrap_err();
             Ok(Vec::new())
         }
@@ -166,9 +189,10 @@ mod tests {
     async fn a_model_that_hangs_fails_its_request_and_stops_running() {
         let (_release, held) = mpsc::channel();
         let encoder = Tokenizer::placeholder(512).unwrap().into_encoder();
-        let scorer = Scorer::start(Hanging(held), encoder).unwrap().with_timeout(Duration::from_millis(1));
+        let scorer =
+            Scorer::start(Hanging(held), Reading::of_text(encoder)).unwrap().with_timeout(Duration::from_millis(1));
         assert!(scorer.is_running());
-        assert!(matches!(scorer.score(Marked::template("a"), Vec::new()).await, Err(Error::Stopped)));
+        assert!(matches!(scorer.score(Context::Text(Marked::template("a")), Vec::new()).await, Err(Error::Stopped)));
         assert!(!scorer.is_running());
     }
 }

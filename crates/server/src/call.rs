@@ -7,9 +7,8 @@ use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use mkml_core::{Model, Options, Ranking};
+use mkml_core::{Model, Ranking, RewardContext};
 use mkml_engine::{Completion, Reply, Request};
-use mkml_loader::Marked;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -51,22 +50,11 @@ impl Call {
         Self::new(Catalog::new(service).into(), None, Budget::new(Budget::DEFAULT_BYTES).into(), Arc::default())
     }
 
-    pub async fn encode(&self, text: Marked, add_bos: bool) -> Result<Vec<u32>, ApiError> {
-        self.work(text.as_str().len(), move |call| Ok(call.model().tokenizer().encode(&text, add_bos)?)).await
-    }
-
-    /// Dropping the future cancels the request.
-    pub async fn complete(&self, prompt: Vec<u32>, options: Options) -> Result<Completion, ApiError> {
-        self.generate_recorded(self.model().request(prompt, options), false).await
-    }
-
-    /// Ranks the replies to a prompt whose end a reward model is to see.
-    pub async fn rank_after(&self, prompt: Marked, replies: Vec<Reply>) -> Result<Ranking, ApiError> {
-        let context = self.work(0, move |call| call.service().reward_context(&prompt)).await?;
-        self.rank(context, replies).await
-    }
-
-    pub(crate) async fn rank(&self, reward_context: Option<Marked>, replies: Vec<Reply>) -> Result<Ranking, ApiError> {
+    pub(crate) async fn rank(
+        &self,
+        reward_context: Option<RewardContext>,
+        replies: Vec<Reply>,
+    ) -> Result<Ranking, ApiError> {
         let is_by_reward = reward_context.is_some() && !replies.is_empty();
         let ranking = self.model().rank(reward_context, replies).await?;
         if let Some(record) = self.record.as_ref().filter(|_| is_by_reward) {
@@ -172,17 +160,18 @@ impl Call {
     /// The replies count against the budget until the answer takes their place.
     pub(crate) async fn generate(&self, request: Request, shows_special_tokens: bool) -> Result<Completion, ApiError> {
         let top_logprobs = request.top_logprobs;
-        let completion = self.generate_recorded(request, shows_special_tokens).await?;
-        self.hold(footprint::of_completion(&completion, top_logprobs))?;
-        Ok(completion)
-    }
-
-    async fn generate_recorded(&self, request: Request, shows_special_tokens: bool) -> Result<Completion, ApiError> {
         let completion = self.model().generate_with(request, shows_special_tokens).await?;
         if let Some(record) = &self.record {
             record.add(&completion, &self.service().metrics);
         }
+        self.hold(footprint::of_completion(&completion, top_logprobs))?;
         Ok(completion)
+    }
+
+    /// Holds what the reward model is to see.
+    pub(crate) fn keep(&self, context: Option<RewardContext>) -> Result<Option<RewardContext>, ApiError> {
+        self.hold(context.as_ref().map_or(0, RewardContext::size_bytes))?;
+        Ok(context)
     }
 
     /// Makes the answer, which takes `bytes` for a moment beside copies of what is held.

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use axum::http::StatusCode;
 use futures_util::future::try_join_all;
+use mkml_chat::Submission;
 use tokio::sync::{OwnedMutexGuard, Semaphore};
 
 use crate::json::Body;
@@ -210,21 +211,26 @@ impl Catalog {
 
     /// It blocks.
     fn open(&self, fine_tune: &FineTune) -> Result<Service, ApiError> {
-        let FineTune { name, source, submission, .. } = fine_tune;
+        let FineTune { name, source, .. } = fine_tune;
         let refuse = |status, cause: String| {
             ApiError::new(status, self.redacted(&format!("cannot load the fine-tune {name}: {cause}")))
         };
-        if let Some(submission) = submission {
-            let checked = self.check_reward_model(submission.reward_repo.as_deref());
-            let checked = checked.and_then(|()| self.base.check_submission(submission).map_err(|e| e.to_string()));
-            checked.map_err(|problem| refuse(StatusCode::BAD_REQUEST, format!("its submission's {problem}")))?;
-        }
+        let submission = self.submission_of(fine_tune);
+        let submission =
+            submission.map_err(|problem| refuse(StatusCode::BAD_REQUEST, format!("its submission's {problem}")))?;
         if source.starts_with(['/', '.']) && matches!(Path::new(source).try_exists(), Ok(false)) {
             return Err(refuse(StatusCode::NOT_FOUND, format!("there is no folder {source}")));
         }
         let model = self.base.model.fine_tune(name.clone(), source);
         let model = model.map_err(|error| refuse(StatusCode::BAD_REQUEST, format!("{error:#}")))?;
-        Ok(self.base.fine_tuned(model, fine_tune))
+        Ok(self.base.fine_tuned(model, fine_tune, submission))
+    }
+
+    fn submission_of(&self, fine_tune: &FineTune) -> Result<Submission, String> {
+        let submission = fine_tune.submission(&self.base.submission).map_err(|error| error.to_string())?;
+        self.check_reward_model(fine_tune.file.as_ref().and_then(|file| file["reward_repo"].as_str()))?;
+        self.base.check_submission(&submission).map_err(|error| error.to_string())?;
+        Ok(submission)
     }
 
     fn check_reward_model(&self, wanted: Option<&str>) -> Result<(), String> {

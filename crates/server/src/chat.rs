@@ -5,6 +5,7 @@ use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
 use axum::response::Response;
 use mkml_chat::{Assembly, Conversation, Formatter, GenerationParams, Prompt, overridden};
+use mkml_core::RewardContext;
 use mkml_engine::Request;
 use mkml_loader::Marked;
 use serde::{Deserialize, Serialize};
@@ -136,19 +137,20 @@ pub(crate) struct Chat {
     model_input: Marked,
     truncated: bool,
     is_stable: bool,
-    reward_input: Option<Marked>,
+    reward_input: Option<RewardContext>,
 }
 
 impl ChatInput {
     pub fn read(call: &Call, mut body: Body) -> Result<Self, ApiError> {
         dialects::refuse_all_but(&[], call.model(), &body, "Use generation_params, or /v1/chat/completions")?;
-        let conversation: Conversation = body.read()?;
+        let conversation = Conversation::read(&body.0)?;
         let Seeded { seed } = body.read()?;
         let defaults = &call.service().submission;
         let params =
             overridden(&defaults.generation_params, body.take_object("generation_params")?, "generation_params")?;
         let formatter = overridden(&defaults.formatter, body.take_object("formatter")?, "formatter")?;
         formatter.check("formatter")?;
+        formatter.check_slips("formatter", &defaults.formatter)?;
         let options = Options { cache_salt: body.cache_salt()?, ..params::options(&params, seed)? };
         call.model().check_early(&options).map_err(renamed)?;
         Ok(Self { conversation, params, formatter, options })
@@ -158,8 +160,8 @@ impl ChatInput {
         let Prompts { input, truncated, reward_input } =
             prompts(call.service(), &self.conversation, &self.formatter, &self.params)?;
         let request = call.accept(call.model().request(input.ids, self.options)).map_err(renamed)?;
-        let reward_input = reward_input.map(|prompt| prompt.text);
-        call.hold(input.text.size_bytes() + reward_input.as_ref().map_or(0, Marked::size_bytes))?;
+        let reward_input = call.keep(reward_input)?;
+        call.hold(input.text.size_bytes())?;
         Ok(Chat {
             request,
             model_input: input.text,
@@ -177,7 +179,7 @@ impl Chat {
             call.service().truncation.observe(&completion);
         }
         let usage = Usage::of([&completion]);
-        let reward_input = self.reward_input.as_ref().map(|context| context.as_str().into());
+        let reward_input = self.reward_input.as_ref().map(|context| context.text().into());
         let ranking = call.rank(self.reward_input, completion.replies).await?;
         let candidate = |Ranked { score, reply }| Candidate {
             text: reply.text.trim().into(),
@@ -208,7 +210,7 @@ struct Prompts {
     input: Prompt,
     truncated: bool,
     /// If there is a reward model.
-    reward_input: Option<Prompt>,
+    reward_input: Option<RewardContext>,
 }
 
 fn prompts(
@@ -231,15 +233,28 @@ fn prompts(
             "generation_params.max_input_tokens"
         },
     };
-    let reward_input = service.model.scorer().map(|scorer| Assembly {
+    let prompt = input.prompt()?;
+    let reward_input = reward_context(service, conversation, params)?;
+    Ok(Prompts { truncated: input.is_truncated(&prompt), input: prompt, reward_input })
+}
+
+fn reward_context(
+    service: &Service,
+    conversation: &Conversation,
+    params: &GenerationParams,
+) -> Result<Option<RewardContext>, ApiError> {
+    if let Some(scorer) = service.model.chat_scorer(&service.submission) {
+        let context = scorer.chat_context(conversation.messages(), false, params.reward_max_token_input);
+        return context.map_err(|error| ApiError::from(error).renamed(|_| "chat_history".into()));
+    }
+    let Some(scorer) = service.model.scorer() else { return Ok(None) };
+    let assembly = Assembly {
         conversation,
-        formatter: &service.submission.reward_formatter,
+        formatter: &service.submission.reward_formatter.clone().unwrap_or_default(),
         encoder: scorer.encoder(),
         counts: &service.reward_counts,
-        budget: params.reward_max_token_input.min(scorer.context_tokens()),
+        budget: params.reward_text_tokens().min(scorer.context_tokens()),
         budget_field: "generation_params.reward_max_token_input",
-    });
-    let prompt = input.prompt()?;
-    let reward_input = reward_input.map(|assembly| assembly.prompt()).transpose()?;
-    Ok(Prompts { truncated: input.is_truncated(&prompt), input: prompt, reward_input })
+    };
+    Ok(Some(RewardContext::Text(assembly.prompt()?.text)))
 }

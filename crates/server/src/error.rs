@@ -122,6 +122,7 @@ impl From<mkml_core::Error> for ApiError {
             Error::PastContext { rejection, context_tokens } => Self::from(rejection).past_context(context_tokens),
             Error::RewardBacklog => Self::busy(error),
             Error::Tokenizer(error) => error.into(),
+            Error::Template(error) => error.into(),
             other => Self::internal(other),
         }
     }

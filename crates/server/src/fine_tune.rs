@@ -9,7 +9,7 @@ use axum::body::Bytes;
 use axum::extract::State;
 use mkml_chat::Submission;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use crate::catalog::Owner;
@@ -24,8 +24,10 @@ const MAX_SOURCE_BYTES: usize = 4096;
 pub struct FineTune {
     pub(crate) name: String,
     pub(crate) source: String,
-    /// `None` takes the base's.
-    pub(crate) submission: Option<Submission>,
+    /// A submission file's JSON. `None` takes the base's.
+    pub(crate) file: Option<Value>,
+    /// Whether the file is a record's, which is whole: it inherits nothing more, and was checked when it was submitted.
+    pub(crate) is_of_a_record: bool,
     pub(crate) submission_id: Option<String>,
     /// As [`Service::with_sources`](crate::Service::with_sources) takes them.
     pub(crate) sources: Map<String, Value>,
@@ -44,8 +46,16 @@ impl FineTune {
         // An exported file is used from another working directory.
         let repo = fs::canonicalize(&source).map_or_else(|_| source.clone(), |path| path.to_string_lossy().into());
         let sources = Map::from_iter([("model_repo".into(), repo.into())]);
-        let submission = submission.map(|json| submission_of(json, &source)).transpose()?;
-        Ok(Self { name, source, submission, submission_id: None, sources, replaces: false })
+        submission.iter().try_for_each(|json| check_file(json, &source))?;
+        Ok(Self {
+            name,
+            source,
+            file: submission.cloned(),
+            is_of_a_record: false,
+            submission_id: None,
+            sources,
+            replaces: false,
+        })
     }
 
     pub fn name(&self) -> &str {
@@ -59,6 +69,17 @@ impl FineTune {
     /// The same again, under its name and a number.
     pub fn numbered(&self, number: usize) -> Self {
         Self { name: format!("{}-{number}", self.name), ..self.clone() }
+    }
+
+    /// Its file's settings, over those of its base.
+    pub(crate) fn submission(&self, base: &Submission) -> Result<Submission, ApiError> {
+        let Some(file) = &self.file else { return Ok(base.clone()) };
+        if self.is_of_a_record {
+            return Ok(Submission::from_json(file)?);
+        }
+        let submission = Submission::from_json(&Submission::inheriting(file, &Submission::heritage(&json!(base))))?;
+        submission.check_slips(base)?;
+        Ok(submission)
     }
 
     /// From a body of `/v1/load_lora_adapter`.
@@ -85,7 +106,7 @@ pub(crate) fn check_name(field: &str, name: &str) -> Result<(), ApiError> {
     Ok(())
 }
 
-fn submission_of(json: &Value, source: &str) -> Result<Submission, ApiError> {
+fn check_file(json: &Value, source: &str) -> Result<(), ApiError> {
     if !json.is_object() {
         return Err(ApiError::invalid("submission", "is not valid: expected an object"));
     }
@@ -96,7 +117,7 @@ fn submission_of(json: &Value, source: &str) -> Result<Submission, ApiError> {
         let problem = "cannot be applied here. Make an adapter folder with `mkml quantize --revision --onto`";
         return Err(ApiError::invalid("submission.revision", problem));
     }
-    Ok(submission)
+    Ok(())
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -105,7 +126,7 @@ pub(crate) struct LoadRequest {
     lora_name: String,
     /// An adapter folder, an `s3://` prefix, or a PEFT repo or folder, as the server sees it.
     lora_path: String,
-    /// A submission file's content, which gives `/chat` its defaults. The base's by default.
+    /// A submission file's content, which gives `/chat` its defaults. What it leaves out is the base's.
     #[schema(value_type = Option<Object>)]
     submission: Option<Value>,
     /// Answers and votes carry it, and requests may give it as `model`.

@@ -143,7 +143,8 @@ impl LoraStore {
                 let problem = format!("is {}, but the file is {}", fine_tune.name, file.name);
                 return Err(ApiError::invalid("lora_name", problem));
             }
-            self.catalog.load(FineTune { replaces: true, ..fine_tune }, Owner::Store).await
+            let is_of_a_record = fine_tune.submission_id.is_some();
+            self.catalog.load(FineTune { replaces: true, is_of_a_record, ..fine_tune }, Owner::Store).await
         };
         let outcome = attempt.await;
 

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use mkml_chat::{Submission, TokenCounts};
 use mkml_core::Model;
-use mkml_loader::Marked;
 use serde_json::{Map, Value};
 
 use crate::model_metrics::ModelMetrics;
@@ -96,9 +95,9 @@ impl Service {
     }
 
     /// The service for one of its model's fine-tunes. The submission must have been checked.
-    pub(crate) fn fine_tuned(&self, model: Model, fine_tune: &FineTune) -> Self {
+    pub(crate) fn fine_tuned(&self, model: Model, fine_tune: &FineTune, submission: Submission) -> Self {
         let mut service = Self::from(model).following(self.openai.clone());
-        service.submission = fine_tune.submission.as_ref().unwrap_or(&self.submission).clone();
+        service.submission = submission;
         service.submission_id = fine_tune.submission_id.clone();
         service.sources = fine_tune.sources.clone();
         for shared in ["profile", "reward_repo"] {
@@ -126,9 +125,5 @@ impl Service {
             return Err(ApiError::unknown_model(format!("model {name} is not served here, but {served} is")));
         }
         Ok(())
-    }
-
-    pub(crate) fn reward_context(&self, prompt: &Marked) -> Result<Option<Marked>, ApiError> {
-        Ok(self.model.reward_context(prompt, self.submission.generation_params.reward_max_token_input)?)
     }
 }

@@ -20,10 +20,11 @@ pub(crate) struct SubmissionFile<'a> {
     model_name: &'a str,
     generation_params: &'a GenerationParams,
     formatter: &'a Formatter,
-    reward_formatter: &'a Formatter,
+    /// Null unless the submission has one, since it would take the place of a reward model's chat template.
+    reward_formatter: Option<&'a Formatter>,
 }
 
-/// A file that `mkml submit` takes, with every default spelled out.
+/// A file that `mkml submit` takes, with every default spelled out that does not depend on the reward model.
 #[utoipa::path(
     get, path = "/v1/submissions/{name}", params(("name" = String, Path)),
     responses((status = 200, body = SubmissionFile), (status = "default", body = ErrorBody))
@@ -45,6 +46,6 @@ pub(crate) async fn show(mut call: Call, path: Result<Path<String>, PathRejectio
         model_name: choice.service.model.name(),
         generation_params: &submission.generation_params,
         formatter: &submission.formatter,
-        reward_formatter: &submission.reward_formatter,
+        reward_formatter: submission.reward_formatter.as_ref(),
     })
 }

@@ -113,6 +113,7 @@ impl Args {
         let mut request = EvalRequest::new(name.clone(), json!({ "model_repo": name }), conversations.as_ref());
         if is_file {
             let (submission, json) = Submission::read(Path::new(&name))?;
+            submission.check_slips(&Submission::default()).with_context(|| name.clone())?;
             self.options.default_profile = submission.profile;
             self.options.default_source = Submission::source_options(&json)?;
             request.weights = submission.model_repo;

@@ -2,7 +2,7 @@ use std::fmt;
 use std::num::NonZeroU16;
 
 use anyhow::Result;
-use mkml_chat::GenerationParams;
+use mkml_chat::Submission;
 use mkml_core::{Options, Ranked, StartOptions};
 use mkml_engine::Sampling;
 use mkml_loader::Marked;
@@ -131,7 +131,7 @@ pub fn run(args: Args) -> Result<()> {
     let model = fine_tune.as_ref().unwrap_or(&base);
     let prompt = Marked::template(args.prompt);
     let completion = block_on(model.generate(model.request(model.encode(&prompt, true)?, options)))?;
-    let context = model.reward_context(&prompt, GenerationParams::default().reward_max_token_input)?;
+    let context = model.reward_context(&prompt, &Submission::default())?;
     let ranking = block_on(model.rank(context, completion.replies))?;
 
     let candidate = |Ranked { score, reply }| Candidate {

@@ -72,6 +72,11 @@ impl ServiceArgs {
         let fine_tunes = self.lora.fine_tunes()?;
         let (submission, json) = self.submission.as_deref().map(Submission::read).transpose()?.unzip();
         let file = self.submission.unwrap_or_default();
+        match submission.iter().try_for_each(|submission| submission.check_slips(&Submission::default())) {
+            // A record keeps its behaviour.
+            Err(slip) if self.submission_id.is_some() => tracing::warn!("{slip}"),
+            checked => checked.with_context(|| file.display().to_string())?,
+        }
         let Submission { model_repo, model_name, profile, reward_repo, .. } = submission.clone().unwrap_or_default();
         self.model.default_profile = profile;
         // They say how to open the file's model, and no other.

@@ -19,7 +19,7 @@ fn serve(flags: &[&str]) -> (Fixture, Served) {
 }
 
 pub fn body(extra: Value) -> Value {
-    let history = [("Ann", "Hi"), ("Rook", "Yes?"), ("Ann", "Tea?")]
+    let history = [("You", "Hi"), ("Rook", "Yes?"), ("You", "Tea?")]
         .map(|(sender, message)| json!({ "sender": sender, "message": message }));
     let mut body = json!({ "memory": "A robot.", "prompt": "A bar.", "chat_history": history, "bot_name": "Rook", "user_name": "You", "seed": 1 });
     body.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
@@ -75,6 +75,23 @@ async fn chat_names_what_is_wrong_in_its_own_words() {
         (json!({ "formatter": { "bot_template": "{bot}: {message}" } }), "formatter.bot_template has {bot}"),
         (json!({ "chat_history": [{ "sender": "a" }] }), "chat_history[0].message is required"),
         (json!({ "bot_name": null }), "bot_name is required"),
+        (json!({ "generation_params": { "colour": 1 } }), "generation_params.colour is not a known key. The keys are"),
+        (
+            json!({ "formatter": { "bot_template": "{bot_name}: {message\n" } }),
+            "formatter.bot_template has \"{message\"",
+        ),
+        (json!({ "formatter": { "memory_template": "memory}\n" } }), "formatter.memory_template has \"memory}\""),
+        (
+            json!({ "formatter": { "user_template": "{user_name}: {{message}}" } }),
+            "formatter.user_template lacks {message}",
+        ),
+        (json!({ "history": [["Hi", "Hello"]] }), "history holds turns"),
+        (json!({ "messages": [{ "role": "user", "content": "Hi" }] }), "messages holds turns"),
+        (json!({ "log": [{ "from": "human", "value": "Hi" }] }), "log holds turns"),
+        (json!({ "chatHistory": [] }), "chatHistory is not a known key. Did you mean chat_history?"),
+        (json!({ "promt": "A bar." }), "promt is not a known key. Did you mean prompt?"),
+        (json!({ "generation_parameters": {} }), "generation_parameters is not a known key. Did you mean"),
+        (json!({ "max_output_tokens": 3 }), "max_output_tokens belongs in generation_params"),
     ];
     for (extra, expected) in cases {
         let message = server.refusal("/chat", body(extra)).await;
@@ -99,6 +116,35 @@ async fn chat_names_what_is_wrong_in_its_own_words() {
             .await
             .contains("no chat template")
     );
+}
+
+#[tokio::test]
+async fn harmless_keys_and_templates_are_accepted() {
+    let (_fixture, server) = serve(&[]);
+    let harmless = json!({
+        "user": "u", "user_id": 1, "bot_id": 2, "conversation_id": "c", "prompt_id": 3, "mode": "chat", "tags": ["a"],
+        "metadata": { "text": "a" }, "generation_id": 4, "attachments": [{ "text": "a" }], "history": [],
+        "formatter": { "user_template": "", "bot_template": "{\"message\": \"{message}\"} {{memory}}\n" },
+    });
+    let answer = server.ask("/chat", body(harmless)).await;
+    assert!(answer["model_input"].as_str().unwrap().ends_with("<START>\n{\"message\": \"Yes?\"} {memory}\nRook:"));
+}
+
+#[tokio::test]
+async fn a_sender_is_the_bot_or_the_user_by_name_or_role_and_anyone_else_keeps_their_name() {
+    let (_fixture, server) = serve(&[]);
+    let senders = ["ROOK", "Assistant", "bot", "you", "User", "human", "Mira"];
+    let history = senders.map(|sender| json!({ "sender": sender, "message": "m" }));
+    for (user_template, expected) in [
+        ("{user_name}: {message}|", "Rook: m|Rook: m|Rook: m|You: m|You: m|You: m|Mira: m|"),
+        ("> {message}|", "Rook: m|Rook: m|Rook: m|> m|> m|> m|> Mira: m|"),
+    ] {
+        let formatter = json!({ "user_template": user_template, "bot_template": "{bot_name}: {message}|" });
+        let answer = server.ask("/chat", body(json!({ "chat_history": history, "formatter": formatter }))).await;
+        assert!(answer["model_input"].as_str().unwrap().ends_with(&format!("<START>\n{expected}Rook:")), "{answer}");
+    }
+    let named_bot = body(json!({ "user_name": "Bot", "chat_history": [{ "sender": "bot", "message": "m" }] }));
+    assert!(server.ask("/chat", named_bot).await["model_input"].as_str().unwrap().ends_with("\nBot: m\nRook:"));
 }
 
 #[tokio::test]
@@ -136,6 +182,10 @@ async fn every_submission_in_models_serves_and_a_faulty_one_is_refused_at_the_st
             .fails()
             .contains("reward_rep is not a known key. Did you mean reward_repo?")
     );
+    let slip = || with("formatter", json!({ "bot_template": "{bot_name}: {message\n" }));
+    assert!(slip().arg("--port=0").fails().contains("formatter.bot_template has"));
+    let of_a_record = slip().arg("--submission-id=stored").listening().ask("/chat", body(json!({}))).await;
+    assert!(of_a_record["model_input"].as_str().unwrap().contains("Rook: {message\n"), "{of_a_record}");
     assert!(
         with("generation_params", json!({ "best_of": 999 }))
             .arg("--port=0")

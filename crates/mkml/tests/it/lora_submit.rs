@@ -176,6 +176,29 @@ fn a_fine_tune_reaches_every_server_of_its_base_and_holds_the_base_up() {
 }
 
 #[test]
+fn a_fine_tune_inherits_what_its_file_leaves_out_and_a_stored_one_stays_as_it_was() {
+    let desk = Desk::new();
+    let server = desk.deploy_base("base", &["--enable-lora"]);
+    let keys = json!({ "model_repo": desk.peft("heir", 1), "generation_params": { "max_output_tokens": 3 } });
+    let file = desk.submission("heir", keys);
+    let record = desk.submit_onto(&file, "base").arg("--no-eval").json();
+    assert_eq!(server.candidates("heir").as_array().unwrap().len(), 2);
+
+    // As a release that knew neither inheriting nor the check of templates left it.
+    desk.keyed("deactivate").arg(&file).succeeds();
+    let path = desk.in_store(id_of(&record)).join("record.json");
+    let mut stored: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    stored.as_object_mut().unwrap().remove("inherited").unwrap();
+    stored["submission"]["formatter"] = json!({ "bot_template": "{message" });
+    fs::write(&path, stored.to_string()).unwrap();
+    fs::write(&file, stored["submission"].to_string()).unwrap();
+    desk.submit_onto(&file, "base").args(["--no-eval", "--id", id_of(&record)]).succeeds();
+    assert_eq!(server.candidates("heir").as_array().unwrap().len(), 8);
+    desk.keyed("deactivate").arg(id_of(&record)).succeeds();
+    assert!(desk.submit_onto(&file, "base").args(["--id", "new"]).fails().contains("formatter.bot_template has"));
+}
+
+#[test]
 fn no_two_fine_tunes_share_a_name_or_an_id() {
     let desk = Desk::new();
     let server = desk.deploy_base("one", &["--enable-lora"]);

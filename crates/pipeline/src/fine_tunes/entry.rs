@@ -75,7 +75,7 @@ impl Base<'_> {
             "lora_name": self.name,
             "lora_path": self.adapter.to_string(),
             "submission_id": self.fine_tune_id,
-            "submission": fine_tune.submission,
+            "submission": fine_tune.whole_submission(),
         });
         lora_store.update(&self.entry_name(), |_| Ok::<_, Error>(format!("{entry:#}\n").into_bytes())).await
     }

@@ -137,7 +137,7 @@ impl Registry {
         if record.is_fine_tune() && record.base.is_none() {
             return fail(format!("the base of {} has no record", record.submission_id));
         }
-        let mut request = EvalRequest::new(self.weights(host)?.to_string(), record.submission.clone(), conversations);
+        let mut request = EvalRequest::new(self.weights(host)?.to_string(), record.whole_submission(), conversations);
         if !record.names_finished_weights() {
             let names = Names::pinned(record, target)?;
             request.reference = Some(names.model);

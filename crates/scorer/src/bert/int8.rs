@@ -12,7 +12,7 @@ use mkml_model::encode::FloatRows;
 use mkml_quantizer::HostEncoder;
 
 use super::{Bert, Config, Layer};
-use crate::{Classifier, Result};
+use crate::{Classifier, Context, Result};
 
 /// A batch takes no more, unless one sequence is longer.
 const BATCH_ROWS: usize = 4096;
@@ -205,7 +205,7 @@ impl Classifier for Int8Bert {
         self.bert.max_tokens()
     }
 
-    fn logits(&mut self, encoder: &TextEncoder, context: &Marked, replies: &[String]) -> Result<Vec<Vec<f32>>> {
+    fn logits(&mut self, encoder: &TextEncoder, context: &Context, replies: &[String]) -> Result<Vec<Vec<f32>>> {
         let mut logits = Vec::new();
         let pairs = self.bert.pairs(encoder, context, replies)?;
         let longest = pairs.iter().map(|pair| pair.ids.len()).fold(1, usize::max);

@@ -11,7 +11,7 @@ use serde::Deserialize;
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::int8::Int8Bert;
-use crate::{Classifier, Error, Result, label_count};
+use crate::{Classifier, Context, Error, Result, label_count};
 
 #[derive(Deserialize)]
 struct Config {
@@ -197,13 +197,20 @@ impl Bert {
         self.classifier.forward(&pooled)?.flatten_all()?.to_vec1()
     }
 
-    /// What does not fit comes off the context's start, down to half the room, and then off the reply's end.
-    fn pairs(&self, encoder: &TextEncoder, context: &Marked, replies: &[String]) -> Result<Vec<Pair>> {
-        let context = encoder.encode(context, false)?;
+    /// Of a text and a reply, what does not fit comes off the text's start, down to half the room, and then off the
+    /// reply's end. A chat is one sequence.
+    fn pairs(&self, encoder: &TextEncoder, context: &Context, replies: &[String]) -> Result<Vec<Pair>> {
+        let context = match context {
+            Context::Text(text) => encoder.encode(text, false)?,
+            Context::Chat(chat) => {
+                let whole = |ids: Vec<u32>| Pair { type_ids: vec![0; ids.len()], ids };
+                return replies.iter().map(|reply| Ok(whole(chat.ids(encoder, reply, self.max_tokens())?))).collect();
+            }
+        };
         let room = self.max_tokens().saturating_sub(encoder.arrange(&[], Some(&[]))?.ids.len());
         let pair = |reply: &String| {
             let mut text = Marked::default();
-            text.push_literal(reply);
+            text.push_literal(reply.trim());
             let mut reply = encoder.encode(&text, false)?;
             reply.truncate(room - context.len().min(room / 2));
             let context = &context[context.len().saturating_sub(room - reply.len())..];
@@ -218,7 +225,7 @@ impl Classifier for Bert {
         self.positions.dims()[0]
     }
 
-    fn logits(&mut self, encoder: &TextEncoder, context: &Marked, replies: &[String]) -> Result<Vec<Vec<f32>>> {
+    fn logits(&mut self, encoder: &TextEncoder, context: &Context, replies: &[String]) -> Result<Vec<Vec<f32>>> {
         self.pairs(encoder, context, replies)?.iter().map(|pair| Ok(self.forward(pair)?)).collect()
     }
 }

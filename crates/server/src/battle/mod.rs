@@ -135,11 +135,12 @@ pub(crate) async fn battle(State(server): State<Arc<Server>>, call: Call, body: 
     call.answer(0, |_| Ok(battle)).await
 }
 
-fn sides(call: &Call, body: Body) -> Result<[Side; 2], ApiError> {
+fn sides(call: &Call, mut body: Body) -> Result<[Side; 2], ApiError> {
     if body.0.get("model").is_some() {
         return Err(ApiError::invalid("model", "is not supported on this route. Give two in models"));
     }
     let [mut first, mut second] = pair(&call.catalog, &body)?.map(|choice| call.fork(choice));
+    body.take("models");
     if Contestant::of(&first) == Contestant::of(&second) {
         return Err(ApiError::invalid("models", "names the same model twice"));
     }

@@ -3,8 +3,9 @@
 use axum::body::Bytes;
 use axum::response::Response;
 use mkml_chat::Ending;
+use mkml_core::RewardContext;
 use mkml_engine::{Finish, Growth, Reply, Request, Scores};
-use mkml_loader::{Marked, Tokenizer};
+use mkml_loader::Tokenizer;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -143,7 +144,7 @@ impl Chunker for Deltas {
 
 struct Prepared {
     request: Request,
-    reward_context: Option<Marked>,
+    reward_context: Option<RewardContext>,
     n: usize,
     stream: Option<StreamOptions>,
     style: Style,
@@ -249,6 +250,8 @@ fn prepare(call: &Call, body: Body) -> Result<Prepared, ApiError> {
         messages = model.template().newest_within(budget, messages, ending, &variables, model.tokenizer())?;
     }
 
+    let is_ranked = options.candidates > n || params.is_some();
+    let for_scorer = model.chat_scorer(&service.submission).filter(|_| is_ranked).map(|it| (it, messages.clone()));
     let prompt = model.template().render(messages, ending, &variables, model.tokenizer())?;
     let tokens = model.encode(&prompt, own.add_special_tokens).map_err(renamed)?;
     let room = model.engine().limits().reply_room(tokens.len(), options.candidates);
@@ -257,8 +260,14 @@ fn prepare(call: &Call, body: Body) -> Result<Prepared, ApiError> {
     let streams = stream.is_some() && params.is_none();
     let request = Request { streams, ..model.request(tokens, Options { max_tokens, ..options }) };
     let request = call.accept(request).map_err(renamed)?;
-    let is_ranked = request.candidates > n || params.is_some();
-    let reward_context = if is_ranked { super::reward_context(call, &prompt)? } else { None };
+    let reward_context = match for_scorer {
+        Some((scorer, messages)) => {
+            let tokens = service.submission.generation_params.reward_max_token_input;
+            call.keep(scorer.chat_context(messages, ending == Ending::Open, tokens)?)?
+        }
+        None if is_ranked => super::reward_context(call, &prompt)?,
+        None => None,
+    };
     let object = if stream.is_some() { "chat.completion.chunk" } else { "chat.completion" };
     let header = Header::new(call, request_id.as_deref(), "chatcmpl", object);
     let prompt_token_ids = return_token_ids.then(|| request.prompt.clone());

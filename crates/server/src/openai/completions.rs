@@ -3,6 +3,7 @@
 use axum::body::Bytes;
 use axum::response::Response;
 use futures_util::future::try_join_all;
+use mkml_core::RewardContext;
 use mkml_engine::{Finish, Growth, Request, Scores};
 use mkml_loader::{Marked, Tokenizer};
 use serde::{Deserialize, Serialize};
@@ -165,7 +166,7 @@ impl Chunker for Pieces {
 struct Prepared {
     requests: Vec<Request>,
     echoes: Vec<Option<Echo>>,
-    reward_contexts: Vec<Option<Marked>>,
+    reward_contexts: Vec<Option<RewardContext>>,
     n: usize,
     stream: Option<StreamOptions>,
     style: Style,

@@ -10,6 +10,7 @@ mod stream;
 
 use std::ops::AddAssign;
 
+use mkml_core::RewardContext;
 use mkml_engine::{Completion, Reply};
 use mkml_loader::Marked;
 use serde::Serialize;
@@ -119,14 +120,17 @@ impl Answer<Box<RawValue>> {
 }
 
 /// What the reward model is to see of a prompt, if it will rank the replies.
-fn reward_context(call: &Call, prompt: &Marked) -> Result<Option<Marked>, ApiError> {
-    let context = call.service().reward_context(prompt)?;
-    call.hold(context.as_ref().map_or(0, Marked::size_bytes))?;
-    Ok(context)
+fn reward_context(call: &Call, prompt: &Marked) -> Result<Option<RewardContext>, ApiError> {
+    call.keep(call.model().reward_context(prompt, &call.service().submission)?)
 }
 
 /// Keeps the best `n`. If all are wanted, they stay in the order of their random streams.
-async fn best(call: &Call, context: Option<Marked>, replies: Vec<Reply>, n: usize) -> Result<Vec<Reply>, ApiError> {
+async fn best(
+    call: &Call,
+    context: Option<RewardContext>,
+    replies: Vec<Reply>,
+    n: usize,
+) -> Result<Vec<Reply>, ApiError> {
     if replies.len() == n {
         return Ok(replies);
     }
