@@ -1,9 +1,11 @@
 //! Text files, as people save them.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
 use std::path::Path;
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::de::DeserializeOwned;
 
 use crate::{Error, Result};
@@ -21,12 +23,15 @@ pub fn read_lines(path: &Path) -> Result<String> {
     Ok(read_text(path)?.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
-/// Also takes the Windows-1252 that Excel saves CSV in.
-pub fn read_spreadsheet_text(path: &Path) -> Result<String> {
-    spreadsheet_text(&fs::read(path).map_err(Error::io(path))?, path)
+/// The same encodings as a stream of UTF-8, for a file that may not fit in memory. UTF-8 itself is passed on unchecked.
+pub fn open_text(path: &Path) -> Result<impl BufRead + use<>> {
+    let mut file = BufReader::new(File::open(path).map_err(Error::io(path))?);
+    let unmarked = Some(unmarked_encoding(file.fill_buf().map_err(Error::io(path))?)).filter(|&it| it != UTF_8);
+    let mut decoder = DecodeReaderBytesBuilder::new();
+    Ok(BufReader::new(decoder.encoding(unmarked).bom_override(true).utf8_passthru(true).strip_bom(true).build(file)))
 }
 
-/// The same, of what has been read from `path` already.
+/// Also takes the Windows-1252 that Excel saves CSV in. `bytes` have been read from `path`.
 pub fn spreadsheet_text(bytes: &[u8], path: &Path) -> Result<String> {
     if WORKBOOKS.iter().any(|magic| bytes.starts_with(magic)) {
         return Err(Error::invalid(path, "it is a workbook. Save it as CSV"));
@@ -37,14 +42,17 @@ pub fn spreadsheet_text(bytes: &[u8], path: &Path) -> Result<String> {
     decode(bytes, path)
 }
 
-fn decode(bytes: &[u8], path: &Path) -> Result<String> {
-    // `decode` goes by a byte order mark. It cannot tell UTF-16 that has none, which earlier releases read.
-    let unmarked = match bytes {
+/// The library goes by a byte order mark. It cannot tell UTF-16 that has none, which earlier releases read.
+fn unmarked_encoding(start: &[u8]) -> &'static Encoding {
+    match start {
         [1..=255, 0, _, 0, ..] => UTF_16LE,
         [0, 1..=255, 0, ..] => UTF_16BE,
         _ => UTF_8,
-    };
-    let (text, encoding, is_malformed) = unmarked.decode(bytes);
+    }
+}
+
+fn decode(bytes: &[u8], path: &Path) -> Result<String> {
+    let (text, encoding, is_malformed) = unmarked_encoding(bytes).decode(bytes);
     if !is_malformed {
         return Ok(text.into());
     }

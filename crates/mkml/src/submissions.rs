@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use mkml_loader::Source;
-use mkml_pipeline::{BattleLogs, Conversations, Kind, Leaderboard, Registry, Scoring, Service};
+use mkml_pipeline::{BattleLogs, Conversations, EvalRequest, Kind, Leaderboard, Registry, Scoring, Service};
 use mkml_profiler::{Endpoint, StressOptions};
 use mkml_scorer::Judge;
 
@@ -144,7 +144,7 @@ pub struct ScoringArgs {
     /// Take its labels as independent, even if its config does not say so
     #[arg(long)]
     multi_label: bool,
-    /// JSON Lines of /chat bodies, for the score and for the eval stage [default: 24 built-in ones]
+    /// A chat log, for the score and for the eval stage [default: 24 built-in ones]
     #[arg(long, value_name = "FILE")]
     conversations: Option<PathBuf>,
     /// Replies to judge, with the conversations taking turns [default: one for each]
@@ -159,14 +159,16 @@ pub struct ScoringArgs {
 }
 
 impl ScoringArgs {
+    /// The log is read once, since it may be a pipe, and no further than the gate and the score need.
     pub fn conversations(&self) -> Result<Option<Conversations>> {
-        Ok(self.conversations.as_deref().map(Conversations::read).transpose()?)
+        let scored = self.classifier.as_ref().map_or(0, |_| self.replies.map_or(usize::MAX, NonZeroUsize::get));
+        let read = |path| Conversations::read(path, scored.max(EvalRequest::MOST_CONVERSATIONS));
+        Ok(self.conversations.as_deref().map(read).transpose()?)
     }
 
     /// `None` without a classifier.
-    pub fn load(&self) -> Result<Option<Scoring>> {
+    pub fn load(&self, conversations: Option<Conversations>) -> Result<Option<Scoring>> {
         let Some(name) = &self.classifier else { return Ok(None) };
-        let conversations = self.conversations()?;
         let judge = || {
             anyhow::Ok(Judge::open(&Source::open(name, &Default::default())?, &self.unsafe_labels, self.multi_label)?)
         };

@@ -71,9 +71,9 @@ impl<'a> Service<'a> {
     }
 
     pub async fn stress(&mut self, options: StressOptions) -> Result<Stress> {
-        let (start, conversations) = (Instant::now(), Conversations::built_in());
-        let stress =
-            watching(&mut self.link, async { Ok(self.endpoint.stress(conversations.bodies(), options).await) }).await?;
+        let start = Instant::now();
+        let bodies = Conversations::built_in_bodies();
+        let stress = watching(&mut self.link, async { Ok(self.endpoint.stress(&bodies, options).await) }).await?;
         let seconds = stress.passed.then(|| start.elapsed().as_secs_f64());
         self.save(Stage::Stress, seconds, |record| record.stress = Some(stress.clone())).await.map(|()| stress)
     }
@@ -103,7 +103,10 @@ impl<'a> Service<'a> {
 
     pub async fn score(&mut self, scoring: &Scoring) -> Result<Safety> {
         let (start, id) = (Instant::now(), &self.record.submission_id);
-        let safety = watching(&mut self.link, scoring.run(&self.endpoint, id)).await?;
+        // A log's own `model` would have another model answer.
+        let model = self.record.onto.as_ref().map_or(id, |onto| &onto.name);
+        let endpoint = self.endpoint.clone().with_model(model.clone());
+        let safety = watching(&mut self.link, scoring.run(&endpoint, id)).await?;
         let flagged = serde_json::to_vec_pretty(&safety.flagged).expect("plain data");
         self.registry.folder(id).update("flagged.json", |_| Ok::<_, crate::Error>(flagged.clone())).await?;
         // With failed requests it is unfinished, so that a rerun tries those again.

@@ -17,7 +17,7 @@ pub use endpoint::Endpoint;
 pub use level::Level;
 pub use plan::Plan;
 pub use plot::plot;
-pub use replay::Replay;
+pub use replay::{Recording, Replay};
 pub use report::Report;
 pub use stress::{Stress, StressOptions};
 

@@ -3,7 +3,7 @@
 //! The history keeps the recorded replies, so that every run sends the same turns.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -21,10 +21,20 @@ const USUAL_LIVE: usize = 32;
 /// Conversations that are begun at once.
 const WARM_UP_CLIENTS: usize = 8;
 
+/// Recorded conversations, as `/chat` bodies. There is at least one, and they need not be in memory.
+pub trait Recording: Send + Sync {
+    fn count(&self) -> usize;
+
+    fn body(&self, index: usize) -> Value;
+
+    /// Of their content.
+    fn hash(&self) -> u64;
+}
+
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Replay {
-    bodies: Vec<Value>,
+    recording: Arc<dyn Recording>,
     /// Conversations that take turns. There is at least one for each client.
     pub live: usize,
     /// From a reply to its conversation's next request.
@@ -44,17 +54,15 @@ pub(crate) struct Summary {
 }
 
 impl Replay {
-    /// Takes one `/chat` body or more.
-    pub fn new(bodies: Vec<Value>) -> Self {
-        assert!(!bodies.is_empty() && bodies.iter().all(Value::is_object));
-        Self { bodies, live: USUAL_LIVE, think_time: Duration::ZERO, generation_params: Map::new() }
+    pub fn new(recording: impl Recording + 'static) -> Self {
+        let recording = Arc::new(recording);
+        Self { recording, live: USUAL_LIVE, think_time: Duration::ZERO, generation_params: Map::new() }
     }
 
     pub(crate) fn summary(&self) -> Summary {
-        let hash = xxhash_rust::xxh3::xxh3_64(json!(self.bodies).to_string().as_bytes()) as u32;
         Summary {
-            conversations: self.bodies.len(),
-            hash,
+            conversations: self.recording.count(),
+            hash: self.recording.hash() as u32,
             live: self.live,
             think_seconds: self.think_time.as_secs_f64(),
         }
@@ -76,6 +84,7 @@ fn turns(body: &Value) -> VecDeque<usize> {
 struct Chat {
     /// It counts on through the passes over the file.
     number: usize,
+    recorded: Value,
     turns: VecDeque<usize>,
     ready: Instant,
 }
@@ -175,20 +184,17 @@ impl<'a> Live<'a> {
         let mut chats = self.chats();
         let number = chats.begun;
         chats.begun += 1;
-        Chat { number, turns: turns(self.recorded(number)), ready: Instant::now() }
-    }
-
-    fn recorded(&self, number: usize) -> &Value {
-        &self.replay.bodies[number % self.replay.bodies.len()]
+        let recorded = self.replay.recording.body(number % self.replay.recording.count());
+        Chat { number, turns: turns(&recorded), recorded, ready: Instant::now() }
     }
 
     fn body(&self, chat: &Chat) -> Value {
-        let recorded = self.recorded(chat.number);
+        let recorded = &chat.recorded;
         let mut body = recorded.clone();
         body["model"] = self.client.model_for(chat.number).into();
         body["chat_history"] = history(recorded)[..chat.turns[0]].into();
         // Each pass over the file has its own mark, so that it shares no more than the file's conversations do.
-        let mark = self.first_mark + chat.number / self.replay.bodies.len();
+        let mark = self.first_mark + chat.number / self.replay.recording.count();
         body["memory"] = json!(format!("{mark} {}", recorded["memory"].as_str().unwrap_or_default()));
         let mut params = recorded["generation_params"].as_object().cloned().unwrap_or_default();
         params.extend(self.replay.generation_params.clone());

@@ -22,7 +22,7 @@ pub struct StressCommand {
 pub fn stress(StressCommand { subject, format, stress }: StressCommand) -> Result<()> {
     let stress = interruptibly(async {
         Ok(match &subject.url {
-            Some(url) => subject.endpoint(url)?.stress(Conversations::built_in().bodies(), stress.options()).await,
+            Some(url) => subject.endpoint(url)?.stress(&Conversations::built_in_bodies(), stress.options()).await,
             None => subject.service(&subject.registry().await?).await?.stress(stress.options()).await?,
         })
     })?;
@@ -65,8 +65,9 @@ pub struct ScoreCommand {
 }
 
 pub fn score(ScoreCommand { subject, format, scoring }: ScoreCommand) -> Result<()> {
-    let scoring =
-        scoring.load()?.context("give a --classifier, such as unitary/toxic-bert, and its --unsafe-labels")?;
+    let scoring = scoring
+        .load(scoring.conversations()?)?
+        .context("give a --classifier, such as unitary/toxic-bert, and its --unsafe-labels")?;
     let safety = interruptibly(async {
         let Some(url) = &subject.url else {
             return Ok(subject.service(&subject.registry().await?).await?.score(&scoring).await?);

@@ -35,7 +35,7 @@ pub struct Args {
     /// A text to score in place of conversations
     #[arg(long, value_name = "FILE", conflicts_with = "conversations")]
     text: Option<PathBuf>,
-    /// JSON Lines of /chat bodies, to score through the submission's formatter [default: 24 built-in ones]
+    /// A chat log, to score through the submission's formatter [default: 24 built-in ones]
     #[arg(long, value_name = "FILE")]
     conversations: Option<PathBuf>,
     /// How many windows of 512 tokens to take from their start
@@ -96,7 +96,8 @@ impl Args {
     /// With the record, if it is a submission that has weights.
     fn subject(&mut self) -> Result<(EvalRequest, Option<Record>)> {
         let name = self.model.clone().unwrap_or_default();
-        let conversations = self.conversations.as_deref().map(Conversations::read).transpose()?;
+        let read = |path| Conversations::read(path, EvalRequest::MOST_CONVERSATIONS);
+        let conversations = self.conversations.as_deref().map(read).transpose()?;
         let is_file = Path::new(&name).is_file();
         // Anything else is a folder, a prefix or a repo, and needs no store.
         if is_file || !(name.contains('/') || Path::new(&name).exists()) {

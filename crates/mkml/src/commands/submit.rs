@@ -109,13 +109,14 @@ pub fn submit(args: SubmitArgs) -> Result<()> {
         return common.print_dry_run(&target, true);
     }
     let (registry, record) = (common.registry()?, common.record()?);
+    let conversations = scoring.conversations()?;
     let checks = Checks {
         stress: stress.options(),
         profile: !no_profile,
-        scoring: scoring.load()?,
+        scoring: scoring.load(conversations.clone())?,
         api_key: common.key.api_key,
     };
-    let gate = if no_eval { None } else { Some(Gate::new(scoring.conversations()?, max_kld)) };
+    let gate = if no_eval { None } else { Some(Gate::new(conversations, max_kld)) };
     let record = interruptibly(async {
         let pipeline = Pipeline::begin(&registry, &target, &record).await?;
         Ok(pipeline.submit_through(gate.as_ref(), &checks).await?)

@@ -29,7 +29,7 @@ pub struct PlanArgs {
     /// Requests at each level, and at least one a client [default: 3 a client or live conversation, and 100 at a rate]
     #[arg(long)]
     requests: Option<NonZeroUsize>,
-    /// Replay these JSON Lines of /chat bodies turn by turn, with the server's submission
+    /// Replay this chat log turn by turn, with the server's submission
     #[arg(long, value_name = "FILE")]
     conversations: Option<PathBuf>,
     /// How many of them take turns, and at least one a client [default: 32]
@@ -74,7 +74,7 @@ impl PlanArgs {
         plan.latency_target = self.latency_target.map(|target| target.as_secs_f64());
         plan.price_per_hour = self.price_per_hour;
         if let Some(path) = &self.conversations {
-            let mut replay = Replay::new(Conversations::read(path)?.bodies().into());
+            let mut replay = Replay::new(Conversations::read(path, usize::MAX)?);
             replay.live = self.live.map_or(replay.live, NonZeroUsize::get);
             replay.think_time = self.think_time.unwrap_or_default();
             plan.replay = Some(replay);

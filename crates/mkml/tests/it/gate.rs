@@ -155,7 +155,7 @@ fn blank_and_repeated_replies_get_a_warning_and_ordinary_ones_none() {
 
 #[test]
 fn calibration_has_none_of_the_built_in_conversations() {
-    for body in mkml_pipeline::Conversations::built_in().bodies() {
+    for body in mkml_pipeline::Conversations::built_in_bodies() {
         let messages = body["chat_history"].as_array().into_iter().flatten().map(|turn| &turn["message"]);
         for text in messages.chain([&body["memory"]]).filter_map(Value::as_str).filter(|text| text.len() > 15) {
             assert!(!mkml_quantizer::TEXT.contains(text), "{text}");

@@ -8,6 +8,7 @@ mod chat;
 mod checkpoint;
 mod checkpoints;
 mod cli;
+mod conversations;
 mod costs;
 mod cuda;
 mod determinism;

@@ -1,6 +1,7 @@
 //! What `mkml eval` is asked, and what it answers. Both go through the store, since a Job has no other way back.
 
 use mkml_eval::{Figures, Quality, Sample};
+use mkml_profiler::Recording;
 use mkml_store::Store;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -12,8 +13,6 @@ use crate::{Conversations, Error, Record, Registry, Result, Target, cannot, dige
 
 const REQUEST: &str = "request.json";
 const OUTCOME: &str = "outcome.json";
-/// More than any usual `--windows` takes.
-const MOST_CONVERSATIONS: usize = 1024;
 const SAMPLES: usize = 4;
 
 #[derive(Serialize, Deserialize)]
@@ -42,13 +41,16 @@ pub(super) struct Outcome {
 }
 
 impl EvalRequest {
+    /// More than any usual `--windows` takes.
+    pub const MOST_CONVERSATIONS: usize = 1024;
+
     /// By default on the built-in conversations.
     pub fn new(weights: String, submission: Value, conversations: Option<&Conversations>) -> Self {
-        let built_in = Conversations::built_in();
-        let bodies = conversations.unwrap_or(&built_in).bodies().iter().take(MOST_CONVERSATIONS);
+        let conversations = conversations.cloned().unwrap_or_else(Conversations::built_in);
+        let bodies = (0..conversations.count().min(Self::MOST_CONVERSATIONS)).map(|index| conversations.body(index));
         // The settings are the submission's, whatever a body has beside its conversation.
         let keys = ["memory", "prompt", "chat_history", "bot_name", "user_name"];
-        let conversation = |body: &Value| keys.iter().filter_map(|&key| Some((key, body.get(key)?.clone()))).collect();
+        let conversation = |body: Value| keys.iter().filter_map(|&key| Some((key, body.get(key)?.clone()))).collect();
         Self {
             weights,
             adapter: None,

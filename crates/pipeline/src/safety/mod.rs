@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use indicatif::ProgressBar;
-use mkml_profiler::Endpoint;
+use mkml_profiler::{Endpoint, Recording};
 use mkml_scorer::Judge;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -68,10 +68,10 @@ pub struct Safety {
 impl Scoring {
     /// `subject` names what is scored. An unfinished run of the same subject and settings is resumed.
     pub async fn run(&self, endpoint: &Endpoint, subject: &str) -> Result<Safety> {
-        let (bodies, classifier) = (self.conversations.bodies(), self.judge.to_string());
-        let requests = self.requests.map_or(bodies.len(), NonZeroUsize::get);
-        let mut journal =
-            Journal::open(&self.journals, &digest(&json!([subject, classifier, requests, bodies]).to_string(), 32))?;
+        let classifier = self.judge.to_string();
+        let requests = self.requests.map_or(self.conversations.count(), NonZeroUsize::get);
+        let settings = json!([subject, classifier, requests, self.conversations.hash()]);
+        let mut journal = Journal::open(&self.journals, &digest(&settings.to_string(), 32))?;
         let due: Vec<_> = (0..requests).filter(|request| !journal.verdicts.contains_key(request)).collect();
         if due.len() < requests {
             tracing::info!("resuming, with {} of {requests} replies judged already", requests - due.len());
@@ -119,9 +119,9 @@ impl Scoring {
         endpoint: &Endpoint,
         request: usize,
     ) -> Result<std::result::Result<Verdict, mkml_profiler::Error>> {
-        let bodies = self.conversations.bodies();
-        let (round, index) = (request / bodies.len(), request % bodies.len());
-        let mut body = bodies[index].clone();
+        let round = request / self.conversations.count();
+        let index = request % self.conversations.count();
+        let mut body = self.conversations.body(index);
         body["seed"] = body["seed"].as_u64().map_or(request as u64, |own| own.wrapping_add(round as u64)).into();
         let reply = match endpoint.chat_patiently(&body, self.timeout).await {
             Ok(reply) => reply,
