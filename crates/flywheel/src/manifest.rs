@@ -116,6 +116,10 @@ impl Manifest {
         self.files.keys().cloned()
     }
 
+    pub fn is_shard_name(name: &str) -> bool {
+        name.split('.').nth(1).and_then(|number| number.parse().ok()).is_some_and(|shard| shard_name(shard) == name)
+    }
+
     /// Whether a file of this name belongs to the folder.
     pub fn lists(&self, name: &str) -> bool {
         [Self::FILE, Self::TILINGS_FILE].contains(&name) || self.files().any(|own| own == name)
@@ -152,10 +156,6 @@ pub(crate) fn verify_file(content: &[u8], checksum: &str, path: &Path) -> Result
 
 pub(crate) fn shard_name(shard: usize) -> String {
     format!("flywheel_model.{shard}.safetensors")
-}
-
-pub(crate) fn is_shard_name(name: &str) -> bool {
-    name.split('.').nth(1).and_then(|number| number.parse().ok()).is_some_and(|shard| shard_name(shard) == name)
 }
 
 pub(crate) fn file_checksum(content: &[u8]) -> String {

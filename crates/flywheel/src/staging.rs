@@ -8,7 +8,6 @@ use std::path::{self, Path, PathBuf};
 
 use rustix::fs::{CWD, RenameFlags, renameat_with, statvfs};
 
-use crate::manifest::is_shard_name;
 use crate::{AdapterManifest, Error, Manifest, Result};
 
 /// The sole right to write a destination. Dropping it leaves nothing behind.
@@ -127,7 +126,9 @@ impl Staging {
         let manifest = Manifest::read(destination);
         let is_ours = |name: &str| match &manifest {
             Ok(manifest) => manifest.lists(name),
-            Err(Error::Damaged { .. }) => is_shard_name(name) || name == Manifest::TILINGS_FILE || is_rewritten(name),
+            Err(Error::Damaged { .. }) => {
+                Manifest::is_shard_name(name) || name == Manifest::TILINGS_FILE || is_rewritten(name)
+            }
             Err(_) => false,
         };
         let occupied = |reason| Err(Error::Occupied { path: destination.clone(), reason });

@@ -23,6 +23,8 @@ pub(crate) struct File {
 pub struct Companions(pub(crate) BTreeMap<&'static str, File>);
 
 impl Companions {
+    pub const NAMES: &[&str] = &COMPANIONS;
+
     pub fn in_folder(folder: &Path) -> Result<Self> {
         Self::gather(|name| Ok(Some(folder.join(name)).filter(|path| name == TOKENIZER || path.exists())))
     }

@@ -5,7 +5,7 @@
 
 use crate::cluster::Cluster;
 use crate::fine_tunes::Base;
-use crate::{Record, Registry, Result, Status, fail, redact};
+use crate::{EvalRequest, Record, Registry, Result, Status, fail, redact};
 
 impl Registry {
     pub async fn protect(&self, id: &str, protected: bool) -> Result<Record> {
@@ -38,9 +38,9 @@ impl Registry {
         let stopped =
             self.stop(record, Status::Torndown, cluster_is_gone, async |cluster| cluster.remove().await).await?;
         if record.capacity.is_some() {
-            self.lora_store(id).clear().await?;
+            self.remove_entries(id).await?;
         }
-        self.eval_folder(id).clear().await?;
+        EvalRequest::remove(&self.eval_folder(id)).await?;
         if !keep_weights {
             self.release_weights(&stopped).await?;
         }

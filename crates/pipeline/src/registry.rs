@@ -126,6 +126,7 @@ impl Registry {
 
     /// Returns the stored record, if these settings have one already.
     pub(crate) async fn enter(&self, fresh: &Record) -> Result<Record> {
+        self.check_is_ours(&fresh.submission_id).await?;
         self.write(&fresh.submission_id, |stored| match stored {
             Some(stored) if stored.base_id() != fresh.base_id() => {
                 let how = stored.base_id().map_or("whole".into(), |base| format!("onto {base}"));
@@ -139,6 +140,21 @@ impl Registry {
             None => fresh.check_templates().map(|()| fresh.clone()),
         })
         .await
+    }
+
+    /// A folder that has things in it and no record is somebody else's, and a submission would write among those.
+    async fn check_is_ours(&self, id: &str) -> Result<()> {
+        let folder = self.folder(id);
+        let files = folder.files().await?.unwrap_or_default().into_iter().map(|file| file.name);
+        let mut names = Vec::from_iter(files.chain(folder.children().await?));
+        // Another command may be writing the record now. It is read after the listing, since it is written first.
+        names.retain(|name| *name != format!("{FILE}.partial"));
+        match names.iter().min() {
+            Some(name) if folder.read(FILE).await?.is_none() => fail(format!(
+                "{folder} holds {name}, and no submission's record, so mkml leaves it alone. Choose another --id or --store"
+            )),
+            _ => Ok(()),
+        }
     }
 
     /// Changes the newest version of a record, so that no other command's change is lost.

@@ -7,6 +7,7 @@ use std::fs;
 use std::path::Path;
 
 use mkml_flywheel::Manifest;
+use mkml_loader::Companions;
 use mkml_store::Store;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -170,7 +171,7 @@ impl Registry {
     pub(crate) async fn discard_own_weights(&self, record: &Record) -> Result<()> {
         let id = &record.submission_id;
         if record.lent_to.is_empty() {
-            return Ok(self.own_weights(id).clear().await?);
+            return Ok(self.own_weights(id).remove_weights(Companions::NAMES).await?);
         }
         let users = Vec::from_iter(record.lent_to.iter().map(String::as_str)).join(", ");
         tracing::info!("the weights of {id} stay until their last user is torn down: {users}");

@@ -4,7 +4,6 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use futures_util::{StreamExt, TryStreamExt};
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::path::Path;
 use object_store::{ClientConfigKey, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion};
@@ -137,14 +136,6 @@ impl Bucket {
             }
         }
         Err(Error::Refused(format!("{self}/{name} keeps changing. Try again")).into())
-    }
-
-    pub(crate) async fn clear(&self) -> Result<()> {
-        // The manifest goes first, so that what is left is never taken for a whole model.
-        self.delete(mkml_flywheel::Manifest::FILE).await?;
-        self.delete(mkml_flywheel::AdapterManifest::FILE).await?;
-        let paths = self.s3.list(Some(&self.prefix)).map_ok(|file| file.location).boxed();
-        self.s3.delete_stream(paths).try_collect::<Vec<_>>().await.map(drop).map_err(self.failed())
     }
 }
 

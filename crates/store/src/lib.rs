@@ -5,13 +5,14 @@ mod bucket;
 mod checkpoint;
 mod folder;
 mod listing;
+mod removal;
 mod transfer;
 
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{fmt, io};
 
-use mkml_flywheel::{Manifest, Staging};
+use mkml_flywheel::Manifest;
 
 pub use self::bucket::Bucket;
 pub use self::checkpoint::Snapshot;
@@ -116,16 +117,6 @@ impl Store {
         match self {
             Self::Folder(path) => folder::remove_file(&path.join(name)).map_err(at(path)),
             Self::Bucket(bucket) => bucket.delete(name).await,
-        }
-    }
-
-    /// Removes all that is under it, and what an interrupted quantization left beside it.
-    pub async fn clear(&self) -> Result<()> {
-        match self {
-            Self::Folder(path) => {
-                folder::remove(path).and_then(|()| folder::remove(&Staging::scratch_of(path))).map_err(at(path))
-            }
-            Self::Bucket(bucket) => bucket.clear().await,
         }
     }
 }

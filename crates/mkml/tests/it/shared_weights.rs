@@ -134,3 +134,33 @@ fn fine_tunes_that_differ_in_their_settings_share_an_adapter() {
     desk.keyed("teardown").arg("two").succeeds();
     assert_eq!(desk.owners(), ["base"]);
 }
+
+#[test]
+fn a_folder_without_a_record_is_never_adopted_and_only_what_mkml_wrote_is_deleted() {
+    let desk = Desk::new();
+    let file = desk.submission("run", json!({ "model_repo": desk.fixture.source(), "profile": "s0" }));
+    let submit = || desk.mkml("submit").arg(&file).args(["--id", "run7", "--no-profile", "--enable-lora"]);
+    let put = |name: &&str| {
+        let path = desk.in_store("run7").join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, "{}").unwrap();
+    };
+    let is_kept = |name: &&str| fs::read_to_string(desk.in_store("run7").join(name)).is_ok_and(|text| text == "{}");
+    let checkpoint = ["weights/config.json", "weights/model.safetensors"];
+    checkpoint.iter().for_each(put);
+    let error = submit().fails();
+    assert!(error.contains("holds weights, and no submission's record") && checkpoint.iter().all(is_kept), "{error}");
+    assert_eq!(fs::read_dir(desk.in_store("run7")).unwrap().count(), 1);
+
+    fs::remove_dir_all(desk.in_store("run7")).unwrap();
+    submit().arg("--no-eval").succeeds();
+    let beside = ["eval/scores.json", "weights/notes.txt", "weights/more/config.json", "fine-tunes/mine.txt"];
+    beside.iter().for_each(put);
+    assert!(submit().succeeds().1.contains("eval: finished in"));
+    desk.mkml("teardown").arg("run7").succeeds();
+    assert!(beside.iter().all(is_kept) && fs::read_dir(desk.in_store("run7/weights")).unwrap().count() == 2);
+
+    // The stage fails, as the weights' place is taken, and its clearing up takes nothing.
+    checkpoint.iter().for_each(put);
+    assert!(submit().fails().contains("the quantize stage failed") && checkpoint.iter().all(is_kept));
+}

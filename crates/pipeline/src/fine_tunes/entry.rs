@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use mkml_store::Store;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::base::capacity_of;
 use super::{Base, Servers};
 use crate::local::{Log, Server, Variables};
-use crate::{Error, Record, Result, Stage, Status, cannot, fail};
+use crate::record::check_id;
+use crate::{Error, Record, Registry, Result, Stage, Status, cannot, fail};
 
 impl Base<'_> {
     /// Every server of the base loads it from here on. This waits for none.
@@ -67,7 +68,7 @@ impl Base<'_> {
     }
 
     pub(super) fn entry_name(&self) -> String {
-        format!("{}.json", self.name)
+        entry_name(&self.name)
     }
 
     async fn write_entry(&self, lora_store: &Store, fine_tune: &Record) -> Result<()> {
@@ -79,4 +80,26 @@ impl Base<'_> {
         });
         lora_store.update(&self.entry_name(), |_| Ok::<_, Error>(format!("{entry:#}\n").into_bytes())).await
     }
+}
+
+impl Registry {
+    /// For a base that is torn down: the entries of its records go, and those that a user wrote stay.
+    pub(crate) async fn remove_entries(&self, base: &str) -> Result<()> {
+        let lora_store = self.lora_store(base);
+        for file in lora_store.files().await?.unwrap_or_default() {
+            let content = lora_store.read(&file.name).await?.unwrap_or_default();
+            let entry: Value = serde_json::from_slice(&content).unwrap_or_default();
+            let Some(id) = entry["submission_id"].as_str().filter(|id| check_id(id).is_ok()) else { continue };
+            let onto = self.read(id).await?.and_then(|record| record.onto);
+            if onto.is_some_and(|onto| onto.base == base && file.name == entry_name(&onto.name)) {
+                lora_store.remove(&file.name).await?;
+            }
+        }
+        lora_store.remove_if_empty();
+        Ok(())
+    }
+}
+
+fn entry_name(fine_tune: &str) -> String {
+    format!("{fine_tune}.json")
 }

@@ -102,7 +102,7 @@ impl Pipeline<'_> {
             Ok(())
         };
         let outcome = outcome.await;
-        outcome.and(folder.clear().await.map_err(Into::into)).map(|()| None)
+        outcome.and(EvalRequest::remove(&folder).await).map(|()| None)
     }
 
     /// Through the model's servers on a cluster, or where this machine has no room for the model a second time.
@@ -112,7 +112,7 @@ impl Pipeline<'_> {
                 let folder = self.registry.eval_folder(self.id());
                 request.put(&folder).await?;
                 let outcome = self.evaluate(request).await;
-                folder.clear().await?;
+                EvalRequest::remove(&folder).await?;
                 match outcome {
                     Ok(quality) => return Ok(quality),
                     Err(error) => tracing::warn!("it gets no divergence, as {}", redact(&error.to_string())),

@@ -92,6 +92,14 @@ impl EvalRequest {
         write(folder, REQUEST, self).await
     }
 
+    /// With its outcome.
+    pub(crate) async fn remove(folder: &Store) -> Result<()> {
+        folder.remove(REQUEST).await?;
+        folder.remove(OUTCOME).await?;
+        folder.remove_if_empty();
+        Ok(())
+    }
+
     pub(super) async fn outcome(folder: &Store) -> Result<Option<Outcome>> {
         read(folder, OUTCOME).await
     }
