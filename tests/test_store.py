@@ -327,21 +327,19 @@ def test_a_server_follows_a_lora_store_in_s3(s3, env):
         assert server.post("/v1/completions", model="a b+c:d@e", prompt=[300])["model"] == "a b+c:d@e"
 
 
-def test_votes_go_to_s3_in_batches_and_when_the_server_drains(s3, env):
-    def vote():
+def test_a_vote_is_in_s3_when_it_is_answered_and_many_share_an_object(s3, env):
+    def vote(_):
         battle = server.post("/battle", bot_name="A", user_name="B", generation_params={"max_output_tokens": 1})
         server.post("/vote", battle_id=battle["battle_id"], winner=0)
 
-    def batches():
+    def objects():
         return [s3.read(f"votes/{key}").count(b"\n") for key in s3.keys("votes/") if key.endswith(".jsonl")]
 
     flags = ["--random-weights", "--lora-modules=a=random:1", "--battle-log=s3://models/votes"]
-    with serving(ROOT / "models/tiny", *flags, env=env) as server:
-        vote()
-        vote()
-        assert until(batches, "the first batch") == [2]
-        vote()
-        server.process.terminate()
-        assert server.process.wait() == 0 and batches() == [2, 1]
+    with serving(ROOT / "models/tiny", *flags, env=env) as server, ThreadPoolExecutor(8) as pool:
+        vote(0)
+        assert objects() == [1]
+        list(pool.map(vote, range(23)))
+    assert objects() == [24]
     rows = json.loads(mkml("leaderboard", "s3://models/votes", "--store=s3://models/none", "--json", env=env).stdout)
-    assert [row["num_battles"] for row in rows] == [3, 3]
+    assert [row["num_battles"] for row in rows] == [24, 24]

@@ -20,6 +20,10 @@ pub struct StoreArgs {
 }
 
 impl StoreArgs {
+    pub fn is_given(&self) -> bool {
+        self.store.is_some()
+    }
+
     pub fn open(&self) -> Result<Registry> {
         Ok(Registry::open(&self.store.clone().map_or_else(mkml_core::folders::store, Ok)?)?)
     }

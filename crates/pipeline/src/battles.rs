@@ -35,6 +35,7 @@ impl BattleLogs {
             }
         }
         if places.is_empty() {
+            logs.add_store(&registry.votes_without_a_record()).await?;
             for record in registry.all().await?.iter().filter(|record| !record.is_fine_tune()) {
                 logs.add_store(&registry.votes(&record.submission_id)).await?;
             }
@@ -115,6 +116,11 @@ impl Registry {
     /// Where a base's servers keep them.
     fn votes(&self, id: &str) -> Store {
         self.folder(id).child("battles")
+    }
+
+    /// Where a server that no command started keeps them. No submission can have this folder's name.
+    pub fn votes_without_a_record(&self) -> Store {
+        self.folder("_battles")
     }
 
     /// Tells a server so. The slash marks a folder that is not there yet.

@@ -311,7 +311,8 @@ impl<'a> Pipeline<'a> {
             let mut variables = self.target.variables()?;
             variables.extend(self.registry.api_key().map(|key| ("MKML_API_KEY".into(), key.into())));
             let (name, votes) = self.registry.battle_log_variable(self.id());
-            if self.record.capacity.is_some() && std::env::var_os(name).is_none() {
+            let has_battles = self.record.capacity.is_some() || self.target.has_own_fine_tunes()?;
+            if has_battles && std::env::var_os(name).is_none() {
                 variables.entry(name.into()).or_insert(votes);
             }
             let model = self.registry.model_arguments(&self.record)?;

@@ -112,6 +112,11 @@ impl Target {
         Duration::from_secs(self.timeout.into())
     }
 
+    /// Whether `--env` gives the servers fine-tunes that have no records.
+    pub(crate) fn has_own_fine_tunes(&self) -> Result<bool> {
+        Ok(self.variables()?.keys().any(|name| name == "MKML_LORA_MODULES" || name == "MKML_LORA_STORE"))
+    }
+
     /// As Kubernetes spells a quantity.
     pub(crate) fn server_memory(&self) -> Result<String> {
         let variables = self.variables()?;

@@ -175,7 +175,7 @@ function vote(winner) {
   return attempt(async () => {
     try {
       const names = await ask("vote", { battle_id: battle.battle_id, winner });
-      verdict = `You chose ${names.winner} over ${names.loser}.${names.recorded ? "" : " The server has no --battle-log, so it keeps no vote."}`;
+      verdict = `You chose ${names.winner} over ${names.loser}.`;
     } catch (error) {
       // Otherwise it may yet be counted, so the choice stays open.
       if (![400, 404, 409, 410].includes(error.status)) throw error;

@@ -24,7 +24,8 @@ pub struct Server {
     presence: Arc<()>,
     pub(crate) has_lora_routes: AtomicBool,
     pub(crate) lora_store: OnceLock<Arc<LoraStore>>,
-    pub(crate) arena: OnceLock<Arc<Arena>>,
+    /// Or why there are no battles.
+    pub(crate) arena: OnceLock<Result<Arc<Arena>, String>>,
     pub(crate) api_key: Option<String>,
     pub(crate) allowed_origins: OnceLock<Vec<String>>,
     pub(crate) metrics: Arc<Metrics>,
@@ -80,9 +81,9 @@ impl Server {
         self.has_lora_routes.store(true, Ordering::Relaxed);
     }
 
-    /// Opens `/battle` and `/vote`. Only the first arena counts.
-    pub fn host_battles(&self, arena: Arc<Arena>) {
-        self.arena.get_or_init(|| arena);
+    /// Opens `/battle` and `/vote`. Without an arena, they give the reason. Only the first call counts.
+    pub fn host_battles(&self, arena: Result<Arena, String>) {
+        self.arena.get_or_init(|| arena.map(Arc::new));
     }
 
     /// Keeps the catalog in step with a store of `NAME.json` files, each a body of `/v1/load_lora_adapter`. It returns

@@ -1,5 +1,4 @@
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 use std::{io, thread};
 
@@ -94,9 +93,8 @@ pub fn run(args: Args) -> Result<()> {
         server.enable_lora_routes();
     }
     ensure!(service.lora.expects_any() || !args.battles.has_log(), "--battle-log needs fine-tunes to compare");
-    let arena = service.lora.expects_any().then(|| args.battles.arena()).transpose()?.map(Arc::new);
-    if let Some(arena) = &arena {
-        server.host_battles(arena.clone());
+    if service.lora.expects_any() {
+        server.host_battles(args.battles.arena()?.inspect_err(|reason| tracing::warn!("{reason}")));
     }
     if service.openai_ignores_submission() {
         tracing::info!(
@@ -131,15 +129,11 @@ pub fn run(args: Args) -> Result<()> {
             tracing::info!("ready");
             std::future::pending().await
         };
-        let outcome = tokio::select! {
+        tokio::select! {
             failure = failure => failure,
             () = signals => Err(anyhow!("interrupted again, so the requests in flight were dropped")),
             () = server.clone().run(listener, shutdown(told_to_drain, args.until_stdin_closes)) => Ok(()),
-        };
-        if let Some(arena) = arena {
-            arena.close().await?;
         }
-        outcome
     })
 }
 

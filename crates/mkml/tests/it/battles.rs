@@ -5,6 +5,7 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use reqwest::StatusCode;
 use serde_json::{Value, json};
 
@@ -126,11 +127,35 @@ async fn a_vote_that_cannot_be_kept_is_not_counted_and_may_come_again() {
 
     // The key is in the cache, so a restart keeps it.
     let battle = server.ask("/battle", body(json!({}))).await;
-    let restarted = serve(&fixture).listening();
-    let verdict = restarted.ask("/vote", json!({ "battle_id": battle["battle_id"], "winner": 0 })).await;
-    assert_eq!(verdict["recorded"], false);
+    let restarted = serve(&fixture).arg("--battle-log").arg(&log).listening();
+    assert!(vote(&restarted, &battle, 0).await == StatusCode::OK && lines(&log).len() == 2);
     let plain = mkml("serve").arg(fixture.quantized("s0")).arg("--battle-log").arg(&log);
     assert!(plain.fails().contains("--battle-log needs fine-tunes"));
+}
+
+#[tokio::test]
+async fn by_default_every_answered_vote_is_in_the_store_or_battles_are_refused() {
+    let fixture = Fixture::new();
+    let store = fixture.path("store");
+    let server = serve(&fixture).env("MKML_STORE", &store).listening();
+    let mut battles = Vec::new();
+    for _ in 0..20 {
+        battles.push(server.ask("/battle", body(json!({}))).await);
+    }
+    let statuses = join_all(battles.iter().map(|battle| vote(&server, battle, 0))).await;
+    // It is killed outright.
+    drop(server);
+    let rows = mkml("leaderboard").env("MKML_STORE", &store).json();
+    assert!(statuses == [StatusCode::OK; 20] && rows[0]["num_battles"] == 20, "{rows}");
+
+    let under_a_file = serve(&fixture).env("MKML_STORE", fixture.path("s0/flywheel.json/store"));
+    let in_the_cache = serve(&fixture).env("XDG_DATA_HOME", fixture.path("cache")).through(["env", "-u", "MKML_STORE"]);
+    for (serve, status) in [(under_a_file, StatusCode::SERVICE_UNAVAILABLE), (in_the_cache, StatusCode::NOT_FOUND)] {
+        let server = serve.listening();
+        server.ask("/chat", body(json!({}))).await;
+        let refusal = server.post("/battle", body(json!({}))).await;
+        assert!(refusal.status() == status && refusal.text().await.unwrap().contains("--battle-log"));
+    }
 }
 
 #[tokio::test]

@@ -18,6 +18,7 @@ pub struct Invocation(Command);
 pub fn mkml(subcommand: &str) -> Invocation {
     let mut command = Command::new(env!("CARGO_BIN_EXE_mkml"));
     command.arg(subcommand).env("MKML_CACHE", env!("CARGO_TARGET_TMPDIR")).env("MKML_DEVICE", "cpu");
+    command.env("MKML_STORE", concat!(env!("CARGO_TARGET_TMPDIR"), "/store"));
     Invocation(command)
 }
 

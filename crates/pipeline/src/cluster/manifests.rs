@@ -56,7 +56,9 @@ impl Manifests {
         }
         let lora_flags = capacity.map(|capacity| capacity.flags(&registry.lora_store(id))).unwrap_or_default();
         let mut server_variables = vec![("MKML_SUBMISSION_ID", id.clone())];
-        server_variables.extend(capacity.map(|_| registry.battle_log_variable(id)));
+        if capacity.is_some() || (target.has_own_fine_tunes()? && eval_folder.is_some()) {
+            server_variables.push(registry.battle_log_variable(id));
+        }
         let patches = Patches::read(&target.cluster.patches)?;
         let pods = Pods::new(target, record, weights, eval_folder)?;
         let template = Template { target, record, pods, lora_flags, server_variables, patches };

@@ -1,107 +1,116 @@
-//! Where votes are kept, a line of JSON each: in a file, or in batches in S3.
+//! Where votes are kept, a line of JSON each: in a file, or in objects in S3.
+//!
+//! A vote is durable before it is answered. Those that arrive during one write go together in the next.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::mem;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, Once};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use mkml_store::Store;
 use serde_json::Value;
-use tokio::time::{sleep, timeout};
+use tokio::sync::oneshot;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 use super::ballot::now_milliseconds;
-use crate::ApiError;
-use crate::budget::MIB;
 
-/// A pod that dies without draining loses the votes of this long at most. A shorter one makes more objects to read.
-const BATCH_PERIOD: Duration = Duration::from_secs(30);
-/// While the store is out of reach. Then votes are refused.
-const MAX_PENDING_BYTES: usize = 32 * MIB;
-/// The S3 client would try again for minutes, and a pod has only a few to stop.
-const STORE_TIMEOUT: Duration = Duration::from_secs(30);
+/// S3 cannot append, so an object is written again with each group until it is this large: about 500 votes.
+const OBJECT_BYTES: usize = 128 << 10;
+/// The S3 client would try again for minutes, and a voter waits.
+const STORE_TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_LINE_BYTES: u64 = 8192;
 
-pub(super) enum Log {
-    File(PathBuf),
-    Batches(Batches),
+type Outcome = Result<(), String>;
+
+pub(super) struct Log {
+    waiting: Mutex<Group>,
+    /// One group is written at a time.
+    place: tokio::sync::Mutex<Place>,
 }
 
-pub(super) struct Batches {
-    store: Store,
-    pending: Mutex<Vec<u8>>,
-    /// One batch is written at a time.
-    turn: tokio::sync::Mutex<()>,
-    timer: Once,
+#[derive(Default)]
+struct Group {
+    lines: String,
+    voters: Vec<oneshot::Sender<Outcome>>,
+}
+
+enum Place {
+    File(PathBuf),
+    /// With the object that is being filled, and its size.
+    Objects {
+        store: Store,
+        name: String,
+        bytes: usize,
+    },
 }
 
 impl Log {
     /// Fails now if no vote could be written.
     pub fn file(path: &Path) -> Result<Self, mkml_store::Error> {
         open(path).map_err(|cause| mkml_store::Error::Io { path: path.into(), cause })?;
-        Ok(Self::File(path.into()))
+        Ok(Self::at(Place::File(path.into())))
     }
 
     /// Replicas share the store, so each file has one writer.
     pub fn in_store(store: Store) -> Self {
-        match store {
-            Store::Folder(folder) => Self::File(folder.join(new_file_name())),
-            store => {
-                Self::Batches(Batches { store, pending: Mutex::default(), turn: <_>::default(), timer: Once::new() })
-            }
-        }
+        Self::at(match store {
+            Store::Folder(folder) => Place::File(folder.join(new_file_name())),
+            store => Place::Objects { store, name: new_file_name(), bytes: 0 },
+        })
     }
 
-    /// It blocks, and needs a runtime.
-    pub fn append(self: &Arc<Self>, vote: &Value) -> Result<(), ApiError> {
-        let line = format!("{vote}\n");
-        let batches = match &**self {
-            Self::File(path) => return append(path, &line).map_err(|cause| not_kept(path.display(), cause)),
-            Self::Batches(batches) => batches,
-        };
-        let mut pending = batches.pending();
-        if pending.len() > MAX_PENDING_BYTES {
-            return Err(not_kept(&batches.store, "the earlier votes have yet to be written"));
-        }
-        pending.extend(line.bytes());
-        batches.timer.call_once(|| drop(tokio::spawn(self.clone().write_batches())));
-        Ok(())
+    fn at(place: Place) -> Self {
+        Self { waiting: Mutex::default(), place: place.into() }
     }
 
-    /// Votes that the store does not take go into the server's log, so that they are not lost.
-    pub async fn close(&self) -> Result<(), ApiError> {
-        let Self::Batches(batches) = self else { return Ok(()) };
-        let Err(cause) = batches.write().await else { return Ok(()) };
-        tracing::error!("these votes were not stored:\n{}", String::from_utf8_lossy(&batches.pending()));
-        Err(ApiError::internal(format!("cannot store the last votes: {cause}")))
+    /// Returns once the lines are durable. It must run to its end, since others' lines may be in its write.
+    pub async fn append(&self, lines: &str) -> Outcome {
+        let (voter, outcome) = oneshot::channel();
+        {
+            let mut waiting = self.waiting();
+            waiting.lines.push_str(lines);
+            waiting.voters.push(voter);
+        }
+        // Either an earlier holder has taken these lines, or this one takes them with the rest.
+        let mut place = self.place.lock().await;
+        let Group { lines, voters } = mem::take(&mut *self.waiting());
+        if !voters.is_empty() {
+            let written = place.write(lines).await;
+            voters.into_iter().for_each(|voter| drop(voter.send(written.clone())));
+        }
+        drop(place);
+        outcome.await.unwrap_or_else(|_| Err("the write was cut short".into()))
     }
 
-    async fn write_batches(self: Arc<Self>) {
-        let Self::Batches(batches) = &*self else { return };
-        loop {
-            sleep(BATCH_PERIOD).await;
-            if let Err(cause) = batches.write().await {
-                tracing::warn!("cannot store the votes, and will keep trying: {cause}");
-            }
-        }
+    fn waiting(&self) -> MutexGuard<'_, Group> {
+        self.waiting.lock().expect("nothing panics while holding it")
     }
 }
 
-impl Batches {
-    /// A batch that only seemed to fail is written twice, and the leaderboard drops the repeats.
-    async fn write(&self) -> Result<(), String> {
-        let _turn = self.turn.lock().await;
-        let batch = self.pending().clone();
-        if !batch.is_empty() {
-            in_time(&self.store, self.store.update(&new_file_name(), |_| Ok(batch.clone()))).await?;
-            self.pending().drain(..batch.len());
+impl Place {
+    async fn write(&mut self, lines: String) -> Outcome {
+        match self {
+            Self::File(path) => {
+                let file = path.clone();
+                let written = spawn_blocking(move || append(&file, &lines)).await.unwrap_or_else(|it| Err(it.into()));
+                written.map_err(|cause| format!("{}: {cause}", path.display()))
+            }
+            Self::Objects { store, name, bytes } => {
+                if *bytes >= OBJECT_BYTES {
+                    *name = new_file_name();
+                    *bytes = 0;
+                }
+                *bytes += lines.len();
+                // The write is conditional, so a late one undoes no other. One that only seemed to fail leaves a
+                // repeat, which the leaderboard drops.
+                let extended = |earlier: Option<&[u8]>| Ok([earlier.unwrap_or_default(), lines.as_bytes()].concat());
+                in_time(store, store.update(name, extended)).await.map_err(|cause| format!("{store}: {cause}"))
+            }
         }
-        Ok(())
-    }
-
-    fn pending(&self) -> MutexGuard<'_, Vec<u8>> {
-        self.pending.lock().expect("nothing panics while holding it")
     }
 }
 
@@ -120,23 +129,23 @@ fn new_file_name() -> String {
     format!("{}-{:016x}.jsonl", now_milliseconds(), fastrand::u64(..))
 }
 
-fn not_kept(place: impl std::fmt::Display, cause: impl std::fmt::Display) -> ApiError {
-    ApiError::unavailable(format!(
-        "cannot keep the vote in {place}: {cause}. It has not been counted, so send it again"
-    ))
-}
-
 fn open(path: &Path) -> io::Result<File> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     File::options().read(true).append(true).create(true).open(path)
 }
 
 /// The file is opened each time, so it may be rotated, and under a lock, so servers may share it.
-fn append(path: &Path, line: &str) -> io::Result<()> {
+fn append(path: &Path, lines: &str) -> io::Result<()> {
     let mut file = open(path)?;
     file.lock()?;
     end_last_line(&mut file)?;
-    file.write_all(line.as_bytes())
+    let is_new = file.metadata()?.len() == 0;
+    file.write_all(lines.as_bytes())?;
+    file.sync_data()?;
+    match path.parent().filter(|_| is_new) {
+        Some(folder) => File::open(folder)?.sync_all(),
+        None => Ok(()),
+    }
 }
 
 /// A crash or a full disk may have left half a vote, and only a last line may be half-written.

@@ -7,7 +7,7 @@ mod log;
 mod voted;
 
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use axum::Json;
@@ -37,26 +37,25 @@ pub struct Arena {
     key: OnceCell<Key>,
     lifetime: Duration,
     voted: Mutex<Voted>,
-    log: Option<Arc<Log>>,
+    log: Log,
+    /// Set once the log has taken a write.
+    is_writable: OnceCell<()>,
 }
 
 impl Arena {
-    /// A battle takes a vote for `lifetime`. Servers with the same `key_store` take each other's.
-    pub fn new(key_store: Store, lifetime: Duration) -> Self {
-        Self { key_store, key: OnceCell::new(), lifetime, voted: Mutex::default(), log: None }
+    /// Keeps the votes in a folder or under a prefix, beside the key with which its servers take each other's. A battle
+    /// takes a vote for `lifetime`.
+    pub fn in_store(store: Store, lifetime: Duration) -> Self {
+        Self::new(Log::in_store(store.clone()), store, lifetime)
     }
 
-    /// Keeps the votes in a file, or in a folder or under an `s3://` prefix, which then holds the key too.
-    pub fn with_log(mut self, place: &Path) -> Result<Self, mkml_store::Error> {
-        let store = Store::open(place)?;
-        let log = match &store {
-            Store::Folder(file) if !file.is_dir() && !place.to_string_lossy().ends_with('/') => Log::file(file)?,
-            _ => {
-                self.key_store = store.clone();
-                Log::in_store(store)
-            }
-        };
-        Ok(Self { log: Some(log.into()), ..self })
+    /// The same, with the votes in one file.
+    pub fn in_file(file: &Path, key_store: Store, lifetime: Duration) -> Result<Self, mkml_store::Error> {
+        Ok(Self::new(Log::file(file)?, key_store, lifetime))
+    }
+
+    fn new(log: Log, key_store: Store, lifetime: Duration) -> Self {
+        Self { key_store, key: OnceCell::new(), lifetime, voted: Mutex::default(), log, is_writable: OnceCell::new() }
     }
 
     /// In place of a stored key.
@@ -64,21 +63,31 @@ impl Arena {
         Self { key: Key::new(secret.as_bytes()).into(), ..self }
     }
 
-    /// Stores the votes that are still in memory. Call it once the server has drained.
-    pub async fn close(&self) -> Result<(), ApiError> {
-        match &self.log {
-            Some(log) => log.close().await,
-            None => Ok(()),
-        }
-    }
-
     async fn key(&self) -> Result<&Key, ApiError> {
         self.key.get_or_try_init(|| Key::in_store(&self.key_store)).await
+    }
+
+    /// No user is asked to judge a battle whose vote could not be kept.
+    async fn check_log(self: &Arc<Self>) -> Result<(), ApiError> {
+        let arena = self.clone();
+        let write_nothing =
+            async || tokio::spawn(async move { arena.log.append("").await }).await.map_err(|it| it.to_string())?;
+        let checked = self.is_writable.get_or_try_init(write_nothing).await;
+        checked
+            .copied()
+            .map_err(|cause| ApiError::unavailable(format!("cannot keep votes in {cause}. Give another --battle-log")))
+    }
+
+    fn voted(&self) -> MutexGuard<'_, Voted> {
+        self.voted.lock().expect("nothing panics while holding it")
     }
 }
 
 fn arena(server: &Server) -> Result<Arc<Arena>, ApiError> {
-    server.arena.get().cloned().ok_or_else(|| ApiError::not_found("this server has no fine-tunes to compare"))
+    match server.arena.get() {
+        Some(arena) => arena.clone().map_err(ApiError::not_found),
+        None => Err(ApiError::not_found("this server has no fine-tunes to compare")),
+    }
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -122,6 +131,7 @@ struct Side {
 )]
 pub(crate) async fn battle(State(server): State<Arc<Server>>, call: Call, body: Bytes) -> Result<Response, ApiError> {
     let arena = arena(&server)?;
+    arena.check_log().await?;
     let key = arena.key().await?;
     let [first, second] = call.parse(body, sides).await?;
     let (one, other) = try_join(first.chat.run(&first.call), second.chat.run(&second.call)).await?;
@@ -180,7 +190,7 @@ pub(crate) struct Verdict {
     models: Vec<String>,
     winner: String,
     loser: String,
-    /// False if the server has no `--battle-log`.
+    /// Always true: a vote that cannot be kept gets 503.
     recorded: bool,
 }
 
@@ -210,18 +220,18 @@ pub(crate) async fn vote(
         "loser_name": loser.name,
         "time": crate::now(),
     });
-    let recorded = arena.log.is_some();
     // A task of its own, so that a client that leaves cannot part the count from the line.
-    let count = move || {
-        let mut voted = arena.voted.lock().expect("nothing panics while holding it");
-        voted.check(serial, arena.lifetime)?;
-        arena.log.iter().try_for_each(|log| log.append(&line))?;
-        voted.insert(serial);
+    let count = async move {
+        arena.voted().claim(serial, arena.lifetime)?;
+        let written = arena.log.append(&format!("{line}\n")).await;
         // Until here, it holds a drain up.
         drop(call);
-        Ok::<_, ApiError>(())
+        written.map_err(|cause| {
+            arena.voted().release(serial);
+            ApiError::unavailable(format!("cannot keep the vote in {cause}. It has not been counted, so send it again"))
+        })
     };
-    tokio::task::spawn_blocking(count).await.map_err(ApiError::internal)??;
+    tokio::spawn(count).await.map_err(ApiError::internal)??;
     let models = contestants.iter().map(|contestant| contestant.name.clone()).collect();
-    Ok(Json(Verdict { models, winner: winner.name.clone(), loser: loser.name.clone(), recorded }))
+    Ok(Json(Verdict { models, winner: winner.name.clone(), loser: loser.name.clone(), recorded: true }))
 }

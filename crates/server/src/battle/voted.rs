@@ -20,7 +20,8 @@ pub(super) struct Voted {
 }
 
 impl Voted {
-    pub fn check(&mut self, serial: Serial, lifetime: Duration) -> Result<(), ApiError> {
+    /// Counts a battle as voted on, unless it has been or has expired.
+    pub fn claim(&mut self, serial: Serial, lifetime: Duration) -> Result<(), ApiError> {
         let oldest = now_milliseconds().saturating_sub(lifetime.as_millis() as u64);
         self.horizon = self.horizon.max(Serial { milliseconds: oldest, random: 0 });
         while self.serials.first().is_some_and(|&first| first <= self.horizon) {
@@ -32,13 +33,15 @@ impl Voted {
         if self.serials.contains(&serial) {
             return Err(ApiError::new(StatusCode::CONFLICT, "this battle has had its vote"));
         }
-        Ok(())
-    }
-
-    pub fn insert(&mut self, serial: Serial) {
         self.serials.insert(serial);
         if self.serials.len() > MOST_VOTES {
             self.horizon = self.serials.pop_first().unwrap_or(self.horizon);
         }
+        Ok(())
+    }
+
+    /// For a vote that could not be kept, and may come again.
+    pub fn release(&mut self, serial: Serial) {
+        self.serials.remove(&serial);
     }
 }
