@@ -58,9 +58,15 @@ impl LookupArgs {
 
 #[derive(clap::Args)]
 pub struct KeyArgs {
-    /// The server's key
+    /// The server's key [default: VLLM_API_KEY]
     #[arg(long, env = "MKML_API_KEY", hide_env_values = true, value_name = "KEY")]
-    pub api_key: Option<String>,
+    api_key: Option<String>,
+}
+
+impl KeyArgs {
+    pub fn api_key(&self) -> Option<String> {
+        self.api_key.clone().filter(|key| !key.is_empty()).or_else(crate::flags::vllm_key)
+    }
 }
 
 /// What a check is run against.
@@ -79,16 +85,16 @@ pub struct SubjectArgs {
 
 impl SubjectArgs {
     pub fn endpoint(&self, url: &str) -> Result<Endpoint> {
-        Ok(Endpoint::new(url, self.key.api_key.clone())?)
+        Ok(Endpoint::new(url, self.key.api_key())?)
     }
 
     pub async fn registry(&self) -> Result<Registry> {
-        Ok(self.store.open().await?.with_api_key(self.key.api_key.clone()))
+        Ok(self.store.open().await?.with_api_key(self.key.api_key()))
     }
 
     pub async fn service<'a>(&self, registry: &'a Registry) -> Result<Service<'a>> {
         let record = registry.find(self.submission.as_deref().unwrap_or_default()).await?;
-        Ok(Service::reach(registry, record, self.key.api_key.clone()).await?)
+        Ok(Service::reach(registry, record, self.key.api_key()).await?)
     }
 }
 

@@ -307,7 +307,7 @@ impl<'a> Pipeline<'a> {
             self.stage(Stage::Ready, base.await_loaded(self.target.timeout())).await?;
             return base.link().await;
         }
-        let Some((cluster, _)) = &self.cluster else {
+        let Some((cluster, manifests)) = &self.cluster else {
             let mut variables = self.target.variables()?;
             variables.extend(self.registry.api_key().map(|key| ("MKML_API_KEY".into(), key.into())));
             let (name, votes) = self.registry.battle_log_variable(self.id());
@@ -323,10 +323,17 @@ impl<'a> Pipeline<'a> {
             return Ok(Link::Local(server.into()));
         };
         self.apply().await?;
+        let link = Link::Cluster(cluster.tunnel().await?);
         if self.is_due(Stage::Ready) {
-            self.stage(Stage::Ready, self.registry.await_pods(&self.record, cluster, self.target.timeout())).await?;
+            let ready = async {
+                self.registry.await_pods(&self.record, cluster, self.target.timeout()).await?;
+                if manifests.needs_key { link.check_key(self.registry.api_key()).await } else { Ok(()) }
+            };
+            self.stage(Stage::Ready, ready).await?;
+        } else if manifests.needs_key {
+            link.check_key(self.registry.api_key()).await?;
         }
-        Ok(Link::Cluster(cluster.tunnel().await?))
+        Ok(link)
     }
 
     async fn finish(&self) -> Result<Record> {

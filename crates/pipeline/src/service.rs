@@ -17,6 +17,22 @@ pub(crate) enum Link {
     Cluster(Tunnel),
 }
 
+impl Link {
+    pub fn endpoint(&self, api_key: Option<&str>) -> Result<Endpoint> {
+        let url = match self {
+            Self::Local(server) => &server.url,
+            Self::Running(url) => url,
+            Self::Cluster(tunnel) => &tunnel.url,
+        };
+        Ok(Endpoint::new(url, api_key.map(Into::into))?)
+    }
+
+    /// Confirms that the servers want a key, and take this one.
+    pub async fn check_key(&self, api_key: Option<&str>) -> Result<()> {
+        Ok(self.endpoint(api_key)?.check_key().await?)
+    }
+}
+
 /// Each check saves its result in the record.
 pub struct Service<'a> {
     registry: &'a Registry,
@@ -54,12 +70,7 @@ impl<'a> Service<'a> {
     }
 
     pub(crate) fn new(registry: &'a Registry, record: Record, link: Link, api_key: Option<String>) -> Result<Self> {
-        let url = match &link {
-            Link::Local(server) => &server.url,
-            Link::Running(url) => url,
-            Link::Cluster(tunnel) => &tunnel.url,
-        };
-        let mut endpoint = Endpoint::new(url, api_key)?;
+        let mut endpoint = link.endpoint(api_key.as_deref())?;
         if let Some(onto) = &record.onto {
             endpoint = endpoint.with_model(onto.name.clone());
         }

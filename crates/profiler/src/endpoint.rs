@@ -14,6 +14,7 @@ use crate::level::{Sample, Usage};
 /// An error page is quoted no further.
 const QUOTED_BYTES: usize = 500;
 const BUSY_RETRIES: u32 = 6;
+const KEY_CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct Endpoint {
@@ -35,6 +36,24 @@ impl Endpoint {
     /// Has every request name this model, which may be a fine-tune.
     pub fn with_model(self, model: String) -> Self {
         Self { model: Some(model), ..self }
+    }
+
+    /// Confirms that a request without a key gets 401, and that this endpoint's key, if any, is taken.
+    pub async fn check_key(&self) -> Result<(), Error> {
+        let list_models = async |api_key| {
+            let endpoint = Self { api_key, ..self.clone() };
+            match successful(endpoint.request(Method::GET, "v1/models").timeout(KEY_CHECK_TIMEOUT)).await {
+                Err(Error::Refused { status: StatusCode::UNAUTHORIZED, .. }) => Ok(false),
+                answer => answer.map(|_| true),
+            }
+        };
+        if list_models(None).await? {
+            return Err(Error::Open);
+        }
+        if self.api_key.is_some() && !list_models(self.api_key.clone()).await? {
+            return Err(Error::WrongKey);
+        }
+        Ok(())
     }
 
     /// Returns the reply to a `/chat` body.

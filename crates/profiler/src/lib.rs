@@ -36,6 +36,10 @@ pub enum Error {
         "the server's usage shows {reported} {kind} tokens where {asked} were asked for, so its timings would mislead"
     )]
     Shortfall { kind: &'static str, asked: usize, reported: usize },
+    #[error("the server answers requests that have no API key, so --api-key has not taken effect")]
+    Open,
+    #[error("the server answers 401 to --api-key, so its MKML_API_KEY is another")]
+    WrongKey,
     #[error("the server lists no model")]
     NoModel,
     #[error("the server lists no model named {0}")]

@@ -97,7 +97,7 @@ pub fn run(mut args: Args) -> Result<()> {
 }
 
 async fn measure(url: &str, args: &Args, plan: &Plan) -> Result<Report> {
-    let client = Client::connect(Endpoint::new(url, args.key.api_key.clone())?).await?;
+    let client = Client::connect(Endpoint::new(url, args.key.api_key())?).await?;
     let fine_tunes = if args.url.is_none() { args.service.lora.fine_tunes()? } else { Vec::new() };
     let client = client.with_fine_tunes(args.fine_tunes.map_or(fine_tunes.len(), NonZeroUsize::get))?;
     let report = client.run(args.workload(), plan).await?;

@@ -137,7 +137,7 @@ pub fn deactivate(mut args: DeactivateArgs) -> Result<()> {
         args.submissions = plan.0.into_iter().map(|row| row.submission_id).collect();
     }
     args.common
-        .for_each(&args.submissions, args.key.api_key, async |registry, record| registry.deactivate(&record).await)
+        .for_each(&args.submissions, args.key.api_key(), async |registry, record| registry.deactivate(&record).await)
 }
 
 #[derive(clap::Args)]
@@ -157,7 +157,7 @@ pub struct TeardownArgs {
 }
 
 pub fn teardown(TeardownArgs { submissions, keep_weights, cluster_is_gone, key, common }: TeardownArgs) -> Result<()> {
-    common.for_each(&submissions, key.api_key, async |registry, record| {
+    common.for_each(&submissions, key.api_key(), async |registry, record| {
         registry.tear_down(&record, keep_weights, cluster_is_gone).await
     })
 }

@@ -4,14 +4,14 @@ use std::{io, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
-use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
+use clap::builder::BoolishValueParser;
 use mkml_server::Server;
 use mkml_store::Store;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
-use crate::flags::{BattleArgs, MODEL_HELP, ServiceArgs};
+use crate::flags::{AccessArgs, BattleArgs, MODEL_HELP, ServiceArgs};
 use crate::runtime::block_on;
 use crate::submissions::seconds;
 use crate::{logging, restart};
@@ -26,9 +26,8 @@ pub struct Args {
     /// The port to listen on. 0 picks a free one
     #[arg(long, env = "MKML_PORT", default_value = "8080", value_parser = port)]
     port: u16,
-    /// Require `Authorization: Bearer KEY` on every route but the probes, metrics, schema and playground page
-    #[arg(long, env = "MKML_API_KEY", hide_env_values = true, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
-    api_key: Option<String>,
+    #[command(flatten)]
+    access: AccessArgs,
     /// Let web pages from these origins call the server (CORS), or from any with '*'
     #[arg(long, env = "MKML_ALLOWED_ORIGINS", value_name = "URL", num_args = 1.., value_delimiter = ',', value_parser = origin)]
     allowed_origins: Vec<String>,
@@ -83,11 +82,8 @@ pub fn run(args: Args) -> Result<()> {
     let Args { model, host, port, mut service, .. } = args;
     let lora_store = args.lora_store.as_deref().map(Store::open).transpose().context("--lora-store")?;
     service.lora.expects_more = args.enable_lora || lora_store.is_some();
-    if args.enable_lora && args.api_key.is_none() {
-        tracing::warn!("--enable-lora has no --api-key, so any client can load and unload fine-tunes");
-    }
     let request_memory = args.request_memory.unwrap_or(Server::DEFAULT_REQUEST_MEMORY);
-    let server = Server::with_request_memory(args.api_key, args.client_timeout, request_memory);
+    let server = Server::with_request_memory(args.access.key()?, args.client_timeout, request_memory);
     server.allow_origins(args.allowed_origins);
     if args.enable_lora {
         server.enable_lora_routes();
@@ -108,6 +104,9 @@ pub fn run(args: Args) -> Result<()> {
         let listener = TcpListener::bind((&*host, port)).await;
         let listener =
             listener.with_context(|| format!("cannot listen on {host}:{port}. Choose another --host or --port"))?;
+        if args.enable_lora {
+            args.access.check_lora_routes(listener.local_addr()?.ip())?;
+        }
         let (drain, told_to_drain) = oneshot::channel();
         let signals = signals(drain)?;
         let url = format!("http://{}", listener.local_addr()?);

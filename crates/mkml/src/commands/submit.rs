@@ -37,7 +37,7 @@ struct Common {
 
 impl Common {
     fn registry(&self) -> Result<Registry> {
-        Ok(self.store.open()?.with_api_key(self.key.api_key.clone()))
+        Ok(self.store.open()?.with_api_key(self.key.api_key()))
     }
 
     fn record(&self) -> Result<Record> {
@@ -68,7 +68,7 @@ impl Common {
             target.kind != Kind::Local,
             "--dry-run prints a cluster's objects, and needs --target kubernetes or kserve"
         );
-        let manifests = Manifests::new(&self.store.open()?, target, &record)?;
+        let manifests = Manifests::new(&self.registry()?, target, &record)?;
         manifests.check_paths(with_job)?;
         if self.stored_id().is_none() {
             tracing::info!("these are the file's first version, unpinned. For a submitted version, give its id");
@@ -114,7 +114,7 @@ pub fn submit(args: SubmitArgs) -> Result<()> {
         stress: stress.options(),
         profile: !no_profile,
         scoring: scoring.load(conversations.clone())?,
-        api_key: common.key.api_key,
+        api_key: common.key.api_key(),
     };
     let gate = if no_eval { None } else { Some(Gate::new(conversations, max_kld)) };
     let record = interruptibly(async {
@@ -187,7 +187,7 @@ pub struct WaitArgs {
 }
 
 pub fn wait(args: WaitArgs) -> Result<()> {
-    let registry = block_on(args.store.open())?.with_api_key(args.key.api_key);
+    let registry = block_on(args.store.open())?.with_api_key(args.key.api_key());
     let record = block_on(async { registry.wait(&registry.find(&args.submission).await?, args.timeout).await })?;
     args.format.print(&record.to_json(), &record)
 }

@@ -1,5 +1,6 @@
 //! The flags that several commands share, and the library's options that they become.
 
+mod access;
 mod backend;
 mod battles;
 mod limits;
@@ -8,6 +9,7 @@ mod model;
 mod plan;
 mod service;
 
+pub use access::{AccessArgs, vllm_key};
 pub use backend::BackendArgs;
 pub use battles::BattleArgs;
 pub use limits::LimitArgs;

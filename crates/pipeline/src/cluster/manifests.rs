@@ -3,6 +3,7 @@
 use mkml_store::Store;
 use serde_json::{Value, json};
 
+use super::access::{REQUIRE_KEY, needs_key};
 use super::connection::service_name;
 use super::objects::{Objects, is_workload, items, pod_labels, pod_spec, remove};
 use super::patch::{POD_KIND, Patches};
@@ -29,6 +30,7 @@ pub struct Manifests {
     pub(super) eval_job: Option<Value>,
     pub(super) service: Objects,
     pub(super) revision: String,
+    pub(crate) needs_key: bool,
     pub(super) names: Names,
 }
 
@@ -42,9 +44,6 @@ impl Manifests {
         }
         if target.cluster.expose && target.kind != Kind::Kserve {
             return fail("--expose needs --target kserve. Here, --patch can give the Service another type");
-        }
-        if target.cluster.expose && target.pod.secrets.is_empty() {
-            tracing::warn!("anyone who reaches the cluster's ingress can use it, unless a --secret has MKML_API_KEY");
         }
         let id = &record.submission_id;
         let reachable = |store: Store| matches!(store, Store::Bucket(_)).then(|| store.to_string());
@@ -61,7 +60,9 @@ impl Manifests {
         }
         let patches = Patches::read(&target.cluster.patches)?;
         let pods = Pods::new(target, record, weights, eval_folder)?;
-        let template = Template { target, record, pods, lora_flags, server_variables, patches };
+        let mut template = Template { target, record, pods, lora_flags, server_variables, patches };
+        let needs_key = needs_key(&Objects(template.service()?), target, registry.api_key().is_some())?;
+        template.server_variables.extend(needs_key.then(|| (REQUIRE_KEY, "true".into())));
         let mut job = template.pods.quantizer().map(|spec| template.job(spec)).transpose()?;
         let mut eval_job = template.pods.evaluator().map(|spec| template.job(spec)).transpose()?;
         let mut service = template.service()?;
@@ -77,7 +78,7 @@ impl Manifests {
         for job in job.iter_mut().chain(&mut eval_job) {
             job["metadata"]["labels"][REVISION] = revision.as_str().into();
         }
-        Ok(Self { job, eval_job, service: Objects(service), revision, names: Names::of(record, target)? })
+        Ok(Self { job, eval_job, service: Objects(service), revision, needs_key, names: Names::of(record, target)? })
     }
 
     pub(crate) fn can_evaluate(&self) -> bool {

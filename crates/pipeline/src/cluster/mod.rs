@@ -1,5 +1,6 @@
 //! The cluster targets: applies a submission's objects, and removes them.
 
+mod access;
 mod api;
 mod connection;
 mod fine_tunes;

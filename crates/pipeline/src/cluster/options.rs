@@ -22,6 +22,9 @@ pub struct ClusterOptions {
     /// Let KServe route to it from outside the cluster
     #[arg(long)]
     pub(crate) expose: bool,
+    /// Let requests in from outside the cluster with no API key
+    #[arg(long)]
+    pub(super) allow_unauthenticated: bool,
     /// In an update, stop a pod before its successor starts, so that no spare GPU is needed
     #[arg(long)]
     pub(super) no_surge: bool,

@@ -20,7 +20,12 @@ impl Base<'_> {
             tracing::warn!("the server at {lease} will load it too, but cannot be asked from here whether it has");
         }
         let cluster = self.cluster().await?;
-        self.registry.replicas(self.id(), Servers::of(cluster.as_ref())).await.map(drop)
+        let replicas = self.registry.replicas(self.id(), Servers::of(cluster.as_ref())).await?;
+        if self.registry.api_key().is_some() && !replicas.is_empty() {
+            // A fine-tune is as open as its base.
+            self.link().await?.check_key(self.registry.api_key()).await?;
+        }
+        Ok(())
     }
 
     /// Until every ready server answers with the fine-tune, and there is one.
