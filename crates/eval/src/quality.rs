@@ -124,6 +124,18 @@ impl Quality {
         }
         Self { figures, samples, warnings }
     }
+
+    /// The first of the reference's and the base's perplexities that the model's is over `ratio` times, in words.
+    pub fn perplexity_excess(&self, ratio: f64) -> Option<String> {
+        let own = self.figures.perplexity;
+        let (name, other) = self.figures.others().find(|&(_, other)| own.is_nan() || own > ratio * other)?;
+        Some(format!("its perplexity, {}, is over {ratio} times the {name}'s, {}", brief(own, 1), brief(other, 1)))
+    }
+
+    pub fn is_every_sample_degenerate(&self) -> bool {
+        let is_degenerate = |sample: &Sample| is_blank(&sample.reply) || is_repetition(&sample.reply);
+        !self.samples.is_empty() && self.samples.iter().all(is_degenerate)
+    }
 }
 
 fn is_blank(reply: &str) -> bool {

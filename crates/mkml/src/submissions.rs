@@ -111,6 +111,10 @@ pub fn divergence(text: &str) -> Result<f64> {
     text.parse().ok().filter(|nats| (0.0..f64::MAX).contains(nats)).context("expected a number, 0 or above")
 }
 
+pub fn ratio(text: &str) -> Result<f64> {
+    text.parse().ok().filter(|&ratio| ratio > 0.0).context("expected a number above 0, or inf")
+}
+
 pub fn rating(text: &str) -> Result<f64> {
     text.parse().ok().filter(|rating: &f64| rating.is_finite()).context("expected a number")
 }

@@ -26,7 +26,7 @@ pub use battles::BattleLogs;
 pub use cluster::{ClusterOptions, Manifests};
 pub use conversations::Conversations;
 pub use fine_tunes::{LoraOptions, Plan};
-pub use gate::{EvalRequest, Gate};
+pub use gate::{EvalRequest, Gate, Thresholds};
 pub use leaderboard::{Leaderboard, Rule};
 pub use pipeline::{Checks, Pipeline};
 pub use record::Record;

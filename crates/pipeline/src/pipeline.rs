@@ -146,19 +146,14 @@ impl<'a> Pipeline<'a> {
         Ok(record)
     }
 
-    /// Every stage but `eval`. A local server is stopped at the end.
-    pub async fn submit(&self, checks: &Checks) -> Result<Record> {
-        self.submit_through(None, checks).await
-    }
-
-    /// The same, and with a gate `eval` too.
-    pub async fn submit_through(&self, gate: Option<&Gate>, checks: &Checks) -> Result<Record> {
+    /// Every stage, though `eval` only with a gate. A local server is stopped at the end.
+    pub async fn submit(&self, gate: Option<&Gate>, checks: &Checks) -> Result<Record> {
         let wanted =
             [(Stage::Stress, true), (Stage::Profile, checks.profile), (Stage::Score, checks.scoring.is_some())];
         let due: Vec<_> = wanted.into_iter().filter(|&(stage, wanted)| wanted && self.is_due(stage)).collect();
         let late_eval = match gate {
             Some(gate) => self.prepare_through(gate).await?,
-            None => self.prepare().await.map(|()| None)?,
+            None => self.prepare_without_gate().await.map(|()| None)?,
         };
         if self.outlives_command() || !due.is_empty() || late_eval.is_some() {
             let mut service = Service::new(
@@ -167,8 +162,8 @@ impl<'a> Pipeline<'a> {
                 self.start(0, Log::Hidden).await?,
                 checks.api_key.clone(),
             )?;
-            if let Some(request) = late_eval {
-                self.evaluate_late(&request, service.endpoint()).await;
+            if let Some((gate, request)) = gate.zip(late_eval) {
+                self.evaluate_late(gate, &request, service.endpoint()).await?;
             }
             for (stage, _) in due {
                 let check = async {
@@ -192,6 +187,9 @@ impl<'a> Pipeline<'a> {
             return self.registry.find(self.id()).await;
         }
         self.start(0, Log::Hidden).await?;
+        if let Some(base) = &self.base {
+            self.registry.admit_if_sound(self.id(), base, self.target.timeout()).await?;
+        }
         self.finish().await
     }
 
@@ -289,7 +287,7 @@ impl<'a> Pipeline<'a> {
     async fn apply(&self) -> Result<()> {
         if let Some(base) = &self.base {
             // On a rerun too, since it costs nothing and mends an entry that was lost.
-            return self.stage(Stage::Deploy, base.publish(&self.record)).await;
+            return self.stage(Stage::Deploy, base.publish()).await;
         }
         let Some((cluster, manifests)) = self.cluster.as_ref().filter(|_| self.is_due(Stage::Deploy)) else {
             return Ok(());

@@ -97,6 +97,9 @@ pub struct Record {
     /// What a fine-tune takes from its base's file, where its own is silent. Absent in a record that inherits nothing.
     #[serde(default, skip_serializing_if = "Map::is_empty")]
     pub(crate) inherited: Map<String, Value>,
+    /// In a fine-tune, until the gate is passed or waived.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) awaits_gate: bool,
     /// Only if it takes fine-tunes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) capacity: Option<Capacity>,
@@ -154,6 +157,7 @@ impl Record {
             lent_to: BTreeSet::new(),
             onto: None,
             inherited: Map::new(),
+            awaits_gate: false,
             capacity: None,
             fine_tunes: BTreeMap::new(),
             placement: None,
@@ -178,6 +182,7 @@ impl Record {
         }
         record.onto = Some(Onto::new(base, &record.submission)?);
         record.inherited = Submission::heritage(&base.submission);
+        record.awaits_gate = true;
         record.format_version = Self::FINE_TUNE_VERSION;
         Ok(record)
     }
@@ -358,6 +363,9 @@ impl fmt::Display for Record {
                 write!(f, ", until its base runs again")?;
             }
             write!(f, "\nonto       {base}, under the name {name}")?;
+            if self.awaits_gate {
+                write!(f, ", and in no battle or blend until it passes the gate")?;
+            }
         }
         self.capacity.iter().try_for_each(|capacity| write!(f, "\ntakes      {capacity}"))?;
         for (name, id) in &self.fine_tunes {

@@ -17,6 +17,7 @@ impl Registry {
             }
             base.check_replicas().await?;
             self.attempt(id, None, Stage::Ready, base.await_loaded(timeout)).await?;
+            self.admit_if_sound(id, &base, timeout).await?;
         } else {
             let Some(placement) = record.placement.as_ref().filter(|_| is_running) else {
                 return fail(format!("{id} is not starting on a cluster. Run `mkml deploy` first"));

@@ -32,6 +32,8 @@ pub struct Catalog {
 struct Loaded {
     service: Arc<Service>,
     owner: Owner,
+    /// Then the fine-tune answers to its name alone, and is in no battle or blend.
+    awaits_gate: bool,
 }
 
 /// What a request's name for a model came to.
@@ -111,7 +113,8 @@ impl Catalog {
             let _held = (turn, permit);
             let start = Instant::now();
             let service = catalog.open(&fine_tune)?.into();
-            let replaced = catalog.write().insert(fine_tune.name.clone(), Loaded { service, owner });
+            let loaded = Loaded { service, owner, awaits_gate: fine_tune.awaits_gate };
+            let replaced = catalog.write().insert(fine_tune.name.clone(), loaded);
             let verb = if replaced.is_some() { "replaced" } else { "loaded" };
             let FineTune { name, source, .. } = &fine_tune;
             tracing::info!("{verb} the fine-tune {name} from {source} in {:.1?}", start.elapsed());
@@ -144,6 +147,16 @@ impl Catalog {
         self.read().values().map(|loaded| loaded.service.clone()).collect()
     }
 
+    pub(crate) fn awaits_gate(&self, service: &Service) -> bool {
+        self.read().get(service.model.name()).is_some_and(|loaded| loaded.awaits_gate)
+    }
+
+    pub(crate) fn set_awaits_gate(&self, name: &str, awaits_gate: bool) {
+        if let Some(loaded) = self.write().get_mut(name) {
+            loaded.awaits_gate = awaits_gate;
+        }
+    }
+
     pub(crate) fn find(&self, name: &str) -> Result<Arc<Service>, ApiError> {
         if self.base.answers_to(name) || !self.takes_fine_tunes() {
             self.base.check_name(name)?;
@@ -155,11 +168,11 @@ impl Catalog {
         fine_tunes.get(name).or_else(by_id).map(|loaded| loaded.service.clone()).ok_or_else(unknown)
     }
 
-    /// As [`Self::find`], but a blend draws one of its models that are loaded.
+    /// As [`Self::find`], but a blend draws one of its models that are loaded, and have passed the gate.
     pub(crate) fn choose(&self, name: &str, body: &Body) -> Result<Choice, ApiError> {
         let Some(blend) = self.blend(name) else { return Ok(Choice { service: self.find(name)?, blend: None }) };
         let loaded = blend.members.iter().filter_map(|member| Some((self.find(&member.model).ok()?, member.weight)));
-        match blend::draw(loaded.collect(), body) {
+        match blend::draw(loaded.filter(|(service, _)| !self.awaits_gate(service)).collect(), body) {
             Some(service) => Ok(Choice { service, blend: Some(name.into()) }),
             None => Err(ApiError::unknown_model(format!("no model of the blend {name} is loaded"))),
         }

@@ -33,6 +33,7 @@ pub struct FineTune {
     pub(crate) sources: Map<String, Value>,
     /// Whether it may take the place of one with the same name.
     pub(crate) replaces: bool,
+    pub(crate) awaits_gate: bool,
 }
 
 impl FineTune {
@@ -55,6 +56,7 @@ impl FineTune {
             submission_id: None,
             sources,
             replaces: false,
+            awaits_gate: false,
         })
     }
 
@@ -84,14 +86,14 @@ impl FineTune {
 
     /// From a body of `/v1/load_lora_adapter`.
     pub(crate) fn read(body: &Body) -> Result<Self, ApiError> {
-        let LoadRequest { lora_name, lora_path, submission, submission_id, load_inplace } = body.read()?;
+        let LoadRequest { lora_name, lora_path, submission, submission_id, load_inplace, awaits_gate } = body.read()?;
         let mut fine_tune = Self::new(lora_name, lora_path, submission.as_ref())?;
         if let Some(id) = &submission_id {
             check_name("submission_id", id)?;
             // A record's adapter was made from what its file names.
             fine_tune.sources.extend(submission.iter().flat_map(Submission::source_keys));
         }
-        Ok(Self { submission_id, replaces: load_inplace, ..fine_tune })
+        Ok(Self { submission_id, replaces: load_inplace, awaits_gate, ..fine_tune })
     }
 }
 
@@ -134,6 +136,9 @@ pub(crate) struct LoadRequest {
     /// Whether to replace a fine-tune of the same name.
     #[serde(default)]
     load_inplace: bool,
+    /// Whether to keep the fine-tune out of battles and blends.
+    #[serde(default)]
+    awaits_gate: bool,
 }
 
 #[derive(Deserialize, ToSchema)]

@@ -10,6 +10,7 @@ use axum::http::StatusCode;
 use futures_util::future::join_all;
 use mkml_store::{ListedFile, Store};
 use serde::Serialize;
+use serde_json::Value;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 use utoipa::ToSchema;
@@ -48,10 +49,17 @@ struct Entry {
     file: Option<ListedFile>,
     /// A task is loading or unloading it.
     is_busy: bool,
-    /// The source of what is served. After a failure, that is an earlier version.
-    loaded: Option<String>,
+    /// After a failure, an earlier version.
+    loaded: Option<Served>,
     failure: Option<Failure>,
     retry: Option<Retry>,
+}
+
+struct Served {
+    lora_path: String,
+    /// The file's JSON, but for `awaits_gate`.
+    settings: Value,
+    awaits_gate: bool,
 }
 
 #[derive(Clone, Serialize, ToSchema)]
@@ -136,29 +144,46 @@ impl LoraStore {
     async fn load(self: Arc<Self>, name: String, file: ListedFile) {
         let mut lora_path = String::new();
         let attempt = async {
-            let body = self.read(&file).await?;
+            let mut body = self.read(&file).await?;
             lora_path = self.catalog.redacted(body.0["lora_path"].as_str().unwrap_or_default());
             let fine_tune = FineTune::read(&body)?;
             if fine_tune.name != name {
                 let problem = format!("is {}, but the file is {}", fine_tune.name, file.name);
                 return Err(ApiError::invalid("lora_name", problem));
             }
-            let is_of_a_record = fine_tune.submission_id.is_some();
-            self.catalog.load(FineTune { replaces: true, is_of_a_record, ..fine_tune }, Owner::Store).await
+            body.take("awaits_gate");
+            let served = Served { lora_path: lora_path.clone(), settings: body.0, awaits_gate: fine_tune.awaits_gate };
+            if self.changes_only_the_gate(&name, &served) {
+                // A second load would cost the fine-tune its cached prompts.
+                self.catalog.set_awaits_gate(&name, served.awaits_gate);
+            } else {
+                let is_of_a_record = fine_tune.submission_id.is_some();
+                self.catalog.load(FineTune { replaces: true, is_of_a_record, ..fine_tune }, Owner::Store).await?;
+            }
+            Ok(served)
         };
         let outcome = attempt.await;
 
         let mut progress = self.progress();
         let entry = progress.entries.entry(name).or_default();
-        let Err(error) = outcome else {
-            *entry = Entry { file: Some(file), loaded: Some(lora_path), ..Entry::default() };
-            return;
+        let error = match outcome {
+            Ok(served) => {
+                *entry = Entry { file: Some(file), loaded: Some(served), ..Entry::default() };
+                return;
+            }
+            Err(error) => error,
         };
         let pause = entry.retry.as_ref().map_or(FIRST_RETRY, |retry| LONGEST_RETRY.min(2 * retry.pause));
         tracing::warn!("{}/{}: {error}. Trying again in {pause:?}", self.store, file.name);
         entry.failure = Some(Failure { lora_path, error: self.catalog.redacted(&error.to_string()) });
         entry.retry = Some(Retry { pause, at: Instant::now() + pause });
         entry.is_busy = false;
+    }
+
+    fn changes_only_the_gate(&self, name: &str, new: &Served) -> bool {
+        let progress = self.progress();
+        let old = progress.entries.get(name).and_then(|entry| entry.loaded.as_ref());
+        old.is_some_and(|old| old.settings == new.settings && old.awaits_gate != new.awaits_gate)
     }
 
     async fn unload(self: Arc<Self>, name: String) {
@@ -198,6 +223,10 @@ pub(crate) struct StoreStatus {
     loaded: BTreeMap<String, String>,
     /// They are tried again. A name that is in both still serves its earlier version.
     failed: BTreeMap<String, Failure>,
+    /// Those that are loaded, and kept out of battles and blends.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(required = false)]
+    awaiting_gate: Vec<String>,
     /// Why the store cannot be listed, while that is so.
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<String>,
@@ -213,7 +242,10 @@ pub(crate) async fn status(State(server): State<Arc<Server>>, _: Call) -> Result
     let progress = store.progress();
     let mut status = StoreStatus { error: progress.outage.clone(), ..StoreStatus::default() };
     for (name, entry) in &progress.entries {
-        status.loaded.extend(entry.loaded.clone().map(|source| (name.clone(), source)));
+        if let Some(served) = &entry.loaded {
+            status.loaded.insert(name.clone(), served.lora_path.clone());
+            status.awaiting_gate.extend(served.awaits_gate.then(|| name.clone()));
+        }
         status.failed.extend(entry.failure.clone().map(|failure| (name.clone(), failure)));
     }
     Ok(Json(status))

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use mkml_pipeline::{
-    Checks, ClusterOptions, Gate, Kind, LoraOptions, Manifests, Pipeline, Plan, Record, Registry, Target,
+    Checks, ClusterOptions, Gate, Kind, LoraOptions, Manifests, Pipeline, Plan, Record, Registry, Target, Thresholds,
 };
 
 use crate::output::{Format, print};
 use crate::runtime::{block_on, interruptibly, interruption};
 use crate::submissions::{
-    KeyArgs, LookupArgs, SUBMISSION_HELP, ScoringArgs, StoreArgs, StressArgs, divergence, seconds,
+    KeyArgs, LookupArgs, SUBMISSION_HELP, ScoringArgs, StoreArgs, StressArgs, divergence, ratio, seconds,
 };
 
 #[derive(clap::Args)]
@@ -90,6 +90,9 @@ pub struct SubmitArgs {
     /// Fail, and deploy nothing, if the KL divergence from the checkpoint is above this
     #[arg(long, value_name = "NATS", value_parser = divergence, conflicts_with = "no_eval")]
     max_kld: Option<f64>,
+    /// Fail if the perplexity is over this many times the base's or the checkpoint's
+    #[arg(long, value_name = "X", value_parser = ratio, default_value_t = Thresholds::default().max_perplexity_ratio, conflicts_with = "no_eval")]
+    max_perplexity_ratio: f64,
     #[command(flatten)]
     target: Target,
     #[command(flatten)]
@@ -103,7 +106,18 @@ pub struct SubmitArgs {
 }
 
 pub fn submit(args: SubmitArgs) -> Result<()> {
-    let SubmitArgs { common, no_profile, no_eval, max_kld, target, loras, cluster, stress, scoring } = args;
+    let SubmitArgs {
+        common,
+        no_profile,
+        no_eval,
+        max_kld,
+        max_perplexity_ratio,
+        target,
+        loras,
+        cluster,
+        stress,
+        scoring,
+    } = args;
     let target = target.with(cluster).with_loras(loras);
     if common.dry_run {
         return common.print_dry_run(&target, true);
@@ -116,10 +130,10 @@ pub fn submit(args: SubmitArgs) -> Result<()> {
         scoring: scoring.load(conversations.clone())?,
         api_key: common.key.api_key(),
     };
-    let gate = if no_eval { None } else { Some(Gate::new(conversations, max_kld)) };
+    let gate = (!no_eval).then_some(Gate { conversations, thresholds: Thresholds { max_kld, max_perplexity_ratio } });
     let record = interruptibly(async {
         let pipeline = Pipeline::begin(&registry, &target, &record).await?;
-        Ok(pipeline.submit_through(gate.as_ref(), &checks).await?)
+        Ok(pipeline.submit(gate.as_ref(), &checks).await?)
     })?;
     common.format.print(&record.to_json(), &record)
 }

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use crate::checkpoint::{Fixture, HIDDEN};
 use crate::cuda::on_gpu;
+use crate::http::merged;
 use crate::lora_serving::{EVERY_MATRIX, fine_tune};
 use crate::pipeline::{Desk, id_of, retrain};
 use crate::process::{Invocation, Served, mkml};
@@ -94,7 +95,7 @@ async fn prompt_logprobs(server: &Served, prompt: &Value) -> Vec<f64> {
 }
 
 #[test]
-fn an_adapter_that_diverged_is_told_by_its_replies_and_its_perplexity() {
+fn an_adapter_that_diverged_fails_the_gate_and_is_in_no_battle_or_blend() {
     // The last MLP's activations have a positive sum, and the head reads a large first channel as `a`.
     let fixture = Fixture::edited(json!({}), |name, values| match name {
         "lm_head" => values[usize::from(b'a') * HIDDEN] = 2.0,
@@ -104,28 +105,62 @@ fn an_adapter_that_diverged_is_told_by_its_replies_and_its_perplexity() {
         _ => {}
     });
     let desk = Desk { fixture };
-    let server = desk.deploy_base("base", &["--enable-lora"]);
+    let server = desk.deploy_base("base", &["--enable-lora", "--env=MKML_BLEND=crew=base,arr"]);
     let peft = desk.peft("arr", 1);
     diverge(&peft);
     let params = json!({ "best_of": 1, "max_output_tokens": 24, "max_input_tokens": 512, "temperature": 0 });
     let file = desk.submission("arr", json!({ "model_repo": peft, "profile": "s0", "generation_params": params }));
 
-    let (whole, log) = desk.submit(&file, &["--id", "whole"]);
-    assert!(log.contains("one token repeated") && log.contains("far above the base's"), "{log}");
+    let whole = || desk.mkml("submit").arg(&file).args(["--id", "whole", "--no-profile"]);
+    let error = whole().fails();
+    assert!(error.contains("the eval stage failed: its perplexity") && !error.contains("deploy: "), "{error}");
+    assert!(whole().arg("--max-perplexity-ratio=inf").fails().contains("every sample reply is degenerate"));
+    whole().arg("--no-eval").succeeds();
     assert!(desk.mkml("status").succeeds().0.contains("with warnings from eval"));
 
-    // As a fine-tune it is live first, unless a threshold depends on the stage.
+    // As a fine-tune it is loaded first, unless the stage must measure a divergence.
     let onto = || desk.submit_onto(&file, "base").args(["--id", "onto"]);
-    assert!(onto().arg("--max-kld=0").fails().contains("above --max-kld") && server.lacks("arr"));
-    let quality = &desk.mkml("status").arg("onto").json()["quality"];
+    let error = onto().fails();
+    assert!(error.find("ready: finished").unwrap() < error.find("times the base's").unwrap(), "{error}");
+    assert!(server.lacks("arr") && onto().arg("--max-kld=0").fails().contains("above --max-kld"));
+    let [quality, whole] = ["onto", "whole"].map(|id| desk.mkml("status").arg(id).json()["quality"].take());
     assert_eq!(quality["warnings"].as_array().unwrap().len(), 2, "{quality}");
     for key in ["reference_perplexity", "base_perplexity"] {
-        assert!(is_near(figure(quality, key), figure(&whole["quality"], key), 0.02), "{quality} {whole}");
+        assert!(is_near(figure(&quality, key), figure(&whole, key), 0.02), "{quality} {whole}");
     }
-    let sane = desk.submission("sane", json!({ "model_repo": desk.peft("sane", 2) }));
-    let (_, log) = desk.submit_onto(&sane, "base").succeeds();
-    assert!(log.find("ready: finished").unwrap() < log.find("eval: KL divergence").unwrap(), "{log}");
-    assert!(!log.contains("far above"), "{log}");
+
+    // Deployed without the stage, it answers to its name alone.
+    let deploy =
+        |file: &Path, id: &str| desk.keyed("deploy").arg(file).args(["--onto", "base", "--id", id]).succeeds().1;
+    assert!(deploy(&file, "held").contains("held is in no battle or blend") && !server.lacks("arr"));
+    let chat = |keys: Value| merged(&json!({ "bot_name": "A", "user_name": "B" }), &keys);
+    let battle = |models: Value| server.post("battle", chat(json!({ "models": models })));
+    let blended = || (0..16).map(|seed| server.post("chat", chat(json!({ "model": "crew", "seed": seed }))).1);
+    assert_eq!([battle(json!(["arr", "base"])).0, battle(Value::Null).0], [409, 404]);
+    assert!(blended().all(|answer| answer["submission_id"] == "base"));
+
+    deploy(&desk.submission("sane", json!({ "model_repo": desk.peft("sane", 2) })), "sane");
+    assert_eq!([battle(json!(["sane", "base"])).0, battle(Value::Null).0], [200, 200]);
+    desk.keyed("submit").args(["held", "--no-eval", "--no-profile"]).succeeds();
+    assert!(battle(json!(["arr", "base"])).0 == 200 && blended().any(|answer| answer["submission_id"] == "held"));
+
+    // A live fine-tune that fails is held back again.
+    assert!(desk.keyed("submit").args(["held", "--no-profile"]).fails().contains("perplexity"));
+    let is_held = |_| {
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        battle(json!(["arr", "base"])).0 == 409
+    };
+    assert!((0..600).any(is_held));
+}
+
+#[test]
+fn an_evaluation_that_fails_fails_the_stage() {
+    let desk = Desk::new();
+    let formatter = json!({ "memory_template": "", "prompt_template": "", "bot_template": "", "user_template": "", "response_template": "" });
+    let file = desk.submission("mute", json!({ "model_repo": desk.fixture.source(), "formatter": formatter }));
+    let error = desk.mkml("submit").arg(&file).fails();
+    assert!(error.contains("the eval stage failed") && error.contains("give --no-eval"), "{error}");
+    assert!(desk.mkml("status").arg(&file).json()["seconds"]["deploy"].is_null());
 }
 
 /// Has a PEFT adapter drown the residual stream's first channel.

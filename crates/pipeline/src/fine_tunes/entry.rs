@@ -13,19 +13,38 @@ use crate::{Error, Record, Registry, Result, Stage, Status, cannot, fail};
 
 impl Base<'_> {
     /// Every server of the base loads it from here on. This waits for none.
-    pub async fn publish(&self, fine_tune: &Record) -> Result<()> {
+    pub async fn publish(&self) -> Result<()> {
         let claim = |base: &mut Record| {
             self.check_vacancy(base)?;
             base.fine_tunes.insert(self.name.clone(), self.fine_tune_id.clone());
             Ok(())
         };
         self.registry.update(self.id(), claim).await?;
-        self.write_entry(&self.registry.lora_store(self.id()), fine_tune).await?;
+        let fine_tune = self.registry.find(&self.fine_tune_id).await?;
+        self.write_entry(&self.registry.lora_store(self.id()), &fine_tune).await?;
         // That command may have looked for the entry before it was there.
         match self.registry.find(&self.fine_tune_id).await?.state {
             Status::Pending | Status::Deployed => Ok(()),
             state => fail(format!("another command has made it {state} meanwhile")),
         }
+    }
+
+    /// Lets the fine-tune into battles and blends. If the fine-tune is published, this waits until every server has.
+    pub async fn admit(&self, timeout: Duration) -> Result<()> {
+        if self.set_awaits_gate(false).await? { self.await_loaded(timeout).await } else { Ok(()) }
+    }
+
+    /// Returns whether that has changed a published entry.
+    pub async fn set_awaits_gate(&self, awaits_gate: bool) -> Result<bool> {
+        if self.registry.find(&self.fine_tune_id).await?.awaits_gate == awaits_gate {
+            return Ok(false);
+        }
+        self.registry.note(&self.fine_tune_id, |record| record.awaits_gate = awaits_gate).await?;
+        let is_published = self.registry.find(self.id()).await?.fine_tunes.get(&self.name) == Some(&self.fine_tune_id);
+        if is_published {
+            self.publish().await?;
+        }
+        Ok(is_published)
     }
 
     /// Returns once no server answers to its name, and no Job makes it. `cluster_is_gone` leaves the waiting out.
@@ -72,12 +91,15 @@ impl Base<'_> {
     }
 
     async fn write_entry(&self, lora_store: &Store, fine_tune: &Record) -> Result<()> {
-        let entry = json!({
+        let mut entry = json!({
             "lora_name": self.name,
             "lora_path": self.adapter.to_string(),
             "submission_id": self.fine_tune_id,
             "submission": fine_tune.whole_submission(),
         });
+        if fine_tune.awaits_gate {
+            entry["awaits_gate"] = true.into();
+        }
         lora_store.update(&self.entry_name(), |_| Ok::<_, Error>(format!("{entry:#}\n").into_bytes())).await
     }
 }

@@ -42,6 +42,8 @@ struct Report {
     /// Paths, by name.
     loaded: BTreeMap<String, String>,
     failed: BTreeMap<String, Failure>,
+    #[serde(default)]
+    awaiting_gate: Vec<String>,
     /// Why it cannot list the store.
     error: Option<String>,
 }
@@ -86,6 +88,11 @@ impl Replica {
             Answer::Missing(cause) => Err(format!("{label} does not answer: {cause}")),
         };
         Ok(Self { label, report })
+    }
+
+    /// Whether the server keeps this fine-tune out of battles and blends.
+    pub fn holds_back(&self, name: &str) -> bool {
+        self.report.as_ref().is_ok_and(|report| report.awaiting_gate.iter().any(|held| held == name))
     }
 
     /// It goes by the path too, since the name may have been another fine-tune's a moment ago.

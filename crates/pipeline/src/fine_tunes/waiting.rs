@@ -36,12 +36,16 @@ impl Base<'_> {
 
     pub(super) async fn await_loaded_by(&self, servers: Servers<'_>, timeout: Duration) -> Result<()> {
         let path = self.adapter.to_string();
+        let has_passed = !self.registry.find(&self.fine_tune_id).await?.awaits_gate;
         let mut waiting = Waiting::new();
         loop {
             let replicas = self.registry.replicas(self.id(), servers).await?;
             let mut obstacle = replicas.is_empty().then(|| format!("no pod of {} is ready", self.id()));
             for replica in replicas {
                 match replica.standing(&self.name, &path) {
+                    Standing::Loaded if has_passed && replica.holds_back(&self.name) => {
+                        obstacle = Some(format!("{} still keeps it out of battles", replica.label));
+                    }
                     Standing::Loaded => {}
                     Standing::Failed(failure) => return fail(failure),
                     Standing::Absent => obstacle = Some(format!("{} has not loaded it yet", replica.label)),

@@ -1,10 +1,12 @@
 //! The `eval` stage.
 //!
 //! It comes before the deployment, on the device that quantizes. Where that would need a spare GPU or hold up a fine-tune
-//! that could be live in a second, and no threshold depends on it, it comes once the model is ready.
+//! that could be live in a second, and no divergence is asked for, it comes once the model is ready.
 
+mod admission;
 mod request;
 mod served;
+mod thresholds;
 
 use std::time::Instant;
 
@@ -13,27 +15,28 @@ use mkml_profiler::Endpoint;
 use serde::{Deserialize, Serialize};
 
 pub use self::request::EvalRequest;
+pub use self::thresholds::Thresholds;
 use crate::cluster::Gpu;
 use crate::{Conversations, Pipeline, Record, Registry, Result, Stage, Status, fail, local, redact};
 
-/// What a submission is evaluated on, and how far from its checkpoint it may be.
+/// What a submission is evaluated on, and what the findings must show.
 pub struct Gate {
-    conversations: Option<Conversations>,
-    max_kld: Option<f64>,
+    /// By default, the built-in ones.
+    pub conversations: Option<Conversations>,
+    pub thresholds: Thresholds,
 }
 
 impl Gate {
-    /// By default, the built-in conversations. Without a threshold, nothing that it finds fails a submission.
-    pub fn new(conversations: Option<Conversations>, max_kld: Option<f64>) -> Self {
-        Self { conversations, max_kld }
+    fn needs_divergence(&self) -> bool {
+        self.thresholds.max_kld.is_some()
     }
 
-    /// Whether a record's findings answer the request. Unless it has conversations or a threshold, any will do.
+    /// Whether a record's findings answer the request. Unless it has conversations or `--max-kld`, any will do.
     fn is_answered(&self, record: &Record, request: &EvalRequest) -> bool {
         let Some(Findings { quality, prompts }) = &record.quality else { return false };
         record.seconds.contains_key(&Stage::Eval)
-            && ((self.conversations.is_none() && self.max_kld.is_none()) || *prompts == request.prompts())
-            && (self.max_kld.is_none() || quality.figures.kld.is_some())
+            && ((self.conversations.is_none() && !self.needs_divergence()) || *prompts == request.prompts())
+            && (!self.needs_divergence() || quality.figures.kld.is_some())
     }
 }
 
@@ -76,17 +79,17 @@ impl Pipeline<'_> {
     pub(crate) async fn prepare_through(&self, gate: &Gate) -> Result<Option<EvalRequest>> {
         let mut request =
             self.registry.request_for(&self.record, gate.conversations.as_ref(), Some(self.target)).await?;
-        if gate.is_answered(&self.record, &request) {
+        if let Some(quality) = self.record.quality().filter(|_| gate.is_answered(&self.record, &request)) {
             self.prepare().await?;
             tracing::info!("{}: finished already", Stage::Eval);
-            if let Err(excess) = check(gate, self.record.quality()) {
-                return self.attempt(Stage::Eval, async { Err(excess) }).await;
+            if let Err(fault) = self.judge(gate, quality).await {
+                return self.attempt(Stage::Eval, async { Err(fault) }).await;
             }
             return Ok(None);
         }
         self.registry.add_known_figures(&self.record, &mut request).await?;
         let has_no_job = self.cluster.as_ref().is_some_and(|(_, manifests)| !manifests.can_evaluate());
-        if gate.max_kld.is_none() && (self.base.is_some() || self.record.state == Status::Deployed || has_no_job) {
+        if !gate.needs_divergence() && (self.base.is_some() || self.record.state == Status::Deployed || has_no_job) {
             return self.prepare().await.map(|()| Some(request));
         }
 
@@ -95,19 +98,24 @@ impl Pipeline<'_> {
         request.put(&folder).await?;
         let outcome = async {
             self.prepare().await?;
-            if gate.max_kld.is_some() {
-                return self.attempt(Stage::Eval, async { check(gate, Some(&self.evaluate(&request).await?)) }).await;
-            }
-            advise(self.evaluate(&request)).await;
-            Ok(())
+            self.run_gate(gate, self.evaluate(&request)).await
         };
         let outcome = outcome.await;
         outcome.and(EvalRequest::remove(&folder).await).map(|()| None)
     }
 
+    /// `--no-eval` waives the gate.
+    pub(crate) async fn prepare_without_gate(&self) -> Result<()> {
+        self.prepare().await?;
+        match &self.base {
+            Some(base) => base.admit(self.target.timeout()).await,
+            None => Ok(()),
+        }
+    }
+
     /// Through the model's servers on a cluster, or where this machine has no room for the model a second time.
-    pub(crate) async fn evaluate_late(&self, request: &EvalRequest, endpoint: &Endpoint) {
-        advise(async {
+    pub(crate) async fn evaluate_late(&self, gate: &Gate, request: &EvalRequest, endpoint: &Endpoint) -> Result<()> {
+        let evaluation = async {
             if self.record.host().placement.is_none() {
                 let folder = self.registry.eval_folder(self.id());
                 request.put(&folder).await?;
@@ -121,8 +129,27 @@ impl Pipeline<'_> {
             let start = Instant::now();
             let quality = served::evaluate(endpoint, &self.record, request).await?;
             self.keep(request, quality, start.elapsed().as_secs_f64()).await
-        })
-        .await;
+        };
+        self.run_gate(gate, evaluation).await
+    }
+
+    async fn run_gate(&self, gate: &Gate, evaluation: impl Future<Output = Result<Quality>>) -> Result<()> {
+        let judged = async {
+            match evaluation.await {
+                Ok(quality) => self.judge(gate, &quality).await,
+                Err(error) => fail(format!("{error}\nTo go on without an evaluation, give --no-eval")),
+            }
+        };
+        self.attempt(Stage::Eval, judged).await
+    }
+
+    async fn judge(&self, gate: &Gate, quality: &Quality) -> Result<()> {
+        let verdict = gate.thresholds.check(quality);
+        match &self.base {
+            Some(base) if verdict.is_ok() => base.admit(self.target.timeout()).await,
+            Some(base) => base.set_awaits_gate(true).await.and(verdict),
+            None => verdict,
+        }
     }
 
     /// The request must be in the store.
@@ -156,24 +183,5 @@ impl Pipeline<'_> {
         quality.samples.iter().for_each(|sample| tracing::info!("{}: {sample}", Stage::Eval));
         quality.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         Ok(quality)
-    }
-}
-
-fn check(gate: &Gate, quality: Option<&Quality>) -> Result<()> {
-    let Some(most) = gate.max_kld else { return Ok(()) };
-    match quality.and_then(|quality| quality.figures.kld) {
-        Some(kld) if kld <= most => Ok(()),
-        Some(kld) => fail(format!("its KL divergence from the checkpoint is {kld:.5}, above --max-kld {most}")),
-        None => fail("--max-kld needs a checkpoint to compare with, and its weights name none on the hub"),
-    }
-}
-
-/// The stage where no threshold depends on it, so that its failure stops nothing.
-async fn advise(work: impl Future<Output = Result<Quality>>) {
-    let start = Instant::now();
-    tracing::info!("{}: started", Stage::Eval);
-    match work.await {
-        Ok(_) => tracing::info!("{}: finished in {:.1} s", Stage::Eval, start.elapsed().as_secs_f64()),
-        Err(error) => tracing::warn!("it goes on without an evaluation, as {}", redact(&error.to_string())),
     }
 }

@@ -13,6 +13,7 @@ use std::time::Duration;
 use axum::Json;
 use axum::body::Bytes;
 use axum::extract::State;
+use axum::http::StatusCode;
 use axum::response::Response;
 use futures_util::future::try_join;
 use mkml_store::Store;
@@ -166,14 +167,22 @@ fn sides(call: &Call, mut body: Body) -> Result<[Side; 2], ApiError> {
 fn pair(catalog: &Catalog, body: &Body) -> Result<[Choice; 2], ApiError> {
     if let Pairing { models: Some(names) } = body.read()? {
         let [first, second] = &names[..] else { return Err(ApiError::invalid("models", "must name two")) };
-        return Ok([catalog.choose(first, body)?, catalog.choose(second, body)?]);
+        let choices = [catalog.choose(first, body)?, catalog.choose(second, body)?];
+        if let Some(choice) = choices.iter().find(|choice| catalog.awaits_gate(&choice.service)) {
+            let message = format!("{} is in no battle until it has passed the gate", choice.service.model.name());
+            return Err(ApiError::new(StatusCode::CONFLICT, message));
+        }
+        return Ok(choices);
     }
     let mut services = catalog.fine_tunes();
+    services.retain(|service| !catalog.awaits_gate(service));
     if services.len() < 2 {
         services.push(catalog.base().clone());
     }
     fastrand::shuffle(&mut services);
-    let [first, second, ..] = &services[..] else { return Err(ApiError::not_found("no fine-tune is loaded")) };
+    let [first, second, ..] = &services[..] else {
+        return Err(ApiError::not_found("no fine-tune is loaded and past the gate"));
+    };
     Ok([first, second].map(|service| Choice { service: service.clone(), blend: None }))
 }
 

@@ -1,0 +1,36 @@
+//! A fine-tune answers to its name once it is loaded, and joins battles and blends only once it has passed the gate.
+
+use std::time::Duration;
+
+use super::{Thresholds, served};
+use crate::fine_tunes::Base;
+use crate::{Record, Registry, Result, redact};
+
+impl Registry {
+    /// For `deploy` and `wait`, which have no `eval` stage: the saved findings decide, or else the servers' answers.
+    ///
+    /// A fine-tune that falls short still answers to its name.
+    pub(crate) async fn admit_if_sound(&self, id: &str, base: &Base<'_>, timeout: Duration) -> Result<()> {
+        let record = self.find(id).await?;
+        if !record.awaits_gate {
+            return Ok(());
+        }
+        match self.check_served(&record, base).await {
+            Ok(()) => base.admit(timeout).await,
+            Err(fault) => {
+                let fault = redact(&fault.to_string());
+                tracing::warn!("{id} is in no battle or blend until `mkml submit {id}` passes it: {fault}");
+                Ok(())
+            }
+        }
+    }
+
+    async fn check_served(&self, record: &Record, base: &Base<'_>) -> Result<()> {
+        if let Some(quality) = record.quality() {
+            return Thresholds::default().check(quality);
+        }
+        let link = base.link().await?;
+        let request = self.request_for(record, None, None).await?;
+        Thresholds::default().check(&served::evaluate(&link.endpoint(self.api_key())?, record, &request).await?)
+    }
+}
