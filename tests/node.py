@@ -86,14 +86,15 @@ def has_ended(pod):
 
 
 class Node:
-    """`controllers` are run in turn with it. A test may set `taints`, `room` for pods, and `evictions` that are due."""
+    """`controllers` are run in turn with it. A test may set `taints`, `room` for pods, and `evictions` that are due
+    for a `shortage`."""
 
     def __init__(self, api, folder, egress, stack, controllers):
         self.api, self.folder, self.stopping, self.controllers = api, folder, threading.Event(), controllers
         # By pod uid. An address is only a name that the egress socket knows: nothing is ever sent to one.
         self.containers, self.addresses, self.hosts = {}, {}, itertools.count(1)
         self.exit_codes, self.first_pulls = [], {}
-        self.taints, self.room, self.evictions = [], None, 0
+        self.taints, self.room, self.evictions, self.shortage = [], None, 0, "memory"
         api.call("POST", "nodes", {"metadata": {"name": "node"}})
         network = socketserver.ThreadingUnixStreamServer(str(egress), lambda client, *_: self.connect(client))
         network.daemon_threads = True
@@ -160,7 +161,8 @@ class Node:
         end = {"exitCode": 137, "reason": "Error", "finishedAt": "2020-01-01T00:00:00Z"}
         disruption = {"type": "DisruptionTarget", "status": "True", "reason": "TerminationByKubelet"}
         statuses = [status | {"state": {"terminated": end}}]
-        self.report(pod, phase="Failed", reason="Evicted", conditions=[disruption], containerStatuses=statuses)
+        why = {"reason": "Evicted", "message": f"The node was low on resource: {self.shortage}. "}
+        self.report(pod, phase="Failed", conditions=[disruption], containerStatuses=statuses, **why)
         self.evictions -= 1
 
     def tend(self, pod):

@@ -5,7 +5,10 @@ import json
 import os
 import re
 import shutil
+import socket
+import socketserver
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
@@ -14,7 +17,7 @@ import pytest
 import yaml
 from conftest import ROOT, SMOL, mkml, two_conversations, until
 from kserve import MODE, KServe
-from node import FLAKY_IMAGE, IMAGE, TAINT, Node
+from node import FLAKY_IMAGE, IMAGE, TAINT, Node, splice
 from safetensors.numpy import save_file
 from services import S3, SECRET_KEY, ControlPlane
 
@@ -24,6 +27,8 @@ PLURALS += ["poddisruptionbudgets"]
 AWKWARD = "$(HOME) $$ {{x}} \"q\" 'yes': #no\n---\n\t é\u2028\x85👩 \\n\r\n  {memory} "
 RAW = "RawDeployment"
 NO_SURGE = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}
+# Only a server that has its model can tell that this is too little.
+TINY_CACHE = "MKML_KV_CACHE_SIZE=1"
 SHORT = {"max_input_tokens": 256, "max_output_tokens": 8, "best_of": 2}
 
 
@@ -70,6 +75,14 @@ class Cluster:
         self.env = self.s3.env | {"KUBECONFIG": api.kubeconfig("operator"), "MKML_STORE": "s3://models/all"}
         self.env |= {"MKML_NAMESPACE": api.NAMESPACE, "MKML_IMAGE": IMAGE}
 
+    def upload(self, folder):
+        """Pods cannot see this machine's folders."""
+        prefix = f"checkpoints/{folder.parent.name}/{folder.name}"
+        if not self.s3.keys(f"{prefix}/"):
+            for path in folder.iterdir():
+                self.s3.write(f"{prefix}/{path.name}", path.read_bytes())
+        return f"s3://models/{prefix}"
+
     def file(self, repo, name, **settings):
         path = self.folder / f"{name}.json"
         path.write_text(
@@ -100,9 +113,15 @@ def shared_cluster(tmp_path_factory):
         yield Cluster(tmp_path_factory.mktemp("cluster"), stack)
 
 
+@pytest.fixture(scope="module")
+def stored(shared_cluster, checkpoint):
+    return shared_cluster.upload(checkpoint)
+
+
 @pytest.fixture
 def cluster(shared_cluster):
     shared_cluster.kserve.release, shared_cluster.node.taints, shared_cluster.node.room = 16, [], None
+    shared_cluster.node.shortage = "memory"
     return shared_cluster
 
 
@@ -143,19 +162,14 @@ def test_a_repo_becomes_a_healthy_service_and_is_torn_down(cluster, target, tmp_
     ("target", "flags", "stage", "cause"),
     [
         ("kubernetes", ["--image", "typo"], "quantize", "registry.test/typo: not found"),
-        (
-            "kubernetes",
-            ["--env", "MKML_THREADS=many"],
-            "quantize",
-            "exit code 2. Its last lines:\nerror: invalid value",
-        ),
-        ("kubernetes", ["--env", "MKML_MAX_NUM_SEQS=1"], "ready", "best_of must be from 1 to 1"),
-        ("kserve", ["--env", "MKML_MAX_NUM_SEQS=1"], "ready", "CrashLoopBackOff"),
+        ("kubernetes", ["--env", "MKML_TOKENIZER_PATTERN=tekken.json"], "quantize", "exit code 1. Its last lines:"),
+        ("kubernetes", ["--env", TINY_CACHE], "ready", "the KV cache gets"),
+        ("kserve", ["--env", TINY_CACHE], "ready", "CrashLoopBackOff"),
         ("kubernetes", ["--gpu-type", "not a label"], "template", "nodeSelector: Invalid value"),
     ],
 )
-def test_a_failed_stage_says_why_and_removes_what_it_made(cluster, checkpoint, request, target, flags, stage, cause):
-    file = cluster.file(checkpoint, f"fault-{request.node.callspec.indices['flags']}")
+def test_a_failed_stage_says_why_and_removes_what_it_made(cluster, stored, request, target, flags, stage, cause):
+    file = cluster.file(stored, f"fault-{request.node.callspec.indices['flags']}")
     error = cluster.run("submit", file, "--target", target, "--secret", "store", *flags, succeeds=False).stderr
     record = cluster.json("status", file)
     assert f"the {stage} stage failed" in error and cause in error
@@ -165,11 +179,81 @@ def test_a_failed_stage_says_why_and_removes_what_it_made(cluster, checkpoint, r
     cluster.run("teardown", file)
 
 
-def test_the_job_that_quantizes_evaluates_and_shared_weights_need_only_an_evaluation(cluster, checkpoint):
+def test_what_pods_would_fail_on_is_refused_before_anything_is_made(cluster, checkpoint, stored):
+    hot = {"generation_params": {"temperature": -1}}
+    for repo, settings, flags, cause in [
+        (checkpoint, {}, [], "is a local path"),
+        (stored, {"reward_repo": str(checkpoint)}, [], "is a local path"),
+        (stored, hot, [], "generation_params.temperature must be at least 0"),
+        (stored, {}, ["--env", "MKML_MAX_NUM_SEQS=1"], "best_of must be from 1 to 1"),
+        (stored, {}, ["--env", "MKML_MAX_MODEL_LEN=4"], "max_output_tokens is 8"),
+        (stored, {}, ["--env", "MKML_THREADS=many"], "invalid value 'many'"),
+        (stored, {"formatter": {"user_template": "{message"}}, [], "user_template"),
+    ]:
+        submit = ["submit", cluster.file(repo, "early", **settings), "--id=early", "--target=kubernetes", *flags]
+        for mode in [], ["--dry-run"]:
+            assert cause in cluster.run(*submit, *mode, succeeds=False).stderr
+    assert cluster.is_clear_of("early") and not cluster.s3.keys("all/early/")
+
+
+def test_a_job_reserves_its_disk_and_an_eviction_for_disk_is_reported(cluster, stored):
+    submit = ["submit", cluster.file(stored, "full"), "--id=full", "--target=kubernetes", "--secret=store"]
+    cluster.node.room = 0
+    with ThreadPoolExecutor() as pool:
+        submitted = pool.submit(cluster.run, *submit, succeeds=False)
+        try:
+            (pod,) = until(lambda: cluster.api.list("pods", "full"), "the Job's pod")
+        finally:
+            cluster.node.evictions, cluster.node.shortage, cluster.node.room = 1, "ephemeral-storage", None
+        assert "evicted for want of disk: The node was low on resource: ephemeral-storage" in submitted.result().stderr
+    resources = pod["spec"]["containers"][0]["resources"]
+    assert resources["requests"]["ephemeral-storage"] == "2Gi" and "ephemeral-storage" not in resources["limits"]
+    cluster.run("teardown", "full")
+
+
+def test_the_api_server_is_reached_through_a_proxy_or_past_one(cluster, stored):
+    tunnels = []
+
+    def tunnel(client, *_):
+        host, port = client.recv(4096).split()[1].decode().split(":")
+        assert host == "127.0.0.1"
+        tunnels.append(port)
+        with socket.create_connection((host, int(port))) as server:
+            client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+            threading.Thread(target=splice, args=(client, server), daemon=True).start()
+            splice(server, client)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), tunnel) as proxy:
+        proxy.daemon_threads = True
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        env = {name: value for name, value in cluster.env.items() if not name.upper().endswith("_PROXY")}
+        env["HTTPS_PROXY"] = f"http://127.0.0.1:{proxy.server_address[1]}"
+        store, cluster.node.room = f"--store={cluster.folder / 'store'}", 0
+        deploy = ["deploy", cluster.file(stored, "far"), "--id=far", "--target=kubernetes", "--no-wait", store]
+        mkml(*deploy, env=env | {"NO_PROXY": "example.test,127.0.0.1"})
+        assert cluster.api.list("deployments", "far") and not tunnels
+        mkml("teardown", "far", store, env=env)
+        assert cluster.is_clear_of("far") and tunnels
+        proxy.shutdown()
+
+
+def test_an_autoscaler_is_refused_on_a_kserve_that_is_too_old(cluster, stored):
+    labels, api = {"control-plane": "kserve-controller-manager"}, cluster.api
+    api.call("POST", "namespaces", {"metadata": {"name": "kserve"}})
+    pod = {"containers": [{"name": "manager", "image": "kserve/kserve-controller:v0.15.0"}]}
+    spec = {"replicas": 0, "selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}}
+    controller = {"metadata": {"name": "kserve-controller-manager"}, "spec": spec}
+    api.request("POST", "apis/apps/v1/namespaces/kserve/deployments", controller)
+    deploy = ["deploy", cluster.file(stored, "old"), "--id=old", "--target=kserve", "--max-replicas=2"]
+    error = mkml(*deploy, env=cluster.env | {"KUBECONFIG": api.kubeconfig("admin")}, succeeds=False).stderr
+    assert "needs KServe 0.15.1 or later, and this is 0.15.0" in error and cluster.is_clear_of("old")
+
+
+def test_the_job_that_quantizes_evaluates_and_shared_weights_need_only_an_evaluation(cluster, stored):
     def submit(name, most, succeeds=True, **settings):
         flags = ["--id", name, "--target", "kubernetes", "--secret", "store", "--no-profile", "--stress-requests", "1"]
         known = set(cluster.node.containers) | set(cluster.node.addresses)
-        result = cluster.run("submit", cluster.file(checkpoint, name, **settings), *flags, *most, succeeds=succeeds)
+        result = cluster.run("submit", cluster.file(stored, name, **settings), *flags, *most, succeeds=succeeds)
         return result.stderr, len(set(cluster.node.addresses) - known)
 
     error, pods = submit("lossy", ["--max-kld=0"], succeeds=False)
@@ -186,11 +270,17 @@ def test_the_job_that_quantizes_evaluates_and_shared_weights_need_only_an_evalua
     assert cluster.s3.keys("all/lossy/") == ["record.json"]
 
 
-def test_what_is_not_ours_is_never_replaced_and_a_keyed_service_is_checked(cluster, checkpoint):
+def test_what_is_not_ours_is_never_replaced_and_a_keyed_service_is_checked(cluster, stored):
     cluster.api.call("POST", "secrets", {"metadata": {"name": "key"}, "stringData": {"MKML_API_KEY": "open-sesame"}})
+    submit = ["submit", cluster.file(stored, "taken"), "--id", "taken", "--target", "kubernetes", "--no-profile"]
+    submit += ["--api-key", "open-sesame", "--no-eval"]
+    assert "--api-key cannot take effect" in cluster.run(*submit, succeeds=False).stderr
+    submit += ["--secret", "store"]
+    assert "must have an API key, and has none" in cluster.run(*submit, succeeds=False).stderr
+    submit += ["--secret", "key"]
+    another = cluster.run(*[word if word != "open-sesame" else "open-barley" for word in submit], succeeds=False)
+    assert "answers 401 to --api-key" in another.stderr and cluster.is_clear_of("taken")
     cluster.api.call("POST", "configmaps", {"metadata": {"name": "taken"}, "data": {"theirs": "yes"}})
-    submit = ["submit", cluster.file(checkpoint, "taken"), "--id", "taken", "--target", "kubernetes", "--no-profile"]
-    submit += ["--secret", "store", "--secret", "key", "--api-key", "open-sesame"]
     assert "ConfigMap taken exists, and is not ours" in cluster.run(*submit, succeeds=False).stderr
     assert cluster.api.call("GET", "configmaps/taken")["data"] == {"theirs": "yes"}
     cluster.api.call("DELETE", "configmaps/taken")
@@ -199,9 +289,9 @@ def test_what_is_not_ours_is_never_replaced_and_a_keyed_service_is_checked(clust
     cluster.run("teardown", "taken")
 
 
-def test_a_rerun_applies_what_differs_and_its_failure_spares_a_live_or_protected_service(cluster, checkpoint):
+def test_a_rerun_applies_what_differs_and_its_failure_spares_a_live_or_protected_service(cluster, stored):
     where = ["--target", "kubernetes", "--namespace", cluster.api.NAMESPACE]
-    deploy = ["deploy", cluster.file(checkpoint, "live"), "--id", "live", *where, "--secret", "store"]
+    deploy = ["deploy", cluster.file(stored, "live"), "--id", "live", *where, "--secret", "store"]
     cluster.run(*deploy, "--replicas", "2")
     assert cluster.api.call("GET", "poddisruptionbudgets/live")["spec"]["maxUnavailable"] == 1
     until(lambda: len(cluster.pods("live")) == 2, "both pods")
@@ -251,17 +341,17 @@ def test_a_rerun_applies_what_differs_and_its_failure_spares_a_live_or_protected
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_an_update_needs_no_spare_gpu_and_nor_does_its_rollback(cluster, checkpoint, target):
+def test_an_update_needs_no_spare_gpu_and_nor_does_its_rollback(cluster, stored, target):
     name, node = f"update-{target}", cluster.node
-    flags = [cluster.file(checkpoint, name), "--id", name, "--target", target, "--secret", "store", "--no-profile"]
+    flags = [cluster.file(stored, name), "--id", name, "--target", target, "--secret", "store", "--no-profile"]
     submit = ["submit", *flags, "--stress-requests", "2", "--toleration", "sku=gpu:NoSchedule"]
     # The Job is evicted once. The only GPU is on a tainted node.
     node.taints, node.room, node.evictions = [TAINT], 1, 1
     cluster.run(*submit, "--no-surge")
     assert node.evictions == 0 and len(old := cluster.pods(name)) == 1
 
-    error = cluster.run(*submit, "--no-surge", "--env", "MKML_MAX_NUM_SEQS=1", succeeds=False).stderr
-    assert "best_of must be" in error and "was rolled back" in error
+    error = cluster.run(*submit, "--no-surge", "--env", TINY_CACHE, succeeds=False).stderr
+    assert "the KV cache gets" in error and "was rolled back" in error
     assert len(restored := cluster.pods(name)) == 1 and restored != old
     assert ": started" not in cluster.run(*submit, "--no-surge").stderr
     cluster.run("teardown", name)
@@ -292,12 +382,12 @@ def fine_tune(checkpoint, folder):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_fine_tunes_reach_every_pod_of_their_base_with_no_restart(cluster, checkpoint, tmp_path, target):
+def test_fine_tunes_reach_every_pod_of_their_base_with_no_restart(cluster, checkpoint, stored, tmp_path, target):
     base, api, (peft, merged) = f"base-{target}", cluster.api, fine_tune(checkpoint, tmp_path)
     gpu = {"containers": [{"name": "mkml", "resources": {"limits": {"nvidia.com/gpu": "1"}}}]}
     (patch := tmp_path / "gpu.json").write_text(json.dumps(gpu))
     flags = ["--id", base, "--target", target, "--secret", "store", "--replicas", "2", "--patch", patch]
-    deploy = ["deploy", cluster.file(checkpoint, base, profile="s0"), *flags]
+    deploy = ["deploy", cluster.file(stored, base, profile="s0"), *flags]
     cluster.run(*deploy, "--max-loras", "2")
 
     def served():
@@ -329,9 +419,7 @@ def test_fine_tunes_reach_every_pod_of_their_base_with_no_restart(cluster, check
         assert api.call("POST", f"{pod}/vote", {"battle_id": battle["battle_id"], "winner": 0})["recorded"]
 
     # A merged checkpoint is for a Job, which takes no GPU and gets no requests.
-    for path in merged.iterdir():
-        cluster.s3.write(f"merged/{target}/{path.name}", path.read_bytes())
-    poet = cluster.file(f"s3://models/merged/{target}", "poet")
+    poet = cluster.file(cluster.upload(merged), "poet")
     plan = cluster.json("submit", poet, "--onto", base, "--dry-run")
     cluster.node.room = 2
     with ThreadPoolExecutor() as pool:
@@ -343,6 +431,7 @@ def test_fine_tunes_reach_every_pod_of_their_base_with_no_restart(cluster, check
         submitted.result()
     selector = api.list("services", base)[0]["spec"]["selector"]
     assert "nvidia.com/gpu" not in json.dumps(pod["spec"]) and not selector.items() <= pod["metadata"]["labels"].items()
+    assert pod["spec"]["containers"][0]["resources"]["requests"]["ephemeral-storage"] == "2Gi"
     assert plan["job"] and served() == [{base, "pirate", "poet"}] * 2 and cluster.pods(base) == pods
 
     wide = cluster.file(peft, "wide", generation_params={"best_of": 200})
@@ -366,14 +455,15 @@ def test_fine_tunes_reach_every_pod_of_their_base_with_no_restart(cluster, check
 
 
 @pytest.mark.parametrize("release", [15, 16, 17])
-def test_each_kserve_release_gets_a_private_service_that_it_lets_change_and_go(cluster, checkpoint, release):
+def test_each_kserve_release_gets_a_private_service_that_it_lets_change_and_go(cluster, stored, release):
     name, api, cluster.kserve.release = f"release-{release}", cluster.api, release
     # No pod need run, and with a folder for its store there is no Job.
     cluster.node.room = 0
     store = ["--store", cluster.folder / "store"]
-    deploy = ["deploy", cluster.file(checkpoint, name), "--id", name, "--target", "kserve", "--no-surge", *store]
+    deploy = ["deploy", cluster.file(stored, name), "--id", name, "--target", "kserve", "--no-surge", *store]
     deploy += ["--no-wait"]
-    cluster.run(*deploy, "--expose")
+    assert "--allow-unauthenticated" in cluster.run(*deploy, "--expose", succeeds=False).stderr
+    cluster.run(*deploy, "--expose", "--allow-unauthenticated")
     until(lambda: api.call("GET", f"deployments/{name}-predictor")["spec"]["strategy"] == NO_SURGE, "the strategy")
     service = api.call("GET", f"inferenceservices/{name}")
     assert service["metadata"]["annotations"][MODE] == (RAW if release == 15 else "Standard")
@@ -390,10 +480,11 @@ def test_each_kserve_release_gets_a_private_service_that_it_lets_change_and_go(c
     assert cluster.is_clear_of(name)
 
 
-def test_teardown_frees_what_an_earlier_release_left_and_keeps_the_weights_until_all_is_gone(cluster, checkpoint):
+def test_teardown_frees_what_an_earlier_release_left_and_keeps_the_weights_until_all_is_gone(cluster, stored):
     api, role = cluster.api, yaml.safe_load(example("kind: Role"))
-    flags = [cluster.file(checkpoint, "held"), "--id", "held", "--target", "kserve", "--secret", "store"]
-    mkml("upload", ROOT / "crates/mkml/tests/stored/v1/s0", "s3://models/all/held/weights", env=cluster.env)
+    flags = [cluster.file(stored, "held"), "--id", "held", "--secret", "store"]
+    cluster.run("submit", *flags, "--no-eval", "--no-profile", "--stress-requests=1")
+    flags += ["--target", "kserve"]
     cluster.node.room = 0
     # Its role knew no disruption budgets.
     api.apply(json.loads(json.dumps(role).replace('"policy"', '"batch"')))
@@ -441,6 +532,7 @@ def test_a_dry_run_needs_no_cluster_and_prints_gpu_pods_that_the_api_server_acce
         container = pod["containers"][0]
         assert container["resources"]["limits"]["nvidia.com/gpu"] == "1" and pod["enableServiceLinks"] is False
         assert pod["nodeSelector"] == {"nvidia.com/gpu.product": "NVIDIA-L40S"}
+        assert container["resources"]["requests"].get("ephemeral-storage") == (None if pod is server else "80Gi")
         assert container["securityContext"]["readOnlyRootFilesystem"] and pod["securityContext"]["runAsNonRoot"]
         variables = {variable["name"]: variable["value"] for variable in container["env"]}
         assert [variables[name] for name in ("A", "B", "C", "MKML_DEVICE")] == ["on", "1e3", "$$(A)", "cuda"]

@@ -66,16 +66,25 @@ impl LimitOptions {
 
     /// Every limit but the KV cache's, which depends on what the model leaves free.
     pub(crate) fn before_loading(&self, shape: &Shape, backend: &Backend) -> Result<Limits> {
+        self.within(shape.max_positions, backend.gpu().is_some())
+    }
+
+    /// The limits that hold whatever the model and the memory.
+    pub fn at_most(&self, is_on_gpu: bool) -> Result<Limits> {
+        Ok(Limits { kv_blocks: usize::MAX / BLOCK_TOKENS, ..self.within(u32::MAX as usize, is_on_gpu)? })
+    }
+
+    fn within(&self, max_positions: usize, is_on_gpu: bool) -> Result<Limits> {
         // A GPU takes a whole chat prompt in one step, beside every candidate.
-        let (usual_candidates, usual_tokens) = if backend.gpu().is_some() { (256, 2048) } else { (128, 512) };
+        let (usual_candidates, usual_tokens) = if is_on_gpu { (256, 2048) } else { (128, 512) };
         let usual_candidates = self.min_num_seqs.max(usual_candidates);
         let seats = self.max_num_seqs.map(NonZeroU16::get);
         let step_tokens =
             self.max_num_batched_tokens.map_or(seats.unwrap_or(usual_candidates).max(usual_tokens), NonZeroU16::get);
         let candidates = seats.unwrap_or(step_tokens.min(usual_candidates));
         ensure!(candidates <= step_tokens, "--max-num-batched-tokens must be at least --max-num-seqs");
-        let context_tokens = self.max_model_len.map_or(shape.max_positions, NonZeroUsize::get);
-        ensure!(context_tokens <= shape.max_positions, "--max-model-len is above the model's {}", shape.max_positions);
+        let context_tokens = self.max_model_len.map_or(max_positions, NonZeroUsize::get);
+        ensure!(context_tokens <= max_positions, "--max-model-len is above the model's {max_positions}");
         let queued_requests = self.max_queued_requests.map_or(256, NonZeroUsize::get);
         Ok(Limits {
             candidates: candidates.into(),

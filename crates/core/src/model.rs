@@ -5,9 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mkml_chat::{ChatMessage, ChatTemplate, Submission};
-use mkml_engine::{
-    Completion, Engine, Event, FineTune, Rejection, Reply, Request, Spellings, Stop, Ticket, Vocabulary,
-};
+use mkml_engine::{Completion, Engine, Event, FineTune, Rejection, Reply, Request, Spellings, Ticket, Vocabulary};
 use mkml_loader::{Marked, Tokenizer};
 use mkml_scorer::{Context, Scorer};
 use tokio::sync::mpsc;
@@ -134,18 +132,7 @@ impl Model {
         let mut tokens: Vec<_> = named.chain(ends).chain(&options.stop_tokens).copied().collect();
         tokens.sort_unstable();
         tokens.dedup();
-        Request {
-            prompt,
-            candidates: options.candidates,
-            max_tokens: options.max_tokens,
-            sampling: options.sampling,
-            stop: Stop { tokens, words: options.stop, min_tokens: options.min_tokens },
-            seed: options.seed.unwrap_or_else(|| fastrand::u64(..)),
-            top_logprobs: options.top_logprobs,
-            score_prompt: options.score_prompt,
-            streams: false,
-            cache_salt: options.cache_salt,
-        }
+        Options { stop_tokens: tokens, ..options }.request(prompt)
     }
 
     /// Refuses what can be refused before there is a prompt: bad options, or a full queue.

@@ -90,7 +90,7 @@ impl Request {
         self.prompt_blocks() + self.candidates * self.tail_blocks()
     }
 
-    pub(crate) fn validate(&self, limits: &Limits, vocabulary: usize) -> Result<(), Rejection> {
+    pub fn validate(&self, limits: &Limits, vocabulary: usize) -> Result<(), Rejection> {
         let prompt = self.prompt.len();
         let context = limits.context_tokens;
         require(prompt > 0, "prompt", || "is empty".into())?;

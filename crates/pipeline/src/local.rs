@@ -7,6 +7,7 @@ use std::process::Stdio;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};
@@ -108,7 +109,7 @@ pub(crate) async fn quantize(record: &Record, out: Option<&PathBuf>, variables: 
     let mut output = Vec::new();
     process.stdout.read_to_end(&mut output).await.map_err(cannot("read what mkml quantize printed"))?;
     let obituary = process.obituary().await;
-    let summary: serde_json::Value = serde_json::from_slice(&output).unwrap_or_default();
+    let summary: Value = serde_json::from_slice(&output).unwrap_or_default();
     summary["folder"].as_str().map_or_else(|| fail(obituary), |folder| Ok(folder.into()))
 }
 
@@ -120,6 +121,28 @@ pub(crate) async fn run(arguments: &[String], variables: &Variables) -> Result<(
         return Ok(());
     }
     fail(process.obituary().await)
+}
+
+/// Refuses what `mkml` with these `arguments` of `serve`, and no other settings than `variables`, would refuse of `record`.
+pub(crate) async fn check_settings(record: &Record, arguments: &[String], variables: &Variables) -> Result<()> {
+    let file = temporary_file(&record.whole_submission())?;
+    let mut command = Command::new(std::env::current_exe().map_err(cannot("find this program"))?);
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"MKML_")) {
+        command.env_remove(name);
+    }
+    command.args(arguments).arg("--check-settings").arg("--submission").arg(file.path()).envs(variables);
+    let output = command.output().await.map_err(cannot("start mkml serve"))?;
+    if output.status.success() {
+        return Ok(());
+    }
+    let log = String::from_utf8_lossy(&output.stderr);
+    let error = log.lines().find_map(|line| line.strip_prefix("error: ")).unwrap_or(&log);
+    fail(format!("a server would refuse these settings: {error}"))
+}
+
+fn temporary_file(submission: &Value) -> Result<NamedTempFile> {
+    let written = NamedTempFile::new().and_then(|mut file| write!(file, "{submission}").map(|()| file));
+    written.map_err(cannot("write a temporary file"))
 }
 
 pub(crate) struct Server {
@@ -145,8 +168,7 @@ impl Server {
         let mut variables = variables.clone();
         variables.extend(record.reward_variables());
         variables.insert("MKML_SUBMISSION_ID".into(), record.submission_id.clone());
-        let written = NamedTempFile::new().and_then(|mut file| write!(file, "{}", record.submission).map(|()| file));
-        let file = written.map_err(cannot("write a temporary file"))?;
+        let file = temporary_file(&record.submission)?;
         let flags = [
             format!("--submission={}", file.path().display()),
             format!("--port={port}"),

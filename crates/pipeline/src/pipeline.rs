@@ -6,7 +6,7 @@ use mkml_flywheel::Flywheel;
 use mkml_profiler::StressOptions;
 use mkml_store::Store;
 
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, JobDisk};
 use crate::fine_tunes::{Base, Capacity, Servers};
 use crate::local::{self, Log, Server};
 use crate::rollback::Rollback;
@@ -57,7 +57,9 @@ impl<'a> Pipeline<'a> {
         }
         let mut cluster = None;
         if target.kind != Kind::Local {
-            let manifests = Manifests::new(registry, target, fresh)?;
+            let mut manifests = Manifests::new(registry, target, fresh)?;
+            manifests.check(fresh, !registry.has_weights(fresh).await?).await?;
+            manifests.job_disk = JobDisk::of(registry, fresh).await;
             cluster = Some((Cluster::chosen(id, target, &manifests).await?, manifests));
         }
         let record = Self::enter(registry, fresh, is_from_file).await?;

@@ -255,7 +255,7 @@ impl Record {
     }
 
     /// For a record that is not stored yet. A stored one keeps its templates, whatever they lose.
-    pub(crate) fn check_templates(&self) -> Result<()> {
+    pub fn check_templates(&self) -> Result<()> {
         let own: Submission = mkml_chat::parse(&self.submission).map_err(mkml_chat::Error::from)?;
         Ok(own.check_slips(&Submission::default()).map_err(mkml_chat::Error::from)?)
     }

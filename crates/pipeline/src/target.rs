@@ -74,7 +74,7 @@ pub(crate) struct PodOptions {
     /// The memory that a pod gets
     #[arg(long, default_value = "16Gi")]
     pub(crate) memory: String,
-    /// The ephemeral storage that a pod gets, such as 100Gi [default: what its node has free]
+    /// The ephemeral storage that a pod gets, such as 100Gi [default: for a Job, what its model needs]
     #[arg(long)]
     pub(crate) disk: Option<String>,
     /// Pods, or with --max-replicas the fewest

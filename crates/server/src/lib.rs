@@ -40,6 +40,7 @@ pub use error::ApiError;
 pub use fine_tune::FineTune;
 pub use mkml_core::{Options, Ranked, Ranking};
 pub use openai::OpenAiOptions;
+pub use params::check_params;
 pub use server::Server;
 pub use service::Service;
 

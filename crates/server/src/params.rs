@@ -2,7 +2,7 @@
 
 use mkml_chat::GenerationParams;
 use mkml_core::Options;
-use mkml_engine::Sampling;
+use mkml_engine::{Limits, Sampling};
 
 use crate::error::ApiError;
 use crate::json::{Seed, top_k};
@@ -25,6 +25,11 @@ pub(crate) fn options(params: &GenerationParams, seed: Option<Seed>) -> Result<O
         seed: seed.and_then(Seed::fixed),
         ..Options::default()
     })
+}
+
+/// Fails if a server with these limits could never answer with these parameters.
+pub fn check_params(params: &GenerationParams, limits: &Limits) -> Result<(), ApiError> {
+    options(params, None)?.request(vec![0]).validate(limits, 1).map_err(renamed)
 }
 
 /// Puts the engine's complaint in a submission's words.

@@ -111,8 +111,7 @@ impl Service {
     }
 
     pub(crate) fn check_submission(&self, submission: &Submission) -> Result<(), ApiError> {
-        let request = self.model.request(vec![0], params::options(&submission.generation_params, None)?);
-        self.model.engine().check(&request).map_err(params::renamed)
+        params::check_params(&submission.generation_params, self.model.engine().limits())
     }
 
     pub(crate) fn answers_to(&self, name: &str) -> bool {

@@ -54,6 +54,11 @@ impl Bucket {
         Ok(listing.names().any(|name| name == "adapter_config.json") && !listing.names().any(is_of_a_model))
     }
 
+    /// What a copy of the checkpoint takes.
+    pub async fn checkpoint_bytes(&self) -> Result<u64> {
+        Ok(self.checkpoint_objects().await?.iter().map(|object| object.size).sum())
+    }
+
     /// Copies the checkpoint into a folder under `cache`, unless this version of it is there.
     pub async fn download_checkpoint(&self, cache: &Path) -> Result<PathBuf> {
         let objects = self.checkpoint_objects().await?;

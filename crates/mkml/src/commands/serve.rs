@@ -43,6 +43,9 @@ pub struct Args {
     /// How the local target ties a server's life to its own, and learns its address.
     #[arg(long, hide = true)]
     until_stdin_closes: bool,
+    /// How `submit` learns, before any Job runs, whether a pod would take its settings.
+    #[arg(long, hide = true)]
+    check_settings: bool,
     #[command(flatten)]
     service: ServiceArgs,
     /// Open the routes that load and unload fine-tunes while the server runs
@@ -80,15 +83,18 @@ fn origin(text: &str) -> Result<String> {
 
 pub fn run(args: Args) -> Result<()> {
     let Args { model, host, port, mut service, .. } = args;
+    service.lora.expects_more = args.enable_lora || args.lora_store.is_some();
+    ensure!(service.lora.expects_any() || !args.battles.has_log(), "--battle-log needs fine-tunes to compare");
+    if args.check_settings {
+        return service.check();
+    }
     let lora_store = args.lora_store.as_deref().map(Store::open).transpose().context("--lora-store")?;
-    service.lora.expects_more = args.enable_lora || lora_store.is_some();
     let request_memory = args.request_memory.unwrap_or(Server::DEFAULT_REQUEST_MEMORY);
     let server = Server::with_request_memory(args.access.key()?, args.client_timeout, request_memory);
     server.allow_origins(args.allowed_origins);
     if args.enable_lora {
         server.enable_lora_routes();
     }
-    ensure!(service.lora.expects_any() || !args.battles.has_log(), "--battle-log needs fine-tunes to compare");
     if service.lora.expects_any() {
         server.host_battles(args.battles.arena()?.inspect_err(|reason| tracing::warn!("{reason}")));
     }

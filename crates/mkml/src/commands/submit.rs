@@ -57,6 +57,9 @@ impl Common {
 
     fn print_dry_run(&self, target: &Target, with_job: bool) -> Result<()> {
         let record = self.record()?;
+        if self.stored_id().is_none() {
+            record.check_templates()?;
+        }
         if record.is_fine_tune() {
             let plan = block_on(Plan::new(&self.registry()?, target, &record))?;
             if self.stored_id().is_none() {
@@ -69,7 +72,7 @@ impl Common {
             "--dry-run prints a cluster's objects, and needs --target kubernetes or kserve"
         );
         let manifests = Manifests::new(&self.registry()?, target, &record)?;
-        manifests.check_paths(with_job)?;
+        block_on(manifests.check(&record, with_job))?;
         if self.stored_id().is_none() {
             tracing::info!("these are the file's first version, unpinned. For a submitted version, give its id");
         }

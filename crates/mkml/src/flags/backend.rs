@@ -56,6 +56,10 @@ impl BackendArgs {
         Ok(rayon::ThreadPoolBuilder::new().num_threads(self.options().thread_count()).build_global()?)
     }
 
+    pub fn may_use_gpu(&self) -> bool {
+        !matches!(self.device, DeviceChoice::Cpu)
+    }
+
     fn options(&self) -> BackendOptions {
         let mut options = BackendOptions::default();
         options.device = self.device;

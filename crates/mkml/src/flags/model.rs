@@ -31,7 +31,7 @@ pub struct ModelArgs {
     #[arg(long, env = "MKML_NO_SECOND_PASSES", requires = "random_weights", value_parser = BoolishValueParser::new())]
     no_second_passes: bool,
     #[command(flatten)]
-    backend: BackendArgs,
+    pub backend: BackendArgs,
 }
 
 impl ModelArgs {

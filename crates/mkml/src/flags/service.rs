@@ -67,6 +67,15 @@ impl ServiceArgs {
             && (self.submission.is_some() || self.reward_model.is_some() || self.lora.expects_any())
     }
 
+    /// Refuses what [`start`](Self::start) would refuse of any model. It opens no model and no device.
+    pub fn check(&self) -> Result<()> {
+        let mut limits = self.limits.options();
+        self.lora.set_limits(&mut limits)?;
+        let limits = limits.at_most(self.model.backend.may_use_gpu())?;
+        let Some(file) = &self.submission else { return Ok(()) };
+        Ok(mkml_server::check_params(&Submission::read(file)?.0.generation_params, &limits)?)
+    }
+
     /// Loads the model, and then its fine-tunes. It blocks.
     pub fn start(mut self, model: Option<&str>) -> Result<Arc<Catalog>> {
         let fine_tunes = self.lora.fine_tunes()?;

@@ -11,7 +11,7 @@ use super::objects::{items, remove};
 use super::patch::{POD_KIND, Patches};
 use super::pod::{CONTAINER, GPU, PORT, REVISION, literal};
 use super::status::{is_kept, is_ready};
-use super::{Cluster, DEPLOYMENT, JOB, POD};
+use super::{Cluster, DEPLOYMENT, JOB, JobDisk, POD, disk};
 use crate::fine_tunes::Answer;
 use crate::local::ONLY_WARNINGS;
 use crate::{Result, Target, cannot, digest, fail};
@@ -64,13 +64,24 @@ impl Cluster {
     }
 
     /// Runs `mkml` for the fine-tune `id`, in a pod that can read and write what this submission's can.
-    pub async fn run_job_for(&self, id: &str, arguments: &[String], target: &Target, gpu: Gpu) -> Result<()> {
+    pub async fn run_job_for(
+        &self,
+        id: &str,
+        arguments: &[String],
+        target: &Target,
+        gpu: Gpu,
+        room: JobDisk,
+    ) -> Result<()> {
         // KServe's has the same labels.
         let Some(deployment) = self.list(DEPLOYMENT, "").await?.pop() else {
             return fail(format!("the Deployment of {} is gone", self.id));
         };
         let patches = Patches::read(&target.cluster.patches)?;
         let mut pod = job_pod(&deployment.data["spec"], arguments, gpu);
+        // What a server reserves is too little for checkpoints.
+        for list in ["requests", "limits"] {
+            remove(&mut pod, &format!("/spec/containers/0/resources/{list}"), disk::RESOURCE);
+        }
         patches.apply(POD_KIND, &mut pod);
         let metadata = json!({ "name": format!("{id}-quantize") });
         let mut job =
@@ -86,7 +97,7 @@ impl Cluster {
             let Some(all) = all else { return fail("--patch must leave the Job and its pod their labels") };
             all.extend(ours.clone().map(|(name, value)| (name.into(), value.into())));
         }
-        own.complete_job(&job, target.timeout()).await?;
+        own.complete_job(&room.reserve(&job), target.timeout()).await?;
         let pods = own.list(POD, "").await?;
         if let Some(log) = own.log(pods.last()).await.filter(|log| log.contains("WARN")) {
             tracing::warn!("its Job logged:\n{}", log.trim_end());

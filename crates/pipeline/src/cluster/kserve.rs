@@ -6,15 +6,16 @@
 
 use std::time::Duration;
 
-use kube::ResourceExt;
+use k8s_openapi::api::apps::v1::Deployment;
 use kube::api::DynamicObject;
+use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 
 use super::connection::service_name;
 use super::objects::remove;
 use super::waiting::within;
 use super::{Cluster, DEPLOYMENT, INFERENCE_SERVICE, Type};
-use crate::{Kind, Result};
+use crate::{Kind, Result, fail};
 
 pub(super) const AUTOSCALER_CLASS: &str = "serving.kserve.io/autoscalerClass";
 pub(super) const CONTAINER: &str = "kserve-container";
@@ -27,11 +28,19 @@ pub(super) const VISIBILITY: &str = "networking.kserve.io/visibility";
 
 /// For the controller to look at a change.
 const PATIENCE: Duration = Duration::from_secs(15);
+const CONTROLLER: &str = "kserve-controller-manager";
 const HTTP_ROUTE: Type = ["gateway.networking.k8s.io/v1", "HTTPRoute"];
 const INGRESS: Type = ["networking.k8s.io/v1", "Ingress"];
 
 fn mode(service: &DynamicObject) -> Option<&str> {
     service.data["status"]["deploymentMode"].as_str().filter(|mode| !mode.is_empty())
+}
+
+/// From a tag such as `v0.15.2`.
+fn release_of(image: &str) -> Option<[u32; 3]> {
+    let (_, tag) = image.split('@').next()?.rsplit_once(":v")?;
+    let mut numbers = tag.split(['.', '-']).map(|number| number.parse().ok());
+    Some([numbers.next()??, numbers.next()??, numbers.next()??])
 }
 
 fn is_private(object: &DynamicObject) -> bool {
@@ -61,6 +70,25 @@ impl Cluster {
         // Every time, since an earlier run may have set the label and got no further.
         if is_private(&applied) {
             self.withdraw_routes(&applied).await?;
+        }
+        Ok(())
+    }
+
+    /// Only a role that may read KServe's controller can tell its release.
+    pub(super) async fn check_takes_autoscaler(&self) -> Result<()> {
+        let controller = Api::<Deployment>::namespaced(self.client.clone(), "kserve").get(CONTROLLER).await.ok();
+        let containers = controller.and_then(|found| found.spec?.template.spec).map(|pod| pod.containers);
+        let manager = containers.into_iter().flatten().find(|container| container.name == "manager");
+        match manager.and_then(|manager| release_of(&manager.image?)) {
+            Some(release) if release >= [0, 15, 1] => {}
+            Some([major, minor, patch]) => {
+                return fail(format!(
+                    "--max-replicas needs KServe 0.15.1 or later, and this is {major}.{minor}.{patch}"
+                ));
+            }
+            None => {
+                tracing::info!("--max-replicas needs KServe 0.15.1 or later, and this cluster's release is unknown")
+            }
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use super::connection::service_name;
 use super::objects::{Objects, is_workload, items, pod_labels, pod_spec, remove};
 use super::patch::{POD_KIND, Patches};
 use super::pod::{PORT, Pods, REVISION, SUBMISSION_FILE};
-use super::{AUTOSCALER, BUDGET, CONFIG_MAP, DEPLOYMENT, INFERENCE_SERVICE, JOB, SERVICE, Type, kserve};
+use super::{AUTOSCALER, BUDGET, CONFIG_MAP, DEPLOYMENT, INFERENCE_SERVICE, JOB, JobDisk, SERVICE, Type, kserve};
 use crate::fine_tunes::Capacity;
 use crate::secrets::is_secret;
 use crate::sources::Names;
@@ -28,6 +28,8 @@ pub struct Manifests {
     pub(super) job: Option<Value>,
     /// Absent if the store is a folder, which pods cannot reach.
     pub(super) eval_job: Option<Value>,
+    /// No part of the revision, so that another estimate restarts no pod.
+    pub(crate) job_disk: JobDisk,
     pub(super) service: Objects,
     pub(super) revision: String,
     pub(crate) needs_key: bool,
@@ -78,7 +80,15 @@ impl Manifests {
         for job in job.iter_mut().chain(&mut eval_job) {
             job["metadata"]["labels"][REVISION] = revision.as_str().into();
         }
-        Ok(Self { job, eval_job, service: Objects(service), revision, needs_key, names: Names::of(record, target)? })
+        Ok(Self {
+            job,
+            eval_job,
+            job_disk: JobDisk::USUAL,
+            service: Objects(service),
+            revision,
+            needs_key,
+            names: Names::of(record, target)?,
+        })
     }
 
     pub(crate) fn can_evaluate(&self) -> bool {
@@ -86,7 +96,8 @@ impl Manifests {
     }
 
     pub fn yaml(&self, with_job: bool) -> Result<String> {
-        let objects = self.job.iter().filter(|_| with_job).chain(&self.service.0);
+        let job = self.job.as_ref().filter(|_| with_job).map(|job| self.job_disk.reserve(job));
+        let objects = job.iter().chain(&self.service.0);
         let documents = objects.map(|object| serde_saphyr::to_string(object).map_err(cannot("write YAML")));
         Ok(documents.collect::<Result<Vec<_>>>()?.join("---\n"))
     }

@@ -3,6 +3,7 @@
 mod access;
 mod api;
 mod connection;
+mod disk;
 mod fine_tunes;
 mod images;
 mod kserve;
@@ -10,8 +11,8 @@ mod manifests;
 mod objects;
 mod options;
 mod patch;
-mod paths;
 mod pod;
+mod preflight;
 mod status;
 mod tunnel;
 mod waiting;
@@ -22,6 +23,7 @@ use kube::api::DynamicObject;
 use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 
+pub(crate) use self::disk::JobDisk;
 pub(crate) use self::fine_tunes::Gpu;
 pub use self::manifests::Manifests;
 pub(crate) use self::objects::Objects;
@@ -58,6 +60,9 @@ impl Cluster {
         let types = self.permitted_types().await;
         if manifests.service.of(BUDGET).is_some() && !types.contains(&BUDGET) {
             tracing::warn!("it gets no disruption budget, since mkml's role does not cover poddisruptionbudgets");
+        }
+        if self.placement.target == Kind::Kserve && manifests.service.of(AUTOSCALER).is_some() {
+            self.check_takes_autoscaler().await?;
         }
         for kind in types {
             if let Some(object) = self.wanted(&manifests.service, kind).await? {
@@ -140,7 +145,7 @@ impl Cluster {
 
     pub async fn quantize(&self, manifests: &Manifests, timeout: Duration) -> Result<()> {
         let Some(job) = &manifests.job else { return Ok(()) };
-        self.complete_job(job, timeout).await?;
+        self.complete_job(&manifests.job_disk.reserve(job), timeout).await?;
         self.delete(JOB).await
     }
 
@@ -151,20 +156,24 @@ impl Cluster {
         };
         // An interrupted run's may have been asked something else.
         self.delete(JOB).await?;
-        let outcome = self.complete_job(job, timeout).await;
+        let outcome = self.complete_job(&manifests.job_disk.reserve(job), timeout).await;
         self.delete(JOB).await.and(outcome)
     }
 
     async fn complete_job(&self, job: &Value, timeout: Duration) -> Result<()> {
         // An interrupted run's Job is waited for, unless it has ended or was asked for something else.
         let revision = &self.placement.revision;
-        let is_stale = |job: DynamicObject| {
-            job.labels().get(pod::REVISION) != Some(revision) || job.data["status"]["active"].is_null()
+        let is_under_way = |job: &DynamicObject| {
+            job.labels().get(pod::REVISION) == Some(revision) && !job.data["status"]["active"].is_null()
         };
-        if self.own(JOB).await?.is_some_and(is_stale) {
-            self.delete(JOB).await?;
-        }
-        let uid = self.apply(JOB, job, false).await?.uid().unwrap_or_default();
+        let job = match self.own(JOB).await?.filter(is_under_way) {
+            Some(job) => job,
+            None => {
+                self.delete(JOB).await?;
+                self.apply(JOB, job, false).await?
+            }
+        };
+        let uid = job.uid().unwrap_or_default();
         self.await_job(&uid, timeout).await
     }
 

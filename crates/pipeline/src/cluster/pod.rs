@@ -150,7 +150,7 @@ impl<'a> Pods<'a> {
         let has_gpu = self.variables["MKML_DEVICE"] != "cpu";
         let resources = [("cpu", &**cpus), ("memory", memory)].into_iter().chain(has_gpu.then_some((GPU, "1")));
         let resources =
-            Value::from_iter(resources.chain(self.options.disk.as_deref().map(|size| ("ephemeral-storage", size))));
+            Value::from_iter(resources.chain(self.options.disk.as_deref().map(|size| (super::disk::RESOURCE, size))));
         let mut pod = json!({
             "enableServiceLinks": false,
             "automountServiceAccountToken": false,

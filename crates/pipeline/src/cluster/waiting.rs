@@ -6,6 +6,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::{DynamicObject, LogParams};
 use kube::{Api, ResourceExt};
 
+use super::disk::eviction_for_disk;
 use super::images::Pulls;
 use super::manifests::COMPONENT;
 use super::pod::{GRACE_SECONDS, REVISION};
@@ -126,11 +127,17 @@ impl Cluster {
         let start = Instant::now();
         let mut obstacle = String::new();
         let mut pulls = Pulls::default();
+        let mut earlier_evictions = None;
         loop {
             let Some(owner) = self.list_patiently(kind, "").await?.pop() else {
                 return fail(format!("its {} is gone", kind[1]));
             };
             let mut pods = self.list_patiently(POD, selector).await?;
+            let evictions = pods.iter().filter(|pod| is_kept(pod)).filter_map(eviction_for_disk);
+            let mut evictions: Vec<_> = evictions.collect();
+            // A server that was evicted stays listed for long, and its successor may have done well since.
+            let earlier = earlier_evictions.get_or_insert_with(|| if kind == JOB { vec![] } else { evictions.clone() });
+            evictions.retain(|eviction| !earlier.contains(eviction));
             // Those of a deleted owner may not have been collected yet, and what is evicted is replaced.
             pods.retain(|pod| {
                 is_kept(pod)
@@ -138,7 +145,8 @@ impl Cluster {
                     && pod.creation_timestamp() >= owner.creation_timestamp()
                     && (kind == JOB || !has_ended(pod))
             });
-            let failure = pods.iter().find_map(failure).or_else(|| pulls.failure(&pods, Instant::now()));
+            let failure = evictions.pop().or_else(|| pods.iter().find_map(failure));
+            let failure = failure.or_else(|| pulls.failure(&pods, Instant::now()));
             let known = match (progress(&owner, &pods).await, failure) {
                 (Ok(Progress::Done), _) => return Ok(()),
                 (_, Some(failure)) => return fail(failure),

@@ -7,6 +7,7 @@ use mkml_store::Store;
 use super::{Capacity, Onto};
 use crate::cluster::Cluster;
 use crate::lease::Lease;
+use crate::local::{self, Variables};
 use crate::service::Link;
 use crate::sources::{Names, Role};
 use crate::{Kind, Record, Registry, Result, Status, Target, fail};
@@ -74,6 +75,9 @@ impl<'a> Base<'a> {
     pub async fn check(&self, fine_tune: &Record, target: &Target) -> Result<()> {
         self.check_vacancy(&self.record)?;
         self.check_settings(fine_tune, target).await?;
+        // The servers' own limits show when they load the fine-tune.
+        local::check_settings(fine_tune, &["serve".into(), format!("--max-num-seqs={}", u16::MAX)], &Variables::new())
+            .await?;
         self.check_flags(target)
     }
 

@@ -6,7 +6,7 @@ use mkml_loader::{FineTune, SourceOptions};
 use mkml_store::Store;
 
 use super::Base;
-use crate::cluster::Gpu;
+use crate::cluster::{Gpu, JobDisk};
 use crate::sources::{Role, is_url, off_the_runtime};
 use crate::{Record, Result, Target, local};
 
@@ -30,9 +30,18 @@ impl Base<'_> {
     pub async fn make_adapter(&self, fine_tune: &Record, target: &Target) -> Result<()> {
         let Recipe { arguments, in_job } = self.recipe(fine_tune, target).await?;
         if in_job && let Some(cluster) = self.cluster().await? {
-            return cluster.run_job_for(&self.fine_tune_id, &arguments, target, Gpu::None).await;
+            return cluster
+                .run_job_for(&self.fine_tune_id, &arguments, target, Gpu::None, self.job_disk(target).await?)
+                .await;
         }
         local::run(&arguments, &target.variables()?).await
+    }
+
+    pub async fn job_disk(&self, target: &Target) -> Result<JobDisk> {
+        match &target.pod.disk {
+            Some(size) => JobDisk::parse(size),
+            None => Ok(JobDisk::of(self.registry, &self.record).await.for_two_checkpoints()),
+        }
     }
 
     pub(super) async fn remove_job(&self) -> Result<()> {

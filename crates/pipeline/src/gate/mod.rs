@@ -162,13 +162,14 @@ impl Pipeline<'_> {
             }
             let arguments = ["eval".into(), format!("--request={folder}")];
             let base_cluster = match &self.base {
-                Some(base) => base.cluster().await?,
+                Some(base) => base.cluster().await?.map(|cluster| (base, cluster)),
                 None => None,
             };
             match (&self.cluster, base_cluster) {
                 (Some((cluster, manifests)), _) => cluster.evaluate(manifests, self.target.timeout()).await?,
-                (None, Some(cluster)) => {
-                    cluster.run_job_for(self.id(), &arguments, self.target, Gpu::AsServers).await?
+                (None, Some((base, cluster))) => {
+                    let disk = base.job_disk(self.target).await?;
+                    cluster.run_job_for(self.id(), &arguments, self.target, Gpu::AsServers, disk).await?
                 }
                 (None, None) => local::run(&arguments, &self.target.variables()?).await?,
             }
