@@ -13,6 +13,7 @@ mod costs;
 mod cuda;
 mod determinism;
 mod dialects;
+mod exposure;
 mod fallback;
 mod families;
 mod format;
