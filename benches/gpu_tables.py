@@ -108,7 +108,8 @@ class Tables:
             if self.has_run(stage)
         ]
         remark = (
-            "Random weights, best of 8, over HTTP. MKML's runs had penalties, stop words and a reward model, as only the row "
+            "Random weights, best of 8, over HTTP. MKML's runs had penalties, stop words and a reward model, "
+            "as only the row "
             '"as MKML ran it" has. Random weights seldom draw a stop word, so its replies are longer than real ones.'
         )
         columns = ["", "One client (s)", self.saturated(), "throughput_3p7s", "MKML's latency and throughput_3p7s"]
@@ -147,7 +148,8 @@ class Tables:
         rows.setdefault("peer", []).append(beside(again, "q4 against PyTorch's whole requests", *peer("peer", "")))
         for name in OPTIMIZATIONS:
             rows[f"without-{name}"] = [beside("q4", f"q4 against q4 without {name}", *self.ends(f"without-{name}"))]
-        remark = "The figures are the second's of each pair. The ratios say how many times as fast the first is, in the same part."
+        remark = "The figures are the second's of each pair. "
+        remark += "The ratios say how many times as fast the first is, in the same part."
         columns = ["", "One client (s)", self.saturated(), "Ratio, one client", "Ratio, saturated"]
         return table(
             "Comparisons", remark, columns, [row for stage in rows if self.has_run(stage) for row in rows[stage]]
@@ -155,7 +157,8 @@ class Tables:
 
     def fine_tunes(self) -> str:
         base, tuned = (self.at(stage, self.sizes.lora_clients, "throughput") for stage in ("lora-base", "lora"))
-        remark = f"Rank 16 on every projection, with each client on its own of {self.sizes.lora_count}. The target share is 0.90."
+        remark = f"Rank 16 on every projection, with each client on its own of {self.sizes.lora_count}. "
+        remark += "The target share is 0.90."
         row = [f"{self.sizes.lora_clients} clients", number(base), number(tuned), ratio(tuned, base)]
         columns = ["", "Base (requests/s)", "Fine-tunes (requests/s)", "Share"]
         return table("Fine-tunes", remark, columns, [row] if self.has_run("lora") else [])
@@ -164,7 +167,8 @@ class Tables:
         sizes = self.sizes
         uncached, cached = (self.at(stage, sizes.chat_clients, "throughput") for stage in ("chat-uncached", "chat"))
         remark = (
-            f"{sizes.live_chats} live chats with stable truncation, a KV cache of {sizes.chat_kv_cache} and a host cache of "
+            f"{sizes.live_chats} live chats with stable truncation, a KV cache of {sizes.chat_kv_cache} "
+            "and a host cache of "
             f"{sizes.chat_host_cache}. The target ratio is 1.8."
         )
         row = [f"{sizes.chat_clients} clients", number(uncached), number(cached), ratio(cached, uncached)]
@@ -210,7 +214,8 @@ def report(results: Results, settings: Settings) -> str:
     card = next(iter(results.logged(r"suits the kernels: (.*)")), "an unknown card")
     tables = Tables(results, settings)
     sections = [
-        f"# mkml on {card}\n\nThe shape is {settings.shape.name}. results.tar.gz has each stage's log, JSON and plot.\n",
+        f"# mkml on {card}\n",
+        f"The shape is {settings.shape.name}. results.tar.gz has each stage's log, JSON and plot.\n",
         tables.selftest(),
         tables.dropped(),
         tables.trained(),

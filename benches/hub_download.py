@@ -162,7 +162,9 @@ def main() -> None:
             one = download_on_one_connection(hub, certificate)
             ours = download_with_mkml(args.binary, hub, certificate, folder)
     print(f"one connection  {args.megabytes / one:6.1f} MB/s")
-    print(f"mkml            {args.megabytes / ours:6.1f} MB/s on {hub.most_transfers} connections, {one / ours:.1f} times")
+    print(
+        f"mkml            {args.megabytes / ours:6.1f} MB/s on {hub.most_transfers} connections, {one / ours:.1f} times"
+    )
 
 
 if __name__ == "__main__":

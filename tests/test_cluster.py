@@ -241,7 +241,11 @@ def test_an_autoscaler_is_refused_on_a_kserve_that_is_too_old(cluster, stored):
     labels, api = {"control-plane": "kserve-controller-manager"}, cluster.api
     api.call("POST", "namespaces", {"metadata": {"name": "kserve"}})
     pod = {"containers": [{"name": "manager", "image": "kserve/kserve-controller:v0.15.0"}]}
-    spec = {"replicas": 0, "selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}}
+    spec = {
+        "replicas": 0,
+        "selector": {"matchLabels": labels},
+        "template": {"metadata": {"labels": labels}, "spec": pod},
+    }
     controller = {"metadata": {"name": "kserve-controller-manager"}, "spec": spec}
     api.request("POST", "apis/apps/v1/namespaces/kserve/deployments", controller)
     deploy = ["deploy", cluster.file(stored, "old"), "--id=old", "--target=kserve", "--max-replicas=2"]

@@ -84,12 +84,16 @@ def test_tekken_json_alone_is_prompted_as_in_mistral_common(tmp_path, version):
     chats = [[dict(zip(("role", "content"), line.split(":", 1), strict=True)) for line in chat] for chat in CHATS]
     requests = [{"messages": messages} for messages in chats]
     parts = [{"type": "text", "text": text} for text in ["One", "", "two "]]
-    requests.append({"messages": [{"role": role, "content": parts} for role in ["system", "user", "user", "assistant"]]})
+    requests.append(
+        {"messages": [{"role": role, "content": parts} for role in ["system", "user", "user", "assistant"]]}
+    )
     if version in ("v13", "v15"):
         user = {"role": "user", "content": "Why?"}
         thought = [{"type": "thinking", "thinking": "Hm. "}, *parts]
         for earlier in [{"content": thought}, {"content": "So. ", "reasoning_content": "Hm."}]:
-            requests.append({"messages": [user, {"role": "assistant", "content": "Well"}, {"role": "assistant", **earlier}, user]})
+            requests.append(
+                {"messages": [user, {"role": "assistant", "content": "Well"}, {"role": "assistant", **earlier}, user]}
+            )
     if version == "v15":
         requests.append({"messages": [user], "reasoning_effort": "high"})
 

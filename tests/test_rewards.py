@@ -62,7 +62,9 @@ def policy(checkpoint, tmp_path):
 def chat(server, history, **more):
     turns = [{"sender": sender, "message": text} for sender, text in history]
     params = {"best_of": 4, "max_output_tokens": 6, "stopping_words": []} | more.pop("params", {})
-    answer = server.post("/chat", bot_name="Ann", user_name="Bo", chat_history=turns, seed=1, generation_params=params, **more)
+    answer = server.post(
+        "/chat", bot_name="Ann", user_name="Bo", chat_history=turns, seed=1, generation_params=params, **more
+    )
     return answer["reward_input"], {candidate["text"]: candidate["score"] for candidate in answer["candidates"]}
 
 
