@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::tekken::Head;
 
 const BODY: &str = include_str!("tekken_template.jinja");
-const SETTINGS: &str = r#"{%- if effort and effort not in efforts -%}
+const SETTINGS: &str = r#"{%- if reasoning_effort and effort not in efforts -%}
     {{- raise_exception('reasoning_effort must be one of ' ~ efforts | join(', ')) -}}
 {%- endif -%}
 {%- set settings = '[MODEL_SETTINGS]{"reasoning_effort": "' ~ effort ~ '"}[/MODEL_SETTINGS]' if effort else '' -%}"#;

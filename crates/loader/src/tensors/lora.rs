@@ -14,6 +14,14 @@ use crate::{Error, Result, Source};
 /// What PEFT puts between a module's name and its weight's.
 const WRAPPERS: [&str; 5] = ["base_layer", "original_module", "modules_to_save", "token_adapter", "default"];
 
+/// DeepSpeed's ZeRO-3 can save a file with none, which would give the base under the fine-tune's name.
+fn check_has_tensors(source: &Source, own: &BTreeMap<String, Tensor>) -> Result<()> {
+    if own.is_empty() {
+        return Err(source.error("it has no factors for the language model. Check how it was saved".into()));
+    }
+    Ok(())
+}
+
 /// A module's A and B.
 struct Pair {
     /// Without its prefixes.
@@ -23,6 +31,7 @@ struct Pair {
 
 impl Adapter {
     pub(super) fn merge(&self, Tensors { source, by_name: mut own }: Tensors, base: &mut Tensors) -> Result<()> {
+        check_has_tensors(source, &own)?;
         self.replace_trained(&mut own, base)?;
         for Pair { module, update } in self.pairs(source, own)? {
             let Some(target) = base.by_name.get_mut(&format!("{module}.weight")) else {
@@ -46,6 +55,7 @@ impl Adapter {
         if let Some((_, tensor)) = own.iter().find(|(name, _)| !is_of_a_projection(name)) {
             return Err(source.error(not_low_rank(&format!("it has tensor {}", tensor.name()))));
         }
+        check_has_tensors(source, &own)?;
         let mut lora = Lora::default();
         for Pair { module, update } in self.pairs(source, own)? {
             let (layer, projection) = Projection::locate(&module).expect("the others were refused");
@@ -61,10 +71,6 @@ impl Adapter {
     }
 
     fn pairs(&self, source: &Source, mut own: BTreeMap<String, Tensor>) -> Result<Vec<Pair>> {
-        // DeepSpeed's ZeRO-3 can save such a file. Merging it would give the base under the fine-tune's name.
-        if own.is_empty() {
-            return Err(source.error("it has no factors for the language model. Check how it was saved".into()));
-        }
         let mut pairs = Vec::new();
         while let Some((name, a)) = own.pop_first() {
             let (module, is_table) = match (name.strip_suffix(".lora_A.weight"), name.strip_suffix(".lora_embedding_A"))

@@ -12,8 +12,8 @@ pub struct AccessArgs {
     #[arg(long, env = "MKML_API_KEY", hide_env_values = true, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
     api_key: Option<String>,
     /// Refuse to start without a key, as when a Secret lacks the key
-    #[arg(long, env = "MKML_REQUIRE_API_KEY", value_parser = BoolishValueParser::new())]
-    require_api_key: bool,
+    #[arg(long, env = "MKML_REQUIRE_AUTH", value_parser = BoolishValueParser::new())]
+    require_auth: bool,
     /// Let --enable-lora open its routes to other machines with no key
     #[arg(long, env = "MKML_ALLOW_UNAUTHENTICATED", value_parser = BoolishValueParser::new())]
     allow_unauthenticated: bool,
@@ -23,7 +23,7 @@ impl AccessArgs {
     pub fn key(&self) -> Result<Option<String>> {
         let key = self.api_key.clone().or_else(vllm_key);
         ensure!(
-            key.is_some() || !self.require_api_key,
+            key.is_some() || !self.require_auth,
             "this server must have an API key, and has none. Set MKML_API_KEY, which a pod takes from a --secret"
         );
         Ok(key)

@@ -41,7 +41,7 @@ fn ends(table: &mkml_loader::Tensor) -> [f32; 3] {
 fn only_starts_that_leave_the_base_alone_are_merged() {
     let fixture = base(false);
     for start in [json!(true), json!(false), json!("Gaussian"), json!("eva"), json!("orthogonal")] {
-        adapted(&fixture, json!({ "init_lora_weights": start }), &[]).unwrap();
+        adapted(&fixture, json!({ "init_lora_weights": start }), &[Saved("lm_head.weight", VOCABULARY, 1.0)]).unwrap();
     }
     for start in [json!("lora_ga"), json!("pissa_niter_4"), json!("OLoRA"), json!("astra"), json!("new"), json!({})] {
         let error = adapted(&fixture, json!({ "init_lora_weights": start }), &[]).err().unwrap().to_string();

@@ -31,7 +31,7 @@ fn conversation(memory: &str, prompt: &str, messages: &[impl AsRef<str>]) -> Con
         sender: sender.to_string(),
         message: AsRef::<str>::as_ref(text).into(),
     };
-    let chat_history = messages.iter().zip(["anyone", "b"].iter().cycle()).map(message).collect();
+    let chat_history = messages.iter().zip(["user", "b"].iter().cycle()).map(message).collect();
     Conversation {
         memory: memory.into(),
         prompt: prompt.into(),

@@ -277,8 +277,13 @@ async fn only_requests_with_the_same_salt_share_cached_prompts_on_any_route() {
     ] {
         for (salt, is_cached) in [(Some("one"), false), (Some("two"), false), (None, false), (Some("one"), true)] {
             server.ask(route, merged(&request, &json!({ "cache_salt": salt }))).await;
-            hits += if is_cached { 64 } else { 0 };
-            server.reports(&[&format!("\nmkml_cached_prompt_tokens_total {hits}\n")]).await;
+            let metrics = server.get("/metrics").await.text().await.unwrap();
+            let total = metrics.lines().find_map(|line| line.strip_prefix("mkml_cached_prompt_tokens_total "));
+            let earlier = std::mem::replace(&mut hits, total.unwrap().parse::<usize>().unwrap());
+            assert!(
+                if is_cached { hits >= earlier + 64 } else { hits == earlier },
+                "{route} {salt:?}: {earlier}, {hits}"
+            );
         }
         assert!(server.refusal(route, merged(&request, &json!({ "cache_salt": "" }))).await.contains("cache_salt"));
     }

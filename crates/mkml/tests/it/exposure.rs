@@ -23,13 +23,13 @@ async fn vllms_variable_is_a_key_unless_it_is_empty_or_overruled() {
     let status = async |serve: Invocation, api_key| {
         let mut server = serve.listening();
         server.api_key = api_key;
-        server.get("/v1/models").await.status()
+        server.post("/tokenize", json!({ "prompt": "a" })).await.status()
     };
     assert_eq!(status(serve("theirs"), None).await, StatusCode::UNAUTHORIZED);
     assert_eq!(status(serve("theirs"), Some("theirs")).await, StatusCode::OK);
     assert_eq!(status(serve("theirs").arg("--api-key=ours"), Some("theirs")).await, StatusCode::UNAUTHORIZED);
     assert_eq!(status(serve(""), None).await, StatusCode::OK);
-    assert!(serve("").arg("--require-api-key").fails().contains("must have an API key"));
+    assert!(serve("").arg("--require-auth").fails().contains("must have an API key"));
 }
 
 #[test]

@@ -362,11 +362,11 @@ async fn every_route_picks_the_fine_tune_that_is_named_and_never_another() {
     assert_refused(server.post("/v1/models/other:predict", &instances).await, 404, "other").await;
     assert_refused(server.get("/v1/models/other").await, 404, "other").await;
 
-    // A server that takes no fine-tunes looks at the name only on OpenAI's routes.
+    // A server that takes no fine-tunes has no other name either.
     let plain = family.serve(mkml).listening();
     for (route, request) in &requests {
         let status = plain.post(route, naming("other", request)).await.status();
-        assert_eq!(status, if route.starts_with("/v1") { 404 } else { 200 }, "{route}");
+        assert_eq!(status, 404, "{route}");
     }
     let metrics = metrics(&plain).await;
     assert!(

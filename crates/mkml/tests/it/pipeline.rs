@@ -481,7 +481,7 @@ fn secrets_show_in_no_log_record_manifest_or_error() {
     let remote = desk.file_with(json!({ "model_repo": "a/b" }));
     let dry_run = || {
         let flags = ["--dry-run", "--target", "kserve", "--image", "mkml", "--store", "s3://models"];
-        let submit = knowing("submit").env("AWS_ACCESS_KEY_ID", "test");
+        let submit = knowing("submit").arg("--secret=mkml").env("AWS_ACCESS_KEY_ID", "test");
         submit.arg(&remote).args(flags).env("AWS_ENDPOINT_URL", format!("http://me:{SECRET}@{address}"))
     };
     let stress = |url: String| knowing("stress").args(["--url", &url, "--stress-rounds", "1"]).fails_printing();

@@ -8,7 +8,7 @@ use super::objects::{Objects, items, pod_spec};
 use crate::{Kind, Result, Target, fail};
 
 /// With this variable a server starts only with a key, so no pod is open even for a moment.
-pub(super) const REQUIRE_KEY: &str = "MKML_REQUIRE_API_KEY";
+pub(super) const REQUIRE_KEY: &str = "MKML_REQUIRE_AUTH";
 const KEY_VARIABLES: [&str; 2] = ["MKML_API_KEY", "VLLM_API_KEY"];
 
 /// Refuses objects that need a key, and whose pods have nowhere to take one from.
