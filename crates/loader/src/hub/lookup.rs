@@ -40,7 +40,7 @@ impl Lookups {
             if is_followed { redirect.follow() } else { redirect.stop() }
         });
         let http = reqwest::Client::builder().user_agent(USER_AGENT).redirect(within_the_hub).timeout(timeout.duration);
-        let http = http.build().map_err(|error| network_failure(error, timeout))?;
+        let http = http.http1_only().build().map_err(|error| network_failure(error, timeout))?;
         let client = HFClient::builder().client(http).endpoint(settings.endpoint.as_str()).cache_dir(&settings.cache);
         let client = settings.token.iter().fold(client.retry_max_attempts(0), |client, token| client.token(token));
         let client = client.build_sync().map_err(|error| Failure::Network(error.to_string()))?;
