@@ -85,6 +85,12 @@ def has_ended(pod):
     return pod["status"]["phase"] in ("Failed", "Succeeded")
 
 
+class Network(socketserver.ThreadingUnixStreamServer):
+    daemon_threads = True
+    # A Unix socket refuses connections past its backlog, and a stress test opens many at once.
+    request_queue_size = 128
+
+
 class Node:
     """`controllers` are run in turn with it. A test may set `taints`, `room` for pods, and `evictions` that are due
     for a `shortage`."""
@@ -96,8 +102,7 @@ class Node:
         self.exit_codes, self.first_pulls = [], {}
         self.taints, self.room, self.evictions, self.shortage = [], None, 0, "memory"
         api.call("POST", "nodes", {"metadata": {"name": "node"}})
-        network = socketserver.ThreadingUnixStreamServer(str(egress), lambda client, *_: self.connect(client))
-        network.daemon_threads = True
+        network = Network(str(egress), lambda client, *_: self.connect(client))
         threading.Thread(target=network.serve_forever, daemon=True).start()
         loop = threading.Thread(target=self.run)
         loop.start()

@@ -20,7 +20,8 @@ ALTERNATING = (
 PAD, END = 256, 258
 # For s0's rounding. Another input moves a reward by far more.
 TOLERANCE = 0.25
-LETTERS = {"logit_bias": dict.fromkeys(map(str, range(ord("a"), ord("z"))), 100), "n": 4, "max_tokens": 8, "seed": 1}
+# The tiny tokenizer has "a" to "z" from token 64.
+LETTERS = {"logit_bias": dict.fromkeys(map(str, range(64, 90)), 100), "n": 4, "max_tokens": 8, "seed": 1}
 
 
 class Judge:
