@@ -86,7 +86,7 @@ impl<'a> AdapterJob<'a> {
         let recipe = |source: &str| mkml_quantizer::adapter_recipe(source, &base.fingerprint(), self.max_rank.get());
         Ok(match input {
             Input::Stored(stored) => {
-                Origin { recipe: recipe(&format!("{:?}", stored.manifest)), ..stored.manifest.source.clone() }
+                Origin { recipe: recipe(&stored.manifest.fingerprint()), ..stored.manifest.source.clone() }
             }
             Input::Published(fine_tune) => {
                 let source = fine_tune.source();

@@ -30,6 +30,16 @@ impl AdapterManifest {
     pub const FACTORS_FILE: &str = "flywheel_adapter.safetensors";
     const VERSION: u32 = 1;
 
+    /// Changes with the adapter. Stored recipes hash this text, so its spelling is fixed.
+    pub fn fingerprint(&self) -> String {
+        let Self { format_version, source: Origin { name, commit, recipe }, base, files } = self;
+        let source = format!("Origin {{ name: {name:?}, commit: {commit:?}, recipe: {recipe:?} }}");
+        let base = base.fingerprint();
+        format!(
+            "AdapterManifest {{ format_version: {format_version}, source: {source}, base: {base}, files: {files:?} }}"
+        )
+    }
+
     /// Whether a folder that has such files is meant to be an adapter folder, whole or not.
     pub fn is_meant(has: impl Fn(&str) -> bool) -> bool {
         // A checkpoint may have an `adapter.json` of its trainer's.

@@ -51,7 +51,7 @@ impl Base {
 
     /// Changes with anything that a fine-tune takes from it, and not with its profile.
     pub fn fingerprint(&self) -> String {
-        format!("{:?} {:?}", self.id(), self.manifest.files)
+        format!("{} {:?}", self.id().fingerprint(), self.manifest.files)
     }
 }
 
@@ -66,6 +66,12 @@ impl From<&Flywheel> for Base {
 }
 
 impl BaseId {
+    /// Stored recipes hash this text, so its spelling is fixed.
+    pub(crate) fn fingerprint(&self) -> String {
+        let Self { name, commit, weights_digest } = self;
+        format!("BaseId {{ name: {name:?}, commit: {commit:?}, weights_digest: {weights_digest:?} }}")
+    }
+
     /// The weights decide, under whatever name. Only where a digest is missing do the names.
     pub fn is_same_as(&self, other: &Self) -> bool {
         match (&self.weights_digest, &other.weights_digest) {

@@ -140,7 +140,13 @@ impl Source {
 
     fn fingerprint_with(&self, companions: &[&str]) -> Result<String> {
         let base = self.adapter().map(|(_, base)| base.version(companions)).transpose()?;
-        Ok(format!("{} {base:?} {:?}", self.version(companions)?, self.pattern))
+        // Stored recipes hash this text, so its spelling is fixed.
+        let pattern = match self.pattern {
+            None => "None",
+            Some(Pattern::TokenizerJson) => "Some(TokenizerJson)",
+            Some(Pattern::TekkenJson) => "Some(TekkenJson)",
+        };
+        Ok(format!("{} {base:?} {pattern}", self.version(companions)?))
     }
 
     /// A commit, or a folder's names, sizes and times.

@@ -33,6 +33,7 @@ mod pipeline;
 mod process;
 mod properties;
 mod real_model;
+mod recipes;
 mod reward;
 mod sampling;
 mod second_pass;
