@@ -29,7 +29,7 @@ impl SelfTest {
             test.add(&shape, |device_name| {
                 let mut checks = with_device!(backend, Cuda::optimized, &shape, selftest::CAPACITY, |mut device| {
                     *device_name = device.describe();
-                    [selftest::run(&mut device, &shape, depth)?, selftest::second_passes(&mut device, &shape)?].concat()
+                    selftest::run(&mut device, &shape, depth)?
                 });
                 if let Some(gpu) = backend.gpu() {
                     // A tiling is the same kernel for every shape, and the longest rows take half of all the time.

@@ -201,9 +201,7 @@ mod tests {
             for (kernel, threads) in [(Kernel::Vnni, 2), (Kernel::Pmadd, 3)] {
                 for shape in selftest::shapes() {
                     let mut cpu = Cpu::with_kernel(&shape, selftest::CAPACITY, isa, threads, kernel).unwrap();
-                    let mut checks = selftest::run(&mut cpu, &shape, selftest::Depth::Thorough).unwrap();
-                    checks.extend(selftest::second_passes(&mut cpu, &shape).unwrap());
-                    for check in checks {
+                    for check in selftest::run(&mut cpu, &shape, selftest::Depth::Thorough).unwrap() {
                         assert!(check.passed(), "{} {kernel:?}: {check:?} on {shape:?}", isa.name());
                     }
                 }

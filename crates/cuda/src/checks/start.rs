@@ -38,9 +38,7 @@ pub fn before_serving(gpu: &Arc<Gpu>, architecture: &Architecture) -> Result<()>
     })?;
     for shape in [&hollow, &thin] {
         check_once(gpu, &format!("kernels {shape:?}"), || {
-            let mut device = Cuda::new(gpu, shape, CAPACITY)?;
-            let checks = selftest::run(&mut device, shape, Depth::Quick)?;
-            Ok([checks, selftest::second_passes(&mut device, shape)?].concat())
+            selftest::run(&mut Cuda::new(gpu, shape, CAPACITY)?, shape, Depth::Quick)
         })?;
     }
     for layer in architecture.layers().iter().filter(|_| !architecture.is_plain()) {

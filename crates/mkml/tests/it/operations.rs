@@ -105,12 +105,16 @@ async fn unfinished_bodies_hold_no_more_than_their_limit_and_give_it_back() {
     }
     // Either this or one that is still being read passes the limit.
     let ask = || server.post("/tokenize", json!({ "prompt": "x".repeat(99) }));
-    while ask().await.status() == StatusCode::OK
-        && !server.get("/metrics").await.text().await.unwrap().contains(r#"status="429""#)
-    {}
+    let refusal = async {
+        while ask().await.status() == StatusCode::OK
+            && !server.get("/metrics").await.text().await.unwrap().contains(r#"status="429""#)
+        {}
+    };
+    tokio::time::timeout(Duration::from_secs(60), refusal).await.expect("a request is refused");
     server.reports(&[r#"status="429""#]).await;
     drop(stalled);
-    while ask().await.status() != StatusCode::OK {}
+    let recovery = async { while ask().await.status() != StatusCode::OK {} };
+    tokio::time::timeout(Duration::from_secs(60), recovery).await.expect("the memory comes back");
 }
 
 #[tokio::test]

@@ -30,7 +30,8 @@ pub(super) fn second_passes<D: Device>(pair: &mut Pair<D>) -> Result<Vec<Check>>
     let mut checks = Vec::new();
     for role in Role::ALL.into_iter().filter(|role| role.allows_second_pass()) {
         let linear = with_second_pass(pair, role);
-        checks.push(compare(pair, role, &linear, &[5], ", with a second pass")?);
+        let row_counts: &[usize] = if pair.is_quick { &[5] } else { &[5, 45, 131] };
+        checks.push(compare(pair, role, &linear, row_counts, ", with a second pass")?);
     }
     Ok(checks)
 }

@@ -98,6 +98,7 @@ pub fn run<D: Device>(device: &mut D, shape: &Shape, depth: Depth) -> Result<Vec
     let mut pair = Pair::new(device, shape, depth);
     let mut checks = linear::lookups(&mut pair)?;
     checks.extend(linear::products(&mut pair)?);
+    checks.extend(linear::second_passes(&mut pair)?);
     checks.extend(attention::checks(&mut pair)?);
     checks.extend(sampling::checks(&mut pair)?);
     Ok(checks)
@@ -124,11 +125,6 @@ pub fn products_at<D: Device>(device: &mut D, shape: &Shape, row_counts: &[usize
     let rows = row_counts.iter().copied().fold(0, usize::max);
     let reference = Scalar::new(shape, Capacity { rows, outputs: rows, ..CAPACITY });
     linear::products_at(&mut Pair { reference, ..Pair::new(device, shape, Depth::Thorough) }, row_counts)
-}
-
-/// Checks products that have a second pass, on a device built for `shape` and [`CAPACITY`].
-pub fn second_passes<D: Device>(device: &mut D, shape: &Shape) -> Result<Vec<Check>> {
-    linear::second_passes(&mut Pair::new(device, shape, Depth::Thorough))
 }
 
 /// Checks products of so many rows with a mix of adapters, on a device that holds them. Replaces its adapter slots.
@@ -176,8 +172,12 @@ fn plain_step(tokens: &[u32]) -> Step {
     step
 }
 
-/// The largest difference as a share of the largest expected value, in the worst row. NaN counts as infinite.
+/// The largest difference as a share of the largest expected value, in the worst row. NaN counts as infinite, and so
+/// does a result of another length.
 fn relative_error(actual: &[f32], expected: &[f32], width: usize) -> f32 {
+    if actual.len() != expected.len() || expected.is_empty() {
+        return f32::INFINITY;
+    }
     let largest = |most: f32, value: f32| if value.is_nan() { f32::INFINITY } else { most.max(value.abs()) };
     let row_error = |(actual, expected): (&[f32], &[f32])| {
         let gap = actual.iter().zip(expected).map(|(a, b)| a - b).fold(0.0, largest);
