@@ -21,7 +21,7 @@ pub(crate) struct Adapter {
 impl Adapter {
     /// `source` is an adapter folder or a PEFT adapter: a folder, an `s3://` prefix or a repo. It blocks.
     pub(crate) fn open(source: &str, base: &Base) -> Result<Self> {
-        check_format(base)?;
+        base.manifest().check_takes_adapters()?;
         if let Some(stored) = stored_adapter(source)? {
             return Self::of_stored(source, stored, base);
         }
@@ -86,16 +86,6 @@ pub(crate) fn open_base(name: &str) -> Result<Base> {
             bail!("the base {name} has no {}. Quantize it first, and give the --out of that run", Manifest::FILE)
         }
     };
-    check_format(&base)?;
+    base.manifest().check_takes_adapters()?;
     Ok(base)
-}
-
-/// Format 1 has a norm's weights only as a part of the gains, and an adapter needs them apart.
-fn check_format(base: &Base) -> Result<()> {
-    ensure!(
-        base.manifest().format_version >= 2,
-        "the base is in flywheel format 1, which takes no fine-tunes. Quantize {} again, with --force",
-        base.manifest().source.name
-    );
-    Ok(())
 }

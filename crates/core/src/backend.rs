@@ -141,22 +141,22 @@ impl Quantizes for Cuda {
 
 /// Builds a backend's device and evaluates `$body` with it. A macro, because each arm has its own device type.
 macro_rules! with_device {
-    ($backend:expr, $shape:expr, $capacity:expr, |$device:pat_param| $body:expr) => {
-        $crate::backend::with_device!($backend, mkml_cuda::Cuda::new, $shape, $capacity, |$device| $body)
+    ($backend:expr, $model:expr, $capacity:expr, |$device:pat_param| $body:expr) => {
+        $crate::backend::with_device!($backend, mkml_cuda::Cuda::new, $model, $capacity, |$device| $body)
     };
-    ($backend:expr, $on_gpu:expr, $shape:expr, $capacity:expr, |$device:pat_param| $body:expr) => {
+    ($backend:expr, $on_gpu:expr, $model:expr, $capacity:expr, |$device:pat_param| $body:expr) => {
         match &$backend.0 {
             $crate::backend::Kind::Cuda(gpu) => {
-                let $device = $on_gpu(gpu, $shape, $capacity)?;
+                let $device = $on_gpu(gpu, $model, $capacity)?;
                 $body
             }
             #[cfg(target_arch = "x86_64")]
             $crate::backend::Kind::Simd { isa, threads } => {
-                let $device = mkml_cpu::Cpu::new($shape, $capacity, *isa, *threads)?;
+                let $device = mkml_cpu::Cpu::new($model, $capacity, *isa, *threads)?;
                 $body
             }
             $crate::backend::Kind::Scalar => {
-                let $device = mkml_model::Scalar::new($shape, $capacity);
+                let $device = mkml_model::Scalar::new($model, $capacity);
                 $body
             }
         }

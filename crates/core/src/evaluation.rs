@@ -46,9 +46,9 @@ impl<'a> Evaluation<'a> {
     pub fn run(&self) -> Result<Figures> {
         let sequences = self.sequences()?;
         let source = self.open_reference()?;
-        let reference = source.as_ref().map(Checkpoint::read).transpose()?;
+        let reference = source.as_ref().map(Checkpoint::open).transpose()?;
         if let Some(reference) = &reference {
-            let [own, theirs] = [self.shape().vocabulary, reference.shape.vocabulary];
+            let [own, theirs] = [self.shape().vocabulary, reference.shape().vocabulary];
             ensure!(own == theirs, "the model has {own} tokens and the reference {theirs}, so they cannot be compared");
         }
         let capacity = self.capacity()?;
@@ -57,8 +57,7 @@ impl<'a> Evaluation<'a> {
         let mut model = Prefill::new(&mut *runner, capacity, self.adapter.map(|_| 0));
         let mut figures = match &reference {
             Some(reference) => {
-                let report = compare(&sequences, &mut model, &mut *self.run_checkpoint(reference, &sequences)?)?;
-                Figures::against(self.precision, report)
+                compare(&sequences, &mut model, &mut *self.run_checkpoint(reference, &sequences)?, self.precision)?
             }
             None => {
                 let (perplexity, scored_tokens) = perplexity(&sequences, &mut model)?;
@@ -68,9 +67,9 @@ impl<'a> Evaluation<'a> {
         if self.adapter.is_some() {
             figures.base_perplexity = Some(perplexity(&sequences, &mut Prefill::new(&mut *runner, capacity, None))?.0);
         } else if let Some(base) = source.as_ref().and_then(Source::base) {
-            let base = Checkpoint::read(base)?;
+            let base = Checkpoint::open(base)?;
             // The adapter may have added tokens.
-            if has_tokens(&base.shape, &sequences) {
+            if has_tokens(base.shape(), &sequences) {
                 figures.base_perplexity =
                     Some(perplexity(&sequences, &mut *self.run_checkpoint(&base, &sequences)?)?.0);
             }
@@ -150,10 +149,11 @@ impl<'a> Evaluation<'a> {
     }
 
     fn run_checkpoint(&self, checkpoint: &Checkpoint, sequences: &[Sequence]) -> Result<Box<dyn Predictor>> {
-        let bar = progress("running the reference", checkpoint.shape.layers);
+        let bar = progress("running the reference", checkpoint.shape().layers);
         let finished_layer = || bar.inc(1);
         if self.precision == Precision::F32 {
-            let reference = Reference::of(checkpoint, sequences, finished_layer).map_err(mkml_eval::Error::from)?;
+            let tokens = Vec::from_iter(sequences.iter().map(Sequence::tokens));
+            let reference = Reference::run(checkpoint, &tokens, finished_layer).map_err(mkml_eval::Error::from)?;
             return Ok(Box::new(reference));
         }
         let capacity = Sequence::capacity_for_all(sequences);
@@ -161,8 +161,7 @@ impl<'a> Evaluation<'a> {
             capacity.rows <= MOST_S0_TOKENS,
             "an s0 reference takes up to {MOST_S0_TOKENS} tokens. Lower --windows"
         );
-        let shape = Shape { layers: 1, ..checkpoint.shape.clone() };
-        with_device!(self.weights.backend, &shape, capacity, |device| {
+        with_device!(self.weights.backend, &checkpoint.architecture().with_one_layer(), capacity, |device| {
             let encoder = device.encoder()?;
             Ok(Box::new(S0Reference::run(device, encoder, checkpoint, sequences, finished_layer)?))
         })

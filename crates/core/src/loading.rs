@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use mkml_cuda::Gpu;
 use mkml_engine::Engine;
-use mkml_flywheel::{Architecture, Flywheel, Manifest, MatrixId, Profile, Role};
+use mkml_flywheel::{Architecture, Flywheel, Manifest, Profile};
 use mkml_loader::{Source, SourceOptions};
 use mkml_model::{BLOCK_TOKENS, Capacity, Device, Runner};
 use mkml_scorer::Scorer;
@@ -157,7 +157,7 @@ impl Weights {
         if let Some(gpu) = self.backend.gpu() {
             self.check_fit(gpu)?;
         }
-        with_device!(self.backend, self.matrices.shape(), capacity, |device| {
+        with_device!(self.backend, self.matrices.architecture(), capacity, |device| {
             phases.end(&format!("prepared the device ({})", device.describe()));
             if let Some(gpu) = self.backend.gpu() {
                 // Again, now that the buffers have taken their share.
@@ -174,7 +174,7 @@ impl Weights {
             if let Some(AdapterRoom { slots, max_rank }) = adapters {
                 decoder.allocate_adapters(slots, max_rank)?;
                 if let Some(gpu) = self.backend.gpu() {
-                    mkml_cuda::checks::before_serving_adapters(gpu, self.matrices.shape())?;
+                    mkml_cuda::checks::before_serving_adapters(gpu, self.matrices.architecture())?;
                 }
                 phases.end(&format!("made room for {slots} fine-tunes of up to rank {max_rank}"));
             }
@@ -188,11 +188,9 @@ impl Weights {
         let limits = options.limits.before_loading(shape, &self.backend)?;
         let step_timeout = options.limits.step_timeout(&self.backend);
         let adapters = options.limits.adapter_room();
-        ensure!(
-            adapters.is_none() || !self.matrices.input_norm(MatrixId::Layer(0, Role::Qkv))?.is_empty(),
-            "{} is in flywheel format 1, which lacks the norms' weights that fine-tunes need. Quantize it again",
-            self.matrices.name()
-        );
+        if let (Some(_), Matrices::Stored(flywheel)) = (adapters, &self.matrices) {
+            flywheel.manifest().check_takes_adapters()?;
+        }
 
         // The smaller model first, so that a mistake in it shows soon. Both come before the KV cache, which takes the rest.
         // They are loaded in one attempt, so that neither keeps an optimization that fails in the other.

@@ -5,7 +5,7 @@ use std::{mem, thread};
 
 use anyhow::Result;
 use fastrand::Rng;
-use mkml_flywheel::{Architecture, Flywheel, Linear, Lora, MatrixId, Profile, Shape};
+use mkml_flywheel::{Architecture, Flywheel, Lora, Matrix, MatrixId, Profile, Shape};
 use mkml_loader::{Companions, Tokenizer};
 use mkml_model::{Adapter, Decoder, Device, random};
 use mkml_quantizer::{expects_second_pass, four_bit_rows};
@@ -62,7 +62,7 @@ impl Matrices {
         thread::scope(|scope| {
             let (sender, matrices) = mpsc::sync_channel(1);
             scope.spawn(move || {
-                let read = |ids: &[_]| ids.par_iter().map(|&(seed, id)| self.linear(id, seed)).collect::<Vec<_>>();
+                let read = |ids: &[_]| ids.par_iter().map(|&(seed, id)| self.matrix(id, seed)).collect::<Vec<_>>();
                 // A send fails only once loading has.
                 let _ = ids.chunks(READ_AHEAD).try_for_each(|ids| sender.send(read(ids)));
             });
@@ -72,7 +72,7 @@ impl Matrices {
                     flywheel.release(id);
                 }
             };
-            let decoder = Decoder::build(device, self.architecture(), |id| {
+            let decoder = Decoder::load(device, |id| {
                 moved_on(Some(id));
                 matrices.next().expect("a matrix for each id")
             });
@@ -92,17 +92,17 @@ impl Matrices {
         })
     }
 
-    fn linear(&self, id: MatrixId, seed: u64) -> mkml_model::Result<Linear<'_>> {
+    fn matrix(&self, id: MatrixId, seed: u64) -> mkml_model::Result<Matrix<'_>> {
         Ok(match self {
-            Self::Stored(flywheel) => flywheel.linear(id)?,
+            Self::Stored(flywheel) => flywheel.matrix(id)?,
             Self::Random { architecture, profile, has_second_passes, .. } => {
                 let four_bit_rows = four_bit_rows(self.shape(), *profile, id.role());
                 let mut rng = Rng::with_seed(seed);
-                let mut linear = random::linear(&mut rng, architecture, id, four_bit_rows);
+                let mut matrix = random::model_matrix(&mut rng, architecture, id, four_bit_rows);
                 if *has_second_passes && expects_second_pass(self.shape(), *profile, id) {
-                    linear.second_pass = Some(random::second_pass(&mut rng, &linear.matrix));
+                    matrix.second_pass = Some(random::second_pass(&mut rng, &matrix));
                 }
-                linear
+                matrix
             }
         })
     }

@@ -79,14 +79,14 @@ impl<'a> Quantization<'a> {
         }
         staging.check_room(mkml_quantizer::most_bytes(self.source.architecture()?.shape(), profile))?;
 
-        let checkpoint = Checkpoint::read(self.source)?;
-        let shape = &checkpoint.shape;
+        let checkpoint = Checkpoint::open(self.source)?;
+        let shape = checkpoint.shape();
         let start = Instant::now();
         // Again, since the download may have taken the room.
         staging.check_room(mkml_quantizer::most_bytes(shape, profile))?;
         let origin = Origin { name: name.into(), commit: self.source.commit().map(Into::into), recipe };
-        let writer = Writer::new(staging, shape.clone(), profile, origin);
-        let mut writer = writer.with_max_shard_bytes(self.max_shard_bytes);
+        let digest = checkpoint.weights.digest();
+        let mut writer = Writer::new(staging, checkpoint.architecture(), profile, origin, digest, self.max_shard_bytes);
         checkpoint.companions.iter().try_for_each(|(name, content)| writer.add_file(name, content.as_bytes()))?;
 
         tracing::info!("quantizing {name} to {profile}");
@@ -97,7 +97,7 @@ impl<'a> Quantization<'a> {
         };
         let job =
             Job { checkpoint: &checkpoint, profile, calibration: self.calibration, writer: &mut writer, finished };
-        with_device!(backend, &job.device_shape(), CAPACITY, |device| {
+        with_device!(backend, &checkpoint.architecture().with_one_layer(), CAPACITY, |device| {
             let encoder = device.encoder()?;
             job.run(device, encoder)?;
         });

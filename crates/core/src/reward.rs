@@ -26,10 +26,16 @@ pub fn load(
                     .gpu()
                     .map_or(Ok(()), |gpu| mkml_cuda::checks::before_serving(gpu, &blueprint.architecture()))?;
                 // A finished request waits only for its scores, so they go before the engine's next step.
-                with_device!(backend, mkml_cuda::Cuda::urgent, &blueprint.shape, blueprint.capacity(), |device| {
-                    let encoder = device.encoder()?;
-                    Ok(blueprint.load(device, encoder)?)
-                })
+                with_device!(
+                    backend,
+                    mkml_cuda::Cuda::urgent,
+                    &blueprint.architecture,
+                    blueprint.capacity(),
+                    |device| {
+                        let encoder = device.encoder()?;
+                        Ok(blueprint.load(device, encoder)?)
+                    }
+                )
             }
         }
     };

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use mkml_cuda::{Cuda, CudaEncoder};
-use mkml_flywheel::Shape;
+use mkml_flywheel::Architecture;
 use mkml_model::Device;
 use mkml_model::selftest::{self, Check, Depth};
 use mkml_quantizer::HostEncoder;
@@ -25,50 +25,50 @@ impl SelfTest {
 
     fn attempt(backend: &Backend, depth: Depth) -> Result<Self> {
         let mut test = Self { device: String::new(), checks: Vec::new() };
-        for shape in selftest::shapes() {
-            test.add(&shape, |device_name| {
-                let mut checks = with_device!(backend, Cuda::optimized, &shape, selftest::CAPACITY, |mut device| {
+        for model in selftest::models() {
+            test.add(&model, |device_name| {
+                let mut checks = with_device!(backend, Cuda::optimized, &model, selftest::CAPACITY, |mut device| {
                     *device_name = device.describe();
-                    selftest::run(&mut device, &shape, depth)?
+                    selftest::run(&mut device, depth)?
                 });
                 if let Some(gpu) = backend.gpu() {
                     // A tiling is the same kernel for every shape, and the longest rows take half of all the time.
-                    if depth == Depth::Thorough || shape.intermediate <= QUICK_ROW_LENGTH {
-                        checks.extend(mkml_cuda::checks::tilings(gpu, &shape, depth)?);
+                    if depth == Depth::Thorough || model.shape().intermediate <= QUICK_ROW_LENGTH {
+                        checks.extend(mkml_cuda::checks::tilings(gpu, &model, depth)?);
                     }
-                    checks.push(mkml_cuda::checks::graphs(gpu, &shape)?);
-                    checks.push(mkml_cuda::checks::cache_hit(gpu, &shape)?);
-                    checks.push(mkml_cuda::checks::host_cache(gpu, &shape, 3)?);
+                    checks.push(mkml_cuda::checks::graphs(gpu, &model)?);
+                    checks.push(mkml_cuda::checks::cache_hit(gpu, &model)?);
+                    checks.push(mkml_cuda::checks::host_cache(gpu, model.shape(), 3)?);
                 }
                 Ok(checks)
             })?;
         }
-        for shape in selftest::layer_shapes() {
-            test.add(&shape, |_| {
-                with_device!(backend, Cuda::optimized, &shape, selftest::CAPACITY, |mut device| {
-                    Ok(selftest::layers(&mut device, &shape, &selftest::varied_layers(&shape), depth)?)
+        for model in selftest::layer_models() {
+            test.add(&model, |_| {
+                with_device!(backend, Cuda::optimized, &model, selftest::CAPACITY, |mut device| {
+                    Ok(selftest::layers(&mut device, &selftest::varied_layers(&model), depth)?)
                 })
             })?;
         }
-        let shape = selftest::adapter_shape();
-        test.add(&shape, |_| match backend.gpu() {
-            Some(gpu) => Ok(mkml_cuda::checks::adapters(gpu, &shape, depth)?),
-            None => with_device!(backend, Cuda::optimized, &shape, selftest::CAPACITY, |mut device| {
-                Ok(selftest::adapters(&mut device, &shape, 77)?)
+        let model = selftest::adapter_model();
+        test.add(&model, |_| match backend.gpu() {
+            Some(gpu) => Ok(mkml_cuda::checks::adapters(gpu, &model, depth)?),
+            None => with_device!(backend, Cuda::optimized, &model, selftest::CAPACITY, |mut device| {
+                Ok(selftest::adapters(&mut device, 77)?)
             }),
         })?;
-        let shape = selftest::long_shape();
+        let model = selftest::long_model();
         if let Some(gpu) = backend.gpu() {
-            test.add(&shape, |_| {
-                let mut device = Cuda::optimized(gpu, &shape, selftest::CAPACITY)?;
+            test.add(&model, |_| {
+                let mut device = Cuda::optimized(gpu, &model, selftest::CAPACITY)?;
                 let mut encoder = CudaEncoder::new(&device)?;
-                Ok(selftest::encoding(&mut device, &shape, &mut encoder, &mut HostEncoder::default())?)
+                Ok(selftest::encoding(&mut device, &mut encoder, &mut HostEncoder::default())?)
             })?;
         }
         if depth == Depth::Thorough {
-            test.add(&shape, |_| {
-                with_device!(backend, Cuda::optimized, &shape, selftest::LONG_CAPACITY, |mut device| {
-                    Ok(selftest::long_attention(&mut device, &shape)?)
+            test.add(&model, |_| {
+                with_device!(backend, Cuda::optimized, &model, selftest::LONG_CAPACITY, |mut device| {
+                    Ok(selftest::long_attention(&mut device)?)
                 })
             })?;
         }
@@ -76,9 +76,12 @@ impl SelfTest {
     }
 
     /// `run` may fill in the device's name.
-    fn add(&mut self, shape: &Shape, run: impl FnOnce(&mut String) -> Result<Vec<Check>>) -> Result<()> {
-        let heads =
-            format!("{:?}, {} heads of {} on {} KV heads", shape.family, shape.heads, shape.head_dim, shape.kv_heads);
+    fn add(&mut self, model: &Architecture, run: impl FnOnce(&mut String) -> Result<Vec<Check>>) -> Result<()> {
+        let shape = model.shape();
+        let heads = format!(
+            "{:?}, {} heads of {} on {} KV heads",
+            shape.activation, shape.heads, shape.head_dim, shape.kv_heads
+        );
         let checks = run(&mut self.device).with_context(|| format!("while checking {heads}"))?;
         self.checks.extend(checks.into_iter().map(|check| (heads.clone(), check)));
         Ok(())

@@ -1,7 +1,7 @@
 //! Holds the buffers, and hands each operation to its kernel.
 
 use bytemuck::Zeroable;
-use mkml_flywheel::{Linear, Matrix, Role, Shape};
+use mkml_flywheel::{Architecture, Matrix, MatrixId};
 use mkml_model::{AdapterSlots, AttentionParams, Buffer, Capacity, Device, Result, Sample, Sink, Step};
 
 use crate::attention::Attention;
@@ -13,7 +13,7 @@ use crate::simd::{Isa, Simd, vectorized};
 
 pub struct Cpu {
     isa: Isa,
-    shape: Shape,
+    architecture: Architecture,
     pool: Pool,
     max_rows: usize,
     rows: usize,
@@ -27,17 +27,24 @@ pub struct Cpu {
 }
 
 impl Cpu {
-    pub fn new(shape: &Shape, capacity: Capacity, isa: Isa, threads: usize) -> Result<Self> {
-        Self::with_kernel(shape, capacity, isa, threads, Kernel::fastest(isa))
+    pub fn new(architecture: &Architecture, capacity: Capacity, isa: Isa, threads: usize) -> Result<Self> {
+        Self::with_kernel(architecture, capacity, isa, threads, Kernel::fastest(isa))
     }
 
-    fn with_kernel(shape: &Shape, capacity: Capacity, isa: Isa, threads: usize, kernel: Kernel) -> Result<Self> {
+    fn with_kernel(
+        architecture: &Architecture,
+        capacity: Capacity,
+        isa: Isa,
+        threads: usize,
+        kernel: Kernel,
+    ) -> Result<Self> {
+        let shape = architecture.shape();
         let pool = Pool::new(threads)?;
         let threads = pool.threads();
         let max_columns = shape.hidden.max(shape.intermediate).max(shape.query_width());
         Ok(Self {
             isa,
-            shape: shape.clone(),
+            architecture: architecture.clone(),
             pool,
             max_rows: capacity.rows,
             rows: 0,
@@ -47,31 +54,10 @@ impl Cpu {
                 .collect::<Result<_>>()?,
             multiplier: Multiplier::new(isa, kernel, threads, capacity.rows, max_columns)?,
             adapters: Adapters::default(),
-            attention: Attention::new(isa, shape, capacity, threads)?,
+            attention: Attention::new(isa, architecture, capacity, threads)?,
             samplers: (0..threads).map(|_| Sampler::new(Buffer::Logits.width(shape))).collect::<Result<_>>()?,
             samples: Vec::with_capacity(capacity.outputs),
         })
-    }
-
-    /// Adapters take part if the matrix has a `layer`.
-    fn multiply(&mut self, layer: Option<usize>, role: Role, matrix: &Weights) {
-        let Self { isa, shape, pool, rows, buffers, multiplier, adapters, .. } = self;
-        if *rows == 0 {
-            return;
-        }
-        let from = Buffer::input_of(role);
-        let [input, out] = buffers
-            .get_disjoint_mut([from as usize, Buffer::output_of(role) as usize])
-            .expect("no matrix writes to its own input");
-        let input = &input[..*rows * from.width(shape)];
-        let epsilon = role.is_normed().then_some(shape.norm_epsilon);
-        multiplier.quantize(pool, input, matrix, epsilon);
-        let expansion = layer.and_then(|layer| adapters.shrink(*isa, pool, Site { shape, layer, role }, input));
-        multiplier.multiply(pool, matrix, expansion.as_ref(), Sink::of(role, shape), out);
-        if let Some(second) = matrix.second_pass() {
-            multiplier.quantize(pool, input, second, epsilon);
-            multiplier.multiply(pool, second, None, Sink::Add, out);
-        }
     }
 }
 
@@ -82,12 +68,12 @@ impl Device for Cpu {
         format!("CPU, {}, {} threads", self.isa.name(), self.pool.threads())
     }
 
-    fn load(&mut self, matrix: &Matrix) -> Result<Weights> {
-        Weights::new(matrix)
+    fn architecture(&self) -> &Architecture {
+        &self.architecture
     }
 
-    fn load_linear(&mut self, linear: &Linear) -> Result<Weights> {
-        Weights::of_linear(linear)
+    fn load(&mut self, matrix: &Matrix) -> Result<Weights> {
+        Weights::new(matrix)
     }
 
     fn configure_attention(&mut self, layer: usize, params: &AttentionParams) -> Result<()> {
@@ -110,27 +96,40 @@ impl Device for Cpu {
 
     fn execute(&mut self, step: &Step, _: bool, operations: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         self.rows = step.rows.len();
-        self.adapters.slots.begin_step();
+        self.adapters.slots.begin_step(step);
         self.attention.plan(step);
         operations(self)
     }
 
     fn embed(&mut self, step: &Step, table: &Weights) -> Result<()> {
         let residual = Disjoint::new(&mut self.buffers[Buffer::Residual as usize]);
-        let width = self.shape.hidden;
+        let width = self.architecture.shape().hidden;
         // SAFETY: each row belongs to one task.
         self.pool
             .run(self.rows, |row| table.look_up(step.rows[row].token, unsafe { residual.part(row * width, width) }));
         Ok(())
     }
 
-    fn linear(&mut self, role: Role, matrix: &Weights) -> Result<()> {
-        self.multiply(None, role, matrix);
-        Ok(())
-    }
-
-    fn adapted_linear(&mut self, layer: usize, role: Role, matrix: &Weights) -> Result<()> {
-        self.multiply(Some(layer), role, matrix);
+    fn linear(&mut self, id: MatrixId, matrix: &Weights) -> Result<()> {
+        let role = id.role();
+        let Self { isa, architecture, pool, rows, buffers, multiplier, adapters, .. } = self;
+        let shape = architecture.shape();
+        if *rows == 0 {
+            return Ok(());
+        }
+        let from = Buffer::input_of(role);
+        let [input, out] = buffers
+            .get_disjoint_mut([from as usize, Buffer::output_of(role) as usize])
+            .expect("no matrix writes to its own input");
+        let input = &input[..*rows * from.width(shape)];
+        let epsilon = role.is_normed().then_some(shape.norm_epsilon);
+        multiplier.quantize(pool, input, matrix, epsilon);
+        let expansion = id.layer().and_then(|layer| adapters.shrink(*isa, pool, Site { shape, layer, role }, input));
+        multiplier.multiply(pool, matrix, expansion.as_ref(), Sink::of(role, shape), out);
+        if let Some(second) = matrix.second_pass() {
+            multiplier.quantize(pool, input, second, epsilon);
+            multiplier.multiply(pool, second, None, Sink::Add, out);
+        }
         Ok(())
     }
 
@@ -143,7 +142,7 @@ impl Device for Cpu {
     fn keep_outputs(&mut self, step: &Step) -> Result<()> {
         for buffer in [Buffer::Residual, Buffer::Attended] {
             let values = &mut self.buffers[buffer as usize];
-            let width = buffer.width(&self.shape);
+            let width = buffer.width(self.architecture.shape());
             for (to, from) in step.outputs.iter().map(|&row| row as usize).enumerate().filter(|(to, from)| to != from) {
                 values.copy_within(from * width..(from + 1) * width, to * width);
             }
@@ -156,11 +155,11 @@ impl Device for Cpu {
     fn sample(&mut self, step: &Step) -> Result<()> {
         self.samples.resize(step.draws.len(), Sample::zeroed());
         let logits = &*self.buffers[Buffer::Logits as usize];
-        let width = Buffer::Logits.width(&self.shape);
+        let width = Buffer::Logits.width(self.architecture.shape());
         let samples = Disjoint::new(&mut self.samples);
         self.pool.run_with(&mut self.samplers, step.draws.len(), |index, sampler| {
             let draw = &step.draws[index];
-            let logits = &logits[draw.output as usize * width..][..self.shape.vocabulary];
+            let logits = &logits[draw.output as usize * width..][..self.architecture.shape().vocabulary];
             // SAFETY: each draw belongs to one task.
             let sample = unsafe { &mut samples.part(index, 1)[0] };
             *sample = vectorized!(self.isa, |simd| sampler.sample(simd, logits, draw, step));
@@ -172,12 +171,8 @@ impl Device for Cpu {
         Ok(&self.samples)
     }
 
-    fn read(&mut self, buffer: Buffer, rows: usize) -> Result<Vec<f32>> {
-        Ok(self.buffers[buffer as usize][..rows * buffer.width(&self.shape)].into())
-    }
-
     fn read_into(&mut self, buffer: Buffer, rows: usize, out: &mut Vec<f32>) -> Result<()> {
-        self.buffers[buffer as usize][..rows * buffer.width(&self.shape)].clone_into(out);
+        self.buffers[buffer as usize][..rows * buffer.width(self.architecture.shape())].clone_into(out);
         Ok(())
     }
 
@@ -199,10 +194,10 @@ mod tests {
         assert!(Isa::available().next().is_some(), "these tests need AVX2");
         for isa in Isa::available() {
             for (kernel, threads) in [(Kernel::Vnni, 2), (Kernel::Pmadd, 3)] {
-                for shape in selftest::shapes() {
-                    let mut cpu = Cpu::with_kernel(&shape, selftest::CAPACITY, isa, threads, kernel).unwrap();
-                    for check in selftest::run(&mut cpu, &shape, selftest::Depth::Thorough).unwrap() {
-                        assert!(check.passed(), "{} {kernel:?}: {check:?} on {shape:?}", isa.name());
+                for model in selftest::models() {
+                    let mut cpu = Cpu::with_kernel(&model, selftest::CAPACITY, isa, threads, kernel).unwrap();
+                    for check in selftest::run(&mut cpu, selftest::Depth::Thorough).unwrap() {
+                        assert!(check.passed(), "{} {kernel:?}: {check:?} on {model:?}", isa.name());
                     }
                 }
             }
@@ -211,11 +206,11 @@ mod tests {
 
     #[test]
     fn adapters_match_the_scalar_reference_with_both_kernels_on_every_instruction_set() {
-        let shape = selftest::adapter_shape();
+        let model = selftest::adapter_model();
         for isa in Isa::available() {
             for (kernel, rows) in [(Kernel::Vnni, 14), (Kernel::Vnni, 77), (Kernel::Pmadd, 77)] {
-                let mut cpu = Cpu::with_kernel(&shape, selftest::CAPACITY, isa, 2, kernel).unwrap();
-                for check in selftest::adapters(&mut cpu, &shape, rows).unwrap() {
+                let mut cpu = Cpu::with_kernel(&model, selftest::CAPACITY, isa, 2, kernel).unwrap();
+                for check in selftest::adapters(&mut cpu, rows).unwrap() {
                     // Nothing is rounded to bf16 here.
                     assert!(check.passed() && check.error < 2e-5, "{} {kernel:?}: {check:?}", isa.name());
                 }
@@ -226,11 +221,11 @@ mod tests {
     #[test]
     fn every_option_of_a_layer_matches_the_scalar_reference_on_every_instruction_set() {
         for isa in Isa::available() {
-            for shape in selftest::layer_shapes() {
-                let mut cpu = Cpu::new(&shape, selftest::CAPACITY, isa, 2).unwrap();
-                let layers = selftest::varied_layers(&shape);
-                for check in selftest::layers(&mut cpu, &shape, &layers, selftest::Depth::Thorough).unwrap() {
-                    assert!(check.passed(), "{}: {check:?} on {shape:?}", isa.name());
+            for model in selftest::layer_models() {
+                let mut cpu = Cpu::new(&model, selftest::CAPACITY, isa, 2).unwrap();
+                let layers = selftest::varied_layers(&model);
+                for check in selftest::layers(&mut cpu, &layers, selftest::Depth::Thorough).unwrap() {
+                    assert!(check.passed(), "{}: {check:?} on {model:?}", isa.name());
                 }
             }
         }

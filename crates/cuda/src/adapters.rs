@@ -124,6 +124,7 @@ impl Adapters {
 
     pub fn begin_step(&mut self, step: &Step) {
         let [rows, outputs] = &mut self.assignments;
+        rows.replace(step.adapters.iter().copied());
         outputs.replace(rows.runs.iter().map(|run| run.among_outputs(step)));
         self.has_kept_outputs = false;
     }
@@ -197,9 +198,5 @@ impl AdapterSlots for Adapters {
             thread.join().expect("loading does not panic")?;
         }
         Ok(self.loads[slot].is_none())
-    }
-
-    fn assign(&mut self, runs: &[AdapterRun]) {
-        self.assignments[0].replace(runs.iter().copied());
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
-use mkml_flywheel::Shape;
+use mkml_flywheel::{Architecture, Shape};
 use mkml_model::{AttentionParams, Buffer, Capacity, Error, Result, Step, kv_block_bytes};
 
 use crate::Gpu;
@@ -60,13 +60,17 @@ struct AttentionLayer {
 }
 
 impl AttentionLayer {
-    fn new(
+    fn among(
+        others: &[Arc<Self>],
         gpu: &Gpu,
         shape: &Shape,
         params: &AttentionParams,
         stream: &Stream,
         uploader: &mut Uploader,
     ) -> Result<Arc<Self>> {
+        if let Some(alike) = others.iter().find(|other| other.params == *params) {
+            return Ok(alike.clone());
+        }
         Ok(Arc::new(Self {
             params: params.clone(),
             rope: gpu.kernel(&Variant::rope(shape, params))?,
@@ -74,6 +78,10 @@ impl AttentionLayer {
             constants: uploader.copy_of(stream, &[LayerConstants::new(shape, params)])?,
         }))
     }
+}
+
+fn plans_for(layers: &[Arc<AttentionLayer>]) -> Vec<Plan> {
+    BTreeSet::from_iter(layers.iter().map(|layer| layer.params.window())).into_iter().map(Plan::new).collect()
 }
 
 pub(crate) struct Attention {
@@ -92,14 +100,24 @@ pub(crate) struct Attention {
 }
 
 impl Attention {
-    pub fn new(gpu: &Gpu, shape: &Shape, capacity: Capacity, stream: &Stream, uploader: &mut Uploader) -> Result<Self> {
+    pub fn new(
+        gpu: &Gpu,
+        architecture: &Architecture,
+        capacity: Capacity,
+        stream: &Stream,
+        uploader: &mut Uploader,
+    ) -> Result<Self> {
         let context = gpu.card.context;
         let partial_capacity = capacity.outputs * MAX_PARTIALS;
-        let plain = AttentionLayer::new(gpu, shape, &AttentionParams::plain(shape), stream, uploader)?;
+        let shape = architecture.shape();
+        let mut layers = Vec::new();
+        for params in AttentionParams::of_layers(architecture) {
+            layers.push(AttentionLayer::among(&layers, gpu, shape, &params, stream, uploader)?);
+        }
         Ok(Self {
             shape: shape.clone(),
-            plans: vec![Plan::new(plain.params.window())],
-            layers: vec![plain; shape.layers],
+            plans: plans_for(&layers),
+            layers,
             merge: gpu.kernel(&Variant::merge(shape))?,
             partial_sums: Memory::of::<f32>(context, partial_capacity * shape.query_width())?,
             partial_weights: Memory::of::<[f32; 2]>(context, partial_capacity * shape.heads)?,
@@ -118,12 +136,8 @@ impl Attention {
         stream: &Stream,
         uploader: &mut Uploader,
     ) -> Result<()> {
-        self.layers[layer] = match self.layers.iter().find(|other| other.params == *params) {
-            Some(alike) => alike.clone(),
-            None => AttentionLayer::new(gpu, &self.shape, params, stream, uploader)?,
-        };
-        let windows = BTreeSet::from_iter(self.layers.iter().map(|layer| layer.params.window()));
-        self.plans = windows.into_iter().map(Plan::new).collect();
+        self.layers[layer] = AttentionLayer::among(&self.layers, gpu, &self.shape, params, stream, uploader)?;
+        self.plans = plans_for(&self.layers);
         Ok(())
     }
 

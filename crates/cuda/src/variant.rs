@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use mkml_flywheel::{Role, Shape};
+use mkml_flywheel::{Architecture, Role, Shape};
 use mkml_kernels::{self as kernels, Source};
 use mkml_model::{AttentionParams, Buffer};
 
@@ -109,11 +109,15 @@ impl Variant {
         Self::plain(kernels::SAMPLE, 1024, &[("VOCABULARY", shape.vocabulary), ("WIDTH", Buffer::Logits.width(shape))])
     }
 
-    /// All that a device needs for a shape, beside its GEMMs.
-    pub fn for_shape(shape: &Shape) -> Vec<Self> {
-        let plain = AttentionParams::plain(shape);
-        let mut variants =
-            vec![Self::attend(shape, &plain), Self::sample(shape), Self::merge(shape), Self::rope(shape, &plain)];
+    /// All that a device needs for a model, beside its GEMMs.
+    pub fn for_model(architecture: &Architecture) -> Vec<Self> {
+        let shape = architecture.shape();
+        let mut variants = vec![Self::sample(shape), Self::merge(shape)];
+        for params in AttentionParams::of_layers(architecture) {
+            if !variants.contains(&Self::attend(shape, &params)) {
+                variants.extend([Self::attend(shape, &params), Self::rope(shape, &params)]);
+            }
+        }
         variants.extend(Role::LAYER.map(|role| Self::quantize(shape, role)));
         variants.extend([Self::embed(shape), Self::keep_outputs()]);
         variants

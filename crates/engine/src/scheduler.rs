@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
-use mkml_model::{AdapterRun, Runner, Sample, Step, StepQueue, TokenId};
+use mkml_model::{Runner, Sample, Step, StepQueue, TokenId};
 
 use crate::blocks::{BlockPool, Hit};
 use crate::fine_tune::Slots;
@@ -36,8 +36,6 @@ pub(crate) struct Scheduler {
     /// Places in `running`. It is only kept so that a step allocates nothing.
     decoding: Vec<usize>,
     step: Step,
-    /// Which of the step's rows have which adapters.
-    runs: Vec<AdapterRun>,
     /// Whether the device has a step that was queued ahead.
     is_ahead: bool,
 }
@@ -57,7 +55,6 @@ impl Scheduler {
             running: Vec::new(),
             decoding: Vec::new(),
             step: Step::default(),
-            runs: Vec::new(),
             is_ahead: false,
         }
     }
@@ -96,8 +93,7 @@ impl Scheduler {
                 return self.pause(runner);
             }
         }
-        let samples =
-            if runner.queue().is_some() { self.run_ahead(runner)? } else { self.assign(runner).run(&self.step)? };
+        let samples = if runner.queue().is_some() { self.run_ahead(runner)? } else { runner.run(&self.step)? };
         self.record(samples);
         Ok(())
     }
@@ -112,14 +108,6 @@ impl Scheduler {
         Ok(())
     }
 
-    /// Tells the device the adapters of the step's rows.
-    fn assign<'a>(&self, runner: &'a mut dyn Runner) -> &'a mut dyn Runner {
-        if let Some(device) = runner.adapter_slots() {
-            device.assign(&self.runs);
-        }
-        runner
-    }
-
     /// Returns the samples of the step under way, having queued the next if that only decodes. A prompt is never queued,
     /// since a request that arrived meanwhile would wait for it too.
     fn run_ahead<'a>(&mut self, runner: &'a mut dyn Runner) -> mkml_model::Result<&'a [Sample]> {
@@ -127,7 +115,7 @@ impl Scheduler {
             runner.queue().expect("the device runs ahead")
         }
         if !self.is_ahead {
-            queue(self.assign(runner)).submit(&self.step)?;
+            queue(runner).submit(&self.step)?;
         }
         self.clear_step();
         if self.running.iter().all(SequenceGroup::can_run_ahead) {
@@ -135,7 +123,7 @@ impl Scheduler {
         }
         self.is_ahead = !self.step.rows.is_empty();
         if self.is_ahead {
-            queue(self.assign(runner)).submit(&self.step)?;
+            queue(runner).submit(&self.step)?;
         }
         queue(runner).collect()
     }
@@ -275,7 +263,6 @@ impl Scheduler {
 
     fn clear_step(&mut self) {
         self.step.clear();
-        self.runs.clear();
     }
 
     /// A fine-tune's requests go side by side, so that they share one read of its adapter.
@@ -288,7 +275,7 @@ impl Scheduler {
             let first = self.step.rows.len();
             schedule(group, &mut self.step, &self.unknown);
             if let Some(slot) = group.slot {
-                AdapterRun::push(&mut self.runs, first..self.step.rows.len(), slot);
+                self.step.push_adapter(first..self.step.rows.len(), slot);
             }
         }
     }
@@ -323,7 +310,7 @@ impl Scheduler {
             group.schedule_prefill(&mut self.step, rows, &mut scoring_rows, &self.unknown);
             being_computed.extend(next_block.filter(|_| rows > 0));
             if let Some(slot) = group.slot {
-                AdapterRun::push(&mut self.runs, first..self.step.rows.len(), slot);
+                self.step.push_adapter(first..self.step.rows.len(), slot);
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use crate::{Error, Predictor, Report, Sequence};
+use crate::{Error, Figures, Precision, Predictor, Sequence};
 
 struct Position {
     divergence: f64,
@@ -15,7 +15,8 @@ pub fn compare(
     sequences: &[Sequence],
     model: &mut dyn Predictor,
     reference: &mut dyn Predictor,
-) -> Result<Report, Error> {
+    precision: Precision,
+) -> Result<Figures, Error> {
     let mut positions = Vec::new();
     for (index, sequence) in sequences.iter().enumerate() {
         let pairs = model.predict(index, sequence)?.into_par_iter().zip(reference.predict(index, sequence)?);
@@ -31,12 +32,12 @@ pub fn compare(
         }));
     }
     let mean = |figure: fn(&Position) -> f64| positions.iter().map(figure).sum::<f64>() / positions.len() as f64;
-    Ok(Report {
-        kld: finite(mean(|position| position.divergence)),
-        perplexity: finite(mean(|position| position.loss).exp()),
-        reference_perplexity: finite(mean(|position| position.reference_loss).exp()),
-        same_top: mean(|position| position.has_same_top.into()),
-        scored_tokens: positions.len(),
+    Ok(Figures {
+        kld: Some(finite(mean(|position| position.divergence))),
+        reference_perplexity: Some(finite(mean(|position| position.reference_loss).exp())),
+        same_top: Some(mean(|position| position.has_same_top.into())),
+        reference_precision: Some(precision),
+        ..Figures::alone(finite(mean(|position| position.loss).exp()), positions.len())
     })
 }
 

@@ -9,9 +9,7 @@ mod reference;
 mod s0_reference;
 mod sequence;
 
-use mkml_loader::Checkpoint;
-use mkml_model::{Capacity, Runner};
-use serde::Serialize;
+use mkml_model::Capacity;
 
 pub use self::comparison::{compare, perplexity};
 pub use self::predictor::{Predictor, Prefill};
@@ -39,29 +37,4 @@ pub enum Error {
     S0Reference(#[from] mkml_quantizer::Error),
     #[error("the text has {tokens} tokens, and {windows} windows of {WINDOW} need more. Lower --windows")]
     ShortText { tokens: usize, windows: usize },
-}
-
-#[derive(Debug, Serialize)]
-pub struct Report {
-    /// Mean KL divergence of the model from the reference, in nats.
-    pub kld: f64,
-    pub perplexity: f64,
-    pub reference_perplexity: f64,
-    /// The share of positions at which both find the same token likeliest.
-    pub same_top: f64,
-    pub scored_tokens: usize,
-}
-
-/// On windows of a text, against the checkpoint in f32. `model` must have its shape. `finished` is told of each of the
-/// reference's layers.
-pub fn evaluate(
-    model: &mut dyn Runner,
-    checkpoint: &Checkpoint,
-    text: &str,
-    windows: usize,
-    finished: impl FnMut(),
-) -> Result<Report, Error> {
-    let sequences = Sequence::windows(&checkpoint.tokenizer, text, windows)?;
-    let mut reference = Reference::of(checkpoint, &sequences, finished)?;
-    compare(&sequences, &mut Prefill::new(model, CAPACITY, None), &mut reference)
 }

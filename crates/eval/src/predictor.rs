@@ -1,6 +1,6 @@
 //! What gives logits for the sequences.
 
-use mkml_model::{AdapterRun, BLOCK_TOKENS, BlockId, Capacity, Runner, Step};
+use mkml_model::{BLOCK_TOKENS, BlockId, Capacity, Runner, Step};
 
 use crate::{Error, Reference, Sequence};
 
@@ -42,12 +42,8 @@ impl Predictor for Prefill<'_> {
             let outputs = (first_output..end).map(|row| (row - start) as u32).collect();
             let mut step = Step { outputs, ..Step::default() };
             let rows = step.push_prefill(&sequence.tokens, start..end, &table);
-            if let Some(slots) = self.runner.adapter_slots() {
-                let mut runs = Vec::new();
-                if let Some(slot) = self.adapter_slot {
-                    AdapterRun::push(&mut runs, rows, slot);
-                }
-                slots.assign(&runs);
+            if let Some(slot) = self.adapter_slot {
+                step.push_adapter(rows, slot);
             }
             if step.outputs.is_empty() {
                 self.runner.run(&step)?;

@@ -5,8 +5,6 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Report;
-
 /// A fine-tune on other text raises the perplexity by tens of percent, and one that diverged by far more.
 const FAR_ABOVE: f64 = 2.0;
 /// In characters. Few tokens are longer.
@@ -35,13 +33,15 @@ impl FromStr for Precision {
     }
 }
 
-/// A [`Report`]'s, of which some need a checkpoint.
+/// How well a model predicts the sequences. The optional figures need a checkpoint, or a base.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Figures {
+    /// Mean KL divergence of the model from the reference, in nats.
     pub kld: Option<f64>,
     pub perplexity: f64,
     pub reference_perplexity: Option<f64>,
+    /// The share of positions at which both find the same token likeliest.
     pub same_top: Option<f64>,
     pub scored_tokens: usize,
     pub reference_precision: Option<Precision>,
@@ -52,16 +52,6 @@ pub struct Figures {
 impl Figures {
     pub fn alone(perplexity: f64, scored_tokens: usize) -> Self {
         Self { perplexity, scored_tokens, ..Self::default() }
-    }
-
-    pub fn against(precision: Precision, report: Report) -> Self {
-        Self {
-            kld: Some(report.kld),
-            reference_perplexity: Some(report.reference_perplexity),
-            same_top: Some(report.same_top),
-            reference_precision: Some(precision),
-            ..Self::alone(report.perplexity, report.scored_tokens)
-        }
     }
 
     /// In one line.

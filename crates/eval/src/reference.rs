@@ -24,15 +24,11 @@ impl Reference {
         for (index, layer) in checkpoint.architecture().layers().iter().enumerate() {
             let weights = LayerWeights::load(checkpoint, index)?;
             for state in &mut states {
-                *state = weights.forward(&checkpoint.shape, layer, state)?;
+                *state = weights.forward(checkpoint.shape(), layer, state)?;
             }
             finished_layer();
         }
-        Ok(Self { states, head: Linear::load(&checkpoint.weights.linear(MatrixId::Head), &checkpoint.shape)? })
-    }
-
-    pub fn of(checkpoint: &Checkpoint, sequences: &[Sequence], finished_layer: impl FnMut()) -> Result<Self> {
-        Self::run(checkpoint, &Vec::from_iter(sequences.iter().map(Sequence::tokens)), finished_layer)
+        Ok(Self { states, head: Linear::load(&checkpoint.weights.linear(MatrixId::Head), checkpoint.shape())? })
     }
 
     pub fn logits(&self, sequence: usize, rows: Range<usize>) -> Result<Vec<Vec<f32>>> {
@@ -83,7 +79,7 @@ impl LayerWeights {
         let tensors = Role::LAYER.map(|role| checkpoint.weights.linear(MatrixId::Layer(index, role)));
         let qk_norm = tensors[Role::Qkv as usize].qk_norm.as_ref();
         Ok(Self {
-            linears: tensors.iter().map(|linear| Linear::load(linear, &checkpoint.shape)).collect::<Result<_>>()?,
+            linears: tensors.iter().map(|linear| Linear::load(linear, checkpoint.shape())).collect::<Result<_>>()?,
             query_norm: qk_norm.map(|norm| load(&norm.query)).transpose()?,
             key_norm: qk_norm.map(|norm| load(&norm.key)).transpose()?,
         })
@@ -98,7 +94,7 @@ impl LayerWeights {
                 Operation::Attention => vec![self.attend(shape, layer, &latest)?],
                 Operation::Linear(role) if role.is_normed() => {
                     let outputs = self.linears[role as usize].forward(&residual)?;
-                    if role == Role::GateUp { vec![activate(layer.activation, &outputs)?] } else { outputs }
+                    if role == Role::GateUp { vec![activate(shape.activation, &outputs)?] } else { outputs }
                 }
                 Operation::Linear(role) => {
                     residual = residual.add(&self.linears[role as usize].forward(&latest[0])?[0])?;
@@ -159,13 +155,14 @@ fn load(tensor: &mkml_loader::Tensor) -> Result<Tensor> {
     Tensor::from_vec(values, tensor.dims(), &Device::Cpu)
 }
 
-fn embed(Checkpoint { shape, weights, .. }: &Checkpoint, tokens: &[u32]) -> Result<Tensor> {
+fn embed(checkpoint: &Checkpoint, tokens: &[u32]) -> Result<Tensor> {
+    let shape = checkpoint.shape();
     let mut values = vec![0.0; tokens.len() * shape.hidden];
     for (&token, out) in tokens.iter().zip(values.chunks_mut(shape.hidden)) {
         if token as usize >= shape.vocabulary {
             bail!("the text has token {token}, which the model lacks");
         }
-        weights.embedding.read(token as usize, out);
+        checkpoint.weights.embedding.read(token as usize, out);
     }
     Tensor::from_vec(values, (tokens.len(), shape.hidden), &Device::Cpu)
 }

@@ -21,7 +21,7 @@ pub struct S0Reference<D: Device> {
 }
 
 impl Sequence {
-    /// What the device of an [`S0Reference`] must be built for, with a shape of one layer.
+    /// What the device of an [`S0Reference`] must be built for, with one layer of the checkpoint.
     pub fn capacity_for_all(sequences: &[Self]) -> Capacity {
         let lengths = sequences.iter().map(|sequence| sequence.tokens.len());
         Capacity { rows: lengths.clone().sum(), outputs: WINDOW / 2, context: lengths.fold(1, usize::max) }
@@ -37,7 +37,8 @@ impl<D: Device> S0Reference<D> {
         sequences: &[Sequence],
         mut finished_layer: impl FnMut(),
     ) -> Result<Self, Error> {
-        let Checkpoint { shape, weights, .. } = checkpoint;
+        let weights = &checkpoint.weights;
+        let shape = checkpoint.shape();
         let mut step = Step::default();
         let mut blocks = (0..).map(BlockId);
         let mut scored_rows = Vec::new();
@@ -52,9 +53,9 @@ impl<D: Device> S0Reference<D> {
             Calibrator::new(device, encoder, shape, step, |row, out| weights.embedding.read(row.token as usize, out))?;
         let ids = MatrixId::all(shape).filter(|&id| id != MatrixId::Embedding).collect();
         let mut head = None;
-        calibrator.encode_all(checkpoint, Profile::S0, ids, |id, linear| {
+        calibrator.encode_all(checkpoint, Profile::S0, ids, |id, matrix| {
             match id {
-                MatrixId::Head => head = Some(linear.matrix),
+                MatrixId::Head => head = Some(matrix),
                 MatrixId::Layer(_, Role::Down) => finished_layer(),
                 _ => {}
             }
@@ -75,7 +76,7 @@ impl<D: Device> Predictor for S0Reference<D> {
         let mut step = Step { outputs: (0..rows as u32).collect(), ..Step::default() };
         step.push_prefill(&sequence.tokens[..rows], 0..rows, &vec![BlockId(0); rows.div_ceil(BLOCK_TOKENS)]);
         self.device.write(Buffer::Residual, &self.states[index])?;
-        self.device.execute(&step, false, |device| device.linear(Role::Head, &self.head))?;
+        self.device.execute(&step, false, |device| device.linear(MatrixId::Head, &self.head))?;
         let padded = self.device.read(Buffer::Logits, rows)?;
         Ok(padded.chunks(Buffer::Logits.width(&self.shape)).map(|row| row[..self.shape.vocabulary].into()).collect())
     }

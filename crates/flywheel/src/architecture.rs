@@ -2,11 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Family, Role, Rotary, Shape};
+use crate::{Activation, Role, Rotary, Shape};
 
 /// A decoder: its sizes, and a description of each layer.
-///
-/// The layers have the last word on windows and rope. The shape's own are true of a [plain](Self::is_plain) model only.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Architecture {
     shape: Shape,
@@ -14,9 +12,7 @@ pub struct Architecture {
 }
 
 /// Attention and then an MLP, each of which reads the normalized residual stream and adds to it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-#[non_exhaustive]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Layer {
     /// How many keys a query sees, its own included.
     pub window: Option<usize>,
@@ -26,7 +22,6 @@ pub struct Layer {
     pub qk_norm: bool,
     /// The matrices that have a bias.
     pub biases: Vec<Role>,
-    pub activation: Activation,
 }
 
 /// Llama 4's attention temperature, which keeps attention sharp in long contexts.
@@ -37,17 +32,6 @@ pub struct QueryScale {
     pub beta: f32,
     /// The scale rises after each run of this many positions.
     pub period: u32,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Activation {
-    /// SiLU(gate) × up.
-    #[default]
-    Swiglu,
-    /// The tanh form, with no gate.
-    Gelu,
 }
 
 /// A part of a layer's work.
@@ -70,9 +54,27 @@ impl Architecture {
         Ok(Self { shape, layers })
     }
 
-    /// The model that a shape stands for by itself.
-    pub fn plain(shape: &Shape) -> Self {
-        Self { shape: shape.clone(), layers: vec![Layer::plain(shape); shape.layers] }
+    /// A model whose layers are all alike.
+    pub fn uniform(shape: Shape, layer: Layer) -> Self {
+        Self { layers: vec![layer; shape.layers], shape }
+    }
+
+    /// Mistral-Small-24B, the model that the kernels are tuned for.
+    pub fn mistral_small() -> Self {
+        let shape = Shape {
+            layers: 40,
+            hidden: 5120,
+            intermediate: 32_768,
+            heads: 32,
+            kv_heads: 8,
+            head_dim: 128,
+            vocabulary: 131_072,
+            max_positions: 32_768,
+            norm_epsilon: 1e-5,
+            activation: Activation::Swiglu,
+            tied_head: false,
+        };
+        Self::uniform(shape, Layer { rope: Some(Rotary::Default { theta: 1e8 }), ..Layer::default() })
     }
 
     pub fn shape(&self) -> &Shape {
@@ -83,18 +85,15 @@ impl Architecture {
         &self.layers
     }
 
-    /// Whether its shape says all there is to say, so that code which knows only of shapes runs it rightly.
-    pub fn is_plain(&self) -> bool {
-        let plain = Layer::plain(&self.shape);
-        self.layers.iter().all(|layer| *layer == plain)
+    /// The same kind of model with other sizes. Further layers repeat the first ones.
+    pub fn resized(&self, resize: impl FnOnce(Shape) -> Shape) -> Self {
+        let shape = resize(self.shape.clone());
+        Self { layers: self.layers.iter().cycle().take(shape.layers).cloned().collect(), shape }
     }
 
-    /// The same kind of model with other sizes. Further layers repeat the first ones.
-    pub fn with_shape(&self, shape: &Shape) -> Self {
-        if self.is_plain() {
-            return Self::plain(shape);
-        }
-        Self { shape: shape.clone(), layers: self.layers.iter().cycle().take(shape.layers).cloned().collect() }
+    /// The first layer alone, for a device on which the layers take turns.
+    pub fn with_one_layer(&self) -> Self {
+        self.resized(|shape| Shape { layers: 1, ..shape })
     }
 
     /// Weights in the original checkpoint, with norms and biases.
@@ -117,15 +116,6 @@ impl Layer {
         Operation::Linear(Role::Down),
     ];
 
-    /// What a shape implies of each of its layers.
-    pub fn plain(shape: &Shape) -> Self {
-        let windowed = Self { window: shape.sliding_window, ..Self::default() };
-        match shape.family {
-            Family::Llama => Self { rope: Some(Rotary::from(&shape.rope)), ..windowed },
-            Family::Gpt2 => Self { biases: Role::LAYER.into(), activation: Activation::Gelu, ..windowed },
-        }
-    }
-
     pub fn has_bias(&self, role: Role) -> bool {
         self.biases.contains(&role)
     }
@@ -147,10 +137,6 @@ impl Layer {
         }
         if self.has_bias(Role::Head) {
             return Err("a layer has no head to give a bias to".into());
-        }
-        // A gate doubles the rows of the MLP's first matrix.
-        if self.activation != Self::plain(shape).activation {
-            return Err(format!("the activation {:?} does not fit the shape of the MLP", self.activation));
         }
         Ok(())
     }

@@ -28,7 +28,7 @@ impl Base {
     pub fn open(folder: &Path) -> Result<Self> {
         let manifest = Manifest::read(folder)?;
         manifest.verify_small_files(folder)?;
-        let architecture = manifest.architecture().expect("it was checked as it was read");
+        let architecture = manifest.architecture();
         Ok(Self { folder: folder.into(), manifest, architecture })
     }
 

@@ -16,8 +16,11 @@ pub enum Error {
     NoSpace { path: PathBuf, needed_bytes: u64, free_bytes: u64 },
     #[error("refusing to write to {path}: {reason}")]
     Occupied { path: PathBuf, reason: String },
-    #[error("{path} has layers that its shape does not describe. Read it with `Flywheel::linear` and its architecture")]
-    NotPlain { path: PathBuf },
+    #[error(
+        "{name} is in flywheel format 1, which lacks the norms' weights that fine-tunes need. Quantize it again, with \
+         --force or under another --id"
+    )]
+    NoNorms { name: String },
     #[error("{path} is an adapter, which runs only on its base: mkml serve BASE --lora-modules NAME={path}")]
     AdapterAlone { path: PathBuf },
 }

@@ -1,11 +1,10 @@
-//! The flywheel weight format. `docs/format.md` is its specification.
+//! The description of a model, and the flywheel weight format. `docs/format.md` is its specification.
 
 mod adapter;
 mod architecture;
 mod base;
 mod error;
 pub mod layout;
-mod linear;
 mod lora;
 mod manifest;
 mod matrix;
@@ -15,23 +14,24 @@ mod rotary;
 pub mod second_pass;
 mod shape;
 mod staging;
+mod stored;
 #[cfg(test)]
 mod tests;
 mod writer;
 
 pub use adapter::{AdapterFolder, AdapterManifest};
-pub use architecture::{Activation, Architecture, Layer, Operation, QueryScale};
+pub use architecture::{Architecture, Layer, Operation, QueryScale};
 pub use base::{Base, BaseId};
 pub use error::Error;
-pub use linear::{Linear, QkNorm};
 pub use lora::{Lora, LowRank, Projection};
 pub use manifest::{Manifest, Origin, Profile};
-pub use matrix::{Matrix, MatrixId};
+pub use matrix::{Matrix, MatrixId, QkNorm, SecondPass};
 pub use reader::Flywheel;
 pub use role::Role;
-pub use rotary::{Rope, RopeScaling, Rotary};
-pub use shape::{Family, Shape};
+pub use rotary::Rotary;
+pub use shape::{Activation, Shape};
 pub use staging::Staging;
+pub use stored::StoredArchitecture;
 pub use writer::Writer;
 
 type Result<T> = std::result::Result<T, Error>;

@@ -5,7 +5,6 @@ use std::fmt;
 
 use half::bf16;
 
-use crate::layout::TILE_ROWS;
 use crate::{Role, Shape};
 
 /// One of the checkpoint's matrices, of which a [`Role`] fuses up to three.
@@ -63,17 +62,6 @@ impl Projection {
 
     pub fn columns(self, shape: &Shape) -> usize {
         shape.columns(self.role())
-    }
-
-    /// Where one of its rows is in the role's matrix.
-    pub fn fused_row(self, shape: &Shape, row: usize) -> usize {
-        match self {
-            Self::Query | Self::AttentionOut | Self::Down => row,
-            Self::Key => shape.query_width() + row,
-            Self::Value => shape.query_width() + shape.kv_width() + row,
-            Self::Gate => 2 * row - row % TILE_ROWS,
-            Self::Up => 2 * row - row % TILE_ROWS + TILE_ROWS,
-        }
     }
 }
 

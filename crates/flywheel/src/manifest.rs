@@ -7,7 +7,7 @@ use std::{fmt, fs};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Architecture, Error, Layer, Result, Shape};
+use crate::{Architecture, Error, Result, StoredArchitecture};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -50,10 +50,8 @@ pub struct Manifest {
     /// Of a sample of the checkpoint's weights, by which fine-tunes know their base.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) weights_digest: Option<String>,
-    pub shape: Shape,
-    /// Empty in version 1, whose models are all plain.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub(crate) layers: Vec<Layer>,
+    #[serde(flatten)]
+    pub(crate) architecture: StoredArchitecture,
     pub shards: usize,
     /// Checksums of the config and tokenizer files, by name.
     pub(crate) files: BTreeMap<String, String>,
@@ -82,7 +80,7 @@ impl Manifest {
     pub fn parse(content: &[u8], path: &Path) -> Result<Self> {
         check_version(content, path, Self::VERSION)?;
         let manifest: Self = serde_json::from_slice(content).map_err(|e| Error::damaged(path, e))?;
-        manifest.architecture().map_err(|problem| Error::damaged(path, problem))?;
+        manifest.architecture.read(manifest.format_version).map_err(|problem| Error::damaged(path, problem))?;
         if !(1..=manifest.matrices.len()).contains(&manifest.shards) {
             return Err(Error::damaged(path, format!("it cannot have {} shards", manifest.shards)));
         }
@@ -98,12 +96,13 @@ impl Manifest {
         Ok(())
     }
 
-    pub(crate) fn architecture(&self) -> std::result::Result<Architecture, String> {
-        if self.format_version < 2 && self.layers.is_empty() {
-            self.shape.validate()?;
-            return Ok(Architecture::plain(&self.shape));
-        }
-        Architecture::new(self.shape.clone(), self.layers.clone())
+    pub fn architecture(&self) -> Architecture {
+        self.architecture.read(self.format_version).expect("it was checked as it was parsed")
+    }
+
+    /// Refuses a base of format 1.
+    pub fn check_takes_adapters(&self) -> Result<()> {
+        if self.format_version < 2 { Err(Error::NoNorms { name: self.source.name.clone() }) } else { Ok(()) }
     }
 
     /// The files that it vouches for.

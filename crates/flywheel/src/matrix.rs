@@ -1,13 +1,14 @@
-//! A quantized matrix. The weights of the norm before it are folded into its gains.
+//! A quantized matrix with the norms around it, which is the unit that a folder stores and a device loads.
 
 use std::borrow::Cow;
 use std::fmt;
 
 use bytemuck::cast_slice;
 use safetensors::Dtype;
+use xxhash_rust::xxh3::Xxh3;
 
 use crate::layout::{self, BIAS, BLOCK_COLUMNS, Header, TILE_ROWS};
-use crate::{Role, Shape};
+use crate::{Architecture, Role, Shape};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MatrixId {
@@ -22,6 +23,15 @@ impl MatrixId {
     pub fn all(shape: &Shape) -> impl Iterator<Item = Self> + use<> {
         let layers = (0..shape.layers).flat_map(|layer| Role::LAYER.map(|role| Self::Layer(layer, role)));
         (!shape.tied_head).then_some(Self::Embedding).into_iter().chain(layers).chain([Self::Head])
+    }
+
+    /// The head, or a layer's matrix.
+    pub fn of(role: Role, layer: usize) -> Self {
+        if role == Role::Head { Self::Head } else { Self::Layer(layer, role) }
+    }
+
+    pub fn layer(self) -> Option<usize> {
+        if let Self::Layer(layer, _) = self { Some(layer) } else { None }
     }
 
     /// An embedding table has the dimensions of the head.
@@ -62,6 +72,26 @@ pub struct Matrix<'a> {
     pub nibbles: Cow<'a, [u8]>,
     pub headers: Cow<'a, [u8]>,
     pub bytes: Cow<'a, [u8]>,
+    /// The weights of the norm before the matrix, for adapters: the gains include them already. Empty if there is no
+    /// norm, and in format 1.
+    pub input_norm: Cow<'a, [f32]>,
+    /// Follows the QKV matrix of a layer that has one.
+    pub qk_norm: Option<QkNorm>,
+    pub second_pass: Option<SecondPass<'a>>,
+}
+
+/// 8-bit weights with a matrix's gains, whose product cancels most of that matrix's rounding error and its input's.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SecondPass<'a> {
+    pub scales: Cow<'a, [f32]>,
+    pub bytes: Cow<'a, [u8]>,
+}
+
+/// The weights of the RMSNorm of queries, and of keys. All heads share them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct QkNorm {
+    pub query: Vec<f32>,
+    pub key: Vec<f32>,
 }
 
 /// One of a matrix's fields, as a shard stores it.
@@ -89,20 +119,37 @@ impl Matrix<'_> {
         self.tensors().iter().map(|tensor| tensor.data.len()).sum()
     }
 
-    pub(crate) fn borrowed(&self) -> Matrix<'_> {
-        Matrix {
-            gains: Cow::Borrowed(&self.gains),
-            lookup_gains: Cow::Borrowed(&self.lookup_gains),
-            scales: Cow::Borrowed(&self.scales),
-            biases: Cow::Borrowed(&self.biases),
-            nibbles: Cow::Borrowed(&self.nibbles),
-            headers: Cow::Borrowed(&self.headers),
-            bytes: Cow::Borrowed(&self.bytes),
-        }
+    /// The second pass, as a matrix of its own.
+    pub fn second_matrix(&self) -> Option<Matrix<'_>> {
+        let SecondPass { scales, bytes } = self.second_pass.as_ref()?;
+        Some(Matrix {
+            gains: (*self.gains).into(),
+            scales: (**scales).into(),
+            bytes: (**bytes).into(),
+            ..Matrix::default()
+        })
     }
 
-    /// Whether the fields' lengths agree with each other. Kernels rely on this.
-    pub(crate) fn has_dimensions(&self, rows: usize, columns: usize) -> bool {
+    /// Whether the matrix has all that the architecture gives it, at the right lengths. Kernels rely on this.
+    pub(crate) fn fits(&self, architecture: &Architecture, id: MatrixId) -> bool {
+        let shape = architecture.shape();
+        let role = id.role();
+        let layer = id.layer().and_then(|layer| architecture.layers().get(layer));
+        let needs_biases = layer.is_some_and(|layer| layer.has_bias(role));
+        let needs_qk_norm = layer.is_some_and(|layer| layer.qk_norm) && role == Role::Qkv;
+        let qk_norm_lengths = self.qk_norm.as_ref().map(|norm| [norm.query.len(), norm.key.len()]);
+        let has_dimensions = |matrix: &Matrix| matrix.has_dimensions(shape.rows(role), shape.columns(role));
+        let can_be_looked_up = !self.lookup_gains.is_empty() && self.nibbles.is_empty();
+        has_dimensions(self)
+            && (can_be_looked_up || !id.is_table(shape))
+            && (!self.biases.is_empty() || !needs_biases)
+            && [0, self.columns()].contains(&self.input_norm.len())
+            && qk_norm_lengths == needs_qk_norm.then_some([shape.head_dim; 2])
+            && self.second_matrix().is_none_or(|second| role.allows_second_pass() && has_dimensions(&second))
+    }
+
+    /// Whether the fields' lengths agree with each other.
+    fn has_dimensions(&self, rows: usize, columns: usize) -> bool {
         let narrow = 2 * self.nibbles.len() / columns;
         (self.rows(), self.columns()) == (rows, columns)
             && [0, columns].contains(&self.lookup_gains.len())
@@ -130,13 +177,14 @@ impl Matrix<'_> {
         })
     }
 
-    pub(crate) fn tensors(&self) -> [Tensor<'_>; 7] {
+    /// What a shard holds of the matrix, in the order of its checksum.
+    pub(crate) fn tensors(&self) -> Vec<Tensor<'_>> {
         let columns = self.columns();
         let blocks = columns / BLOCK_COLUMNS;
         let narrow = self.four_bit_rows() / TILE_ROWS;
         let wide = self.rows() / TILE_ROWS - narrow;
         let tensor = |suffix, dtype, shape: &[usize], data| Tensor { suffix, dtype, shape: shape.into(), data };
-        [
+        let mut tensors = vec![
             tensor("gains", Dtype::F32, &[columns], cast_slice(&self.gains)),
             tensor("lookup_gains", Dtype::F32, &[columns], cast_slice(&self.lookup_gains)),
             tensor("scales", Dtype::F32, &[self.rows()], cast_slice(&self.scales)),
@@ -144,6 +192,24 @@ impl Matrix<'_> {
             tensor("headers", Dtype::U8, &[narrow, blocks, TILE_ROWS], &self.headers),
             tensor("bytes", Dtype::U8, &[wide, columns / 4, TILE_ROWS, 4], &self.bytes),
             tensor("biases", Dtype::F32, &[self.rows()], cast_slice(&self.biases)),
-        ]
+            tensor("input_norm", Dtype::F32, &[columns], cast_slice(&self.input_norm)),
+        ];
+        if let Some(QkNorm { query, key }) = &self.qk_norm {
+            tensors.push(tensor("query_norm", Dtype::F32, &[query.len()], cast_slice(query)));
+            tensors.push(tensor("key_norm", Dtype::F32, &[key.len()], cast_slice(key)));
+        }
+        if let Some(SecondPass { scales, bytes }) = &self.second_pass {
+            tensors.push(tensor("second_scales", Dtype::F32, &[scales.len()], cast_slice(scales)));
+            let tiles = bytes.len() / columns / TILE_ROWS;
+            tensors.push(tensor("second_bytes", Dtype::U8, &[tiles, columns / 4, TILE_ROWS, 4], bytes));
+        }
+        tensors.retain(|tensor| !tensor.data.is_empty());
+        tensors
+    }
+
+    pub(crate) fn checksum(&self) -> String {
+        let mut hash = Xxh3::new();
+        self.tensors().iter().for_each(|tensor| hash.update(tensor.data));
+        format!("{:032x}", hash.digest128())
     }
 }

@@ -12,7 +12,7 @@ use safetensors::tensor::Metadata;
 
 use crate::layout::HADAMARD;
 use crate::manifest::{Entry, shard_name};
-use crate::{Architecture, Error, Layer, Linear, Manifest, Matrix, MatrixId, QkNorm, Result};
+use crate::{Architecture, Error, Manifest, Matrix, MatrixId, QkNorm, Result, SecondPass};
 
 pub struct Flywheel {
     folder: PathBuf,
@@ -28,7 +28,7 @@ impl Flywheel {
         manifest.verify_small_files(folder)?;
         let shards = (0..manifest.shards).map(|shard| Shard::open(folder.join(shard_name(shard)), &manifest));
         let shards = shards.collect::<Result<_>>()?;
-        let architecture = manifest.architecture().expect("it was checked as it was read").into();
+        let architecture = manifest.architecture().into();
         Ok(Self { folder: folder.into(), manifest, architecture, shards })
     }
 
@@ -51,8 +51,8 @@ impl Flywheel {
 
     /// Reads every matrix, and fails on the first whose checksum is wrong.
     pub fn verify(&self) -> Result<()> {
-        let matrices: Vec<_> = MatrixId::all(&self.manifest.shape).collect();
-        matrices.into_par_iter().try_for_each(|id| self.linear(id).map(|_| self.release(id)))
+        let matrices: Vec<_> = MatrixId::all(self.architecture.shape()).collect();
+        matrices.into_par_iter().try_for_each(|id| self.matrix(id).map(|_| self.release(id)))
     }
 
     /// Stops holding a matrix in memory, once it has been used. It can still be read.
@@ -71,16 +71,7 @@ impl Flywheel {
         }
     }
 
-    /// For callers that go by the shape alone. It refuses a model that is not plain, which they would run wrongly.
-    /// A second pass is left out.
-    pub fn matrix(&self, id: MatrixId) -> Result<Matrix<'_>> {
-        if !self.architecture.is_plain() {
-            return Err(Error::NotPlain { path: self.folder.clone() });
-        }
-        Ok(self.linear(id)?.matrix)
-    }
-
-    /// [`Linear::input_norm`] alone, for a matrix that has been verified already.
+    /// [`Matrix::input_norm`] alone, for a matrix that has been verified already.
     pub fn input_norm(&self, id: MatrixId) -> Result<Cow<'_, [f32]>> {
         let name = id.to_string();
         self.locate(&name)?.1.tensor(&name, "input_norm")
@@ -92,13 +83,17 @@ impl Flywheel {
         Ok((entry, self.shards.get(entry.shard).ok_or_else(unlisted)?))
     }
 
-    pub fn linear(&self, id: MatrixId) -> Result<Linear<'_>> {
+    pub fn matrix(&self, id: MatrixId) -> Result<Matrix<'_>> {
         let name = id.to_string();
         let (entry, shard) = self.locate(&name)?;
         if entry.hadamard != HADAMARD {
             let feature = format!("a {}-wide rotation in {name}", entry.hadamard);
             return Err(Error::TooNew { path: shard.path.clone(), feature });
         }
+        let query = shard.tensor::<f32>(&name, "query_norm")?.into_owned();
+        let qk_norm = QkNorm { query, key: shard.tensor(&name, "key_norm")?.into() };
+        let second =
+            SecondPass { scales: shard.tensor(&name, "second_scales")?, bytes: shard.tensor(&name, "second_bytes")? };
         let matrix = Matrix {
             gains: shard.tensor(&name, "gains")?,
             lookup_gains: shard.tensor(&name, "lookup_gains")?,
@@ -107,29 +102,19 @@ impl Flywheel {
             nibbles: shard.tensor(&name, "nibbles")?,
             headers: shard.tensor(&name, "headers")?,
             bytes: shard.tensor(&name, "bytes")?,
-        };
-        let qk_norm = QkNorm::new(shard.tensor(&name, "query_norm")?.into(), shard.tensor(&name, "key_norm")?.into());
-        let second = Matrix {
-            gains: matrix.gains.clone(),
-            scales: shard.tensor(&name, "second_scales")?,
-            bytes: shard.tensor(&name, "second_bytes")?,
-            ..Matrix::default()
-        };
-        let linear = Linear {
-            matrix,
             input_norm: shard.tensor(&name, "input_norm")?,
             qk_norm: if qk_norm.query.is_empty() { None } else { Some(qk_norm) },
             second_pass: if second.scales.is_empty() { None } else { Some(second) },
         };
-        if !linear.fits(&self.architecture, id) {
-            let rows = self.manifest.shape.rows(id.role());
-            let columns = self.manifest.shape.columns(id.role());
+        if !matrix.fits(&self.architecture, id) {
+            let rows = self.architecture.shape().rows(id.role());
+            let columns = self.architecture.shape().columns(id.role());
             return Err(Error::damaged(&shard.path, format!("{name} is not a whole {rows} × {columns} matrix")));
         }
-        if linear.checksum() != entry.xxh3 {
+        if matrix.checksum() != entry.xxh3 {
             return Err(Error::damaged(&shard.path, format!("the checksum of {name} differs from the manifest's")));
         }
-        Ok(linear)
+        Ok(matrix)
     }
 }
 
@@ -151,11 +136,13 @@ impl Shard {
         if own("recipe") != Some(&manifest.source.recipe) {
             return Err(Error::damaged(&path, "it is from another run than the manifest"));
         }
-        if own("shape").and_then(|shape| serde_json::from_str(shape).ok()).as_ref() != Some(&manifest.shape) {
+        if own("shape").and_then(|shape| serde_json::from_str(shape).ok()).as_ref()
+            != Some(&manifest.architecture.shape)
+        {
             return Err(Error::damaged(&path.with_file_name(Manifest::FILE), "its shape differs from the shards'"));
         }
-        let layers = own("layers").map_or(Ok(Vec::new()), |layers| serde_json::from_str::<Vec<Layer>>(layers));
-        if layers.ok().as_ref() != Some(&manifest.layers) {
+        let layers = own("layers").map_or(Ok(Vec::new()), |layers| serde_json::from_str(layers));
+        if layers.ok().as_ref() != Some(&manifest.architecture.layers) {
             return Err(Error::damaged(&path.with_file_name(Manifest::FILE), "its layers differ from the shards'"));
         }
         Ok(Self { path, map, data_start: size_of::<u64>() + header_bytes, metadata })

@@ -4,21 +4,6 @@ use std::f32::consts::TAU;
 
 use serde::{Deserialize, Serialize};
 
-/// The kinds of [`Rotary`] that a [`Shape`](crate::Shape) can hold.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Rope {
-    pub theta: f32,
-    pub scaling: Option<RopeScaling>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "kind", rename_all = "snake_case", deny_unknown_fields)]
-pub enum RopeScaling {
-    Linear { factor: f32 },
-    Llama3 { factor: f32, low_turns: f32, high_turns: f32, original_positions: f32 },
-}
-
 /// A layer's rope.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case", deny_unknown_fields)]
@@ -50,19 +35,6 @@ pub enum Rotary {
         truncate: bool,
         attention_factor: f32,
     },
-}
-
-impl From<&Rope> for Rotary {
-    fn from(rope: &Rope) -> Self {
-        let theta = rope.theta;
-        match rope.scaling {
-            None => Self::Default { theta },
-            Some(RopeScaling::Linear { factor }) => Self::Linear { theta, factor },
-            Some(RopeScaling::Llama3 { factor, low_turns, high_turns, original_positions }) => {
-                Self::Llama3 { theta, factor, low_turns, high_turns, original_positions }
-            }
-        }
-    }
 }
 
 impl Rotary {

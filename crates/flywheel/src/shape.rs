@@ -1,18 +1,11 @@
 //! The sizes of a decoder.
 
-use serde::{Deserialize, Serialize};
-
+use crate::Role;
 use crate::layout::{HADAMARD, MAX_COLUMNS, ROW_MULTIPLE};
-use crate::{Role, Rope, Rotary};
 
-/// By itself it stands for a plain model, whose layers all have its window and rope. An
-/// [`Architecture`](crate::Architecture) describes any other.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+/// What all of a decoder's layers share, and what sizes its matrices and buffers.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Shape {
-    /// Only reward models are of another family, and they are never stored.
-    #[serde(skip)]
-    pub family: Family,
     pub layers: usize,
     pub hidden: usize,
     pub intermediate: usize,
@@ -21,43 +14,22 @@ pub struct Shape {
     pub head_dim: usize,
     pub vocabulary: usize,
     pub max_positions: usize,
-    /// How many keys a query sees, its own included.
-    pub sliding_window: Option<usize>,
     pub norm_epsilon: f32,
-    pub rope: Rope,
+    pub activation: Activation,
     /// Whether the output head doubles as the embedding table.
     pub tied_head: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Family {
-    /// Rope, and a SiLU-gated MLP. Mistral is one too.
-    #[default]
-    Llama,
-    /// No rope, and a plain MLP with the tanh form of GELU.
-    Gpt2,
+/// The MLP's activation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    /// SiLU(gate) × up. The gate doubles the rows of the MLP's first matrix.
+    Swiglu,
+    /// The tanh form, with no gate. Only reward models have it, and they are never stored.
+    Gelu,
 }
 
 impl Shape {
-    /// Mistral-Small-24B, the model that the kernels are tuned for.
-    pub fn mistral_small() -> Self {
-        Self {
-            family: Family::Llama,
-            layers: 40,
-            hidden: 5120,
-            intermediate: 32_768,
-            heads: 32,
-            kv_heads: 8,
-            head_dim: 128,
-            vocabulary: 131_072,
-            max_positions: 32_768,
-            sliding_window: None,
-            norm_epsilon: 1e-5,
-            rope: Rope { theta: 1e8, scaling: None },
-            tied_head: false,
-        }
-    }
-
     pub fn query_width(&self) -> usize {
         self.heads * self.head_dim
     }
@@ -74,7 +46,7 @@ impl Shape {
     pub fn rows(&self, role: Role) -> usize {
         match role {
             Role::Qkv => self.query_width() + 2 * self.kv_width(),
-            Role::GateUp if self.family == Family::Gpt2 => self.intermediate,
+            Role::GateUp if self.activation == Activation::Gelu => self.intermediate,
             Role::GateUp => 2 * self.intermediate,
             Role::AttentionOut | Role::Down => self.hidden,
             Role::Head => self.vocabulary.next_multiple_of(ROW_MULTIPLE),
@@ -96,14 +68,6 @@ impl Shape {
         self.layers * (layer + 2 * self.hidden) + (tables * self.vocabulary + 1) * self.hidden
     }
 
-    /// Radians per position, for each pair of a head's dimensions, in a plain model. Without rope, no pair turns.
-    pub fn rope_frequencies(&self) -> Vec<f32> {
-        match self.family {
-            Family::Llama => Rotary::from(&self.rope).frequencies(self.head_dim),
-            Family::Gpt2 => vec![0.0; self.head_dim / 2],
-        }
-    }
-
     /// Says why the kernels cannot run this shape, in the words of `config.json`.
     pub fn validate(&self) -> Result<(), String> {
         let counts = [
@@ -112,7 +76,6 @@ impl Shape {
             ("num_key_value_heads", self.kv_heads, 1 << 10),
             ("vocab_size", self.vocabulary, 1 << 22),
             ("max_position_embeddings", self.max_positions, i32::MAX as usize),
-            ("sliding_window", self.sliding_window.unwrap_or(1), i32::MAX as usize),
         ];
         if let Some((name, value, most)) = counts.into_iter().find(|(_, value, most)| !(1..=*most).contains(value)) {
             return Err(format!("{name} is {value}, and must be from 1 to {most}"));
@@ -135,9 +98,6 @@ impl Shape {
         }
         if !self.norm_epsilon.is_normal() || self.norm_epsilon < 0.0 {
             return Err(format!("rms_norm_eps is {}, and must be positive", self.norm_epsilon));
-        }
-        if self.family == Family::Llama {
-            Rotary::from(&self.rope).validate(self.head_dim)?;
         }
         Ok(())
     }

@@ -9,7 +9,6 @@ use crate::*;
 
 fn shape() -> Shape {
     Shape {
-        family: Family::Llama,
         layers: 2,
         hidden: 64,
         intermediate: 128,
@@ -18,9 +17,8 @@ fn shape() -> Shape {
         head_dim: 64,
         vocabulary: 70,
         max_positions: 128,
-        sliding_window: None,
         norm_epsilon: 1e-5,
-        rope: Rope { theta: 1e4, scaling: None },
+        activation: Activation::Swiglu,
         tied_head: false,
     }
 }
@@ -34,18 +32,23 @@ fn matrix(id: MatrixId) -> Matrix<'static> {
         gains: vec![0.5; columns].into(),
         lookup_gains: vec![2.0; if id.is_table(&shape()) { columns } else { 0 }].into(),
         scales: (0..rows).map(|row| row as f32).collect(),
-        biases: Vec::new().into(),
         nibbles: bytes(narrow * columns / 2),
         headers: bytes(narrow * columns / 32),
         bytes: bytes((rows - narrow) * columns),
+        ..Matrix::default()
     }
+}
+
+fn layer() -> Layer {
+    Layer { rope: Some(Rotary::Default { theta: 1e4 }), ..Layer::default() }
 }
 
 fn filled(folder: &Path, replace: bool, recipe: &str) -> Result<Writer> {
     let origin = Origin { name: "owner/model".into(), commit: Some("abc123".into()), recipe: recipe.into() };
     let staging = Staging::claim(folder, replace)?;
     staging.check_room(0)?;
-    let mut writer = Writer::new(staging, shape(), Profile::Q4, origin).with_max_shard_bytes(50_000);
+    let mut writer =
+        Writer::new(staging, &Architecture::uniform(shape(), layer()), Profile::Q4, origin, "d".into(), 50_000);
     writer.add_file("config.json", b"{}")?;
     MatrixId::all(&shape()).try_for_each(|id| writer.add_matrix(id, &matrix(id)))?;
     Ok(writer)
@@ -76,9 +79,9 @@ fn matrices_come_back_from_shards_that_are_valid_safetensors() {
     }
 }
 
-/// The second layer has all that a shape cannot say.
+/// The second layer has every option.
 fn described() -> Architecture {
-    let mut layers = vec![Layer::plain(&shape()); 2];
+    let mut layers = vec![layer(); 2];
     layers[1].window = Some(9);
     layers[1].rope = None;
     layers[1].query_scale = Some(QueryScale::new(0.1, 64));
@@ -87,61 +90,54 @@ fn described() -> Architecture {
     Architecture::new(shape(), layers).unwrap()
 }
 
-fn described_linear(id: MatrixId) -> Linear<'static> {
-    let mut linear = Linear::from(matrix(id));
+fn described_matrix(id: MatrixId) -> Matrix<'static> {
+    let mut matrix = matrix(id);
     if id == MatrixId::Layer(1, Role::Qkv) {
-        linear.matrix.biases = vec![0.25; linear.matrix.rows()].into();
-        linear.input_norm = vec![3.0; 64].into();
-        linear.qk_norm = Some(QkNorm::new(vec![1.5; 64], vec![2.5; 64]));
+        matrix.biases = vec![0.25; matrix.rows()].into();
+        matrix.input_norm = vec![3.0; 64].into();
+        matrix.qk_norm = Some(QkNorm { query: vec![1.5; 64], key: vec![2.5; 64] });
     }
     if id == MatrixId::Head {
-        linear.second_pass = Some(second_pass(&linear.matrix));
+        matrix.second_pass = Some(second_pass(&matrix));
     }
-    linear
+    matrix
 }
 
-fn second_pass(first: &Matrix) -> Matrix<'static> {
-    Matrix {
-        gains: first.gains.to_vec().into(),
-        scales: vec![0.5; first.rows()].into(),
-        bytes: vec![7; first.rows() * first.columns()].into(),
-        ..Matrix::default()
-    }
+fn second_pass(first: &Matrix) -> SecondPass<'static> {
+    SecondPass { scales: vec![0.5; first.rows()].into(), bytes: vec![7; first.rows() * first.columns()].into() }
 }
 
-fn write_described(folder: &Path, edit: impl Fn(&mut Linear)) {
+fn write_described(folder: &Path, edit: impl Fn(&mut Matrix)) {
     let origin = Origin { name: "model".into(), commit: None, recipe: "a".into() };
     let staging = Staging::claim(folder, true).unwrap();
     staging.check_room(0).unwrap();
-    let mut writer = Writer::new(staging, shape(), Profile::Q4, origin);
-    writer.describe(&described());
+    let mut writer = Writer::new(staging, &described(), Profile::Q4, origin, "d".into(), u64::MAX);
     for id in MatrixId::all(&shape()) {
-        let mut linear = described_linear(id);
-        edit(&mut linear);
-        writer.add_linear(id, &linear).unwrap();
+        let mut matrix = described_matrix(id);
+        edit(&mut matrix);
+        writer.add_matrix(id, &matrix).unwrap();
     }
     writer.finish().unwrap();
 }
 
 #[test]
-fn layers_biases_and_norms_come_back_but_not_to_a_caller_that_knows_only_shapes() {
+fn layers_biases_and_norms_come_back() {
     let folder = tempdir().unwrap();
     write_described(folder.path(), |_| {});
     let flywheel = Flywheel::open(folder.path()).unwrap();
     assert_eq!(*flywheel.architecture(), described());
     for id in MatrixId::all(&shape()) {
-        assert_eq!(flywheel.linear(id).unwrap(), described_linear(id));
-        assert!(matches!(flywheel.matrix(id), Err(Error::NotPlain { .. })));
+        assert_eq!(flywheel.matrix(id).unwrap(), described_matrix(id));
     }
     assert_eq!(described().parameters(), shape().parameters() + 256 + 2 * 64);
 }
 
 #[test]
 fn a_matrix_that_lacks_what_its_layer_describes_is_refused() {
-    let edits: [fn(&mut Linear); 3] = [
-        |linear| linear.matrix.biases = Vec::new().into(),
-        |linear| linear.qk_norm = None,
-        |linear| linear.qk_norm.iter_mut().for_each(|norm| norm.key.truncate(32)),
+    let edits: [fn(&mut Matrix); 3] = [
+        |matrix| matrix.biases = Vec::new().into(),
+        |matrix| matrix.qk_norm = None,
+        |matrix| matrix.qk_norm.iter_mut().for_each(|norm| norm.key.truncate(32)),
     ];
     for edit in edits {
         let folder = tempdir().unwrap();
@@ -153,14 +149,14 @@ fn a_matrix_that_lacks_what_its_layer_describes_is_refused() {
 
 #[test]
 fn a_second_pass_of_another_size_or_after_an_activation_is_refused() {
-    let edits: [fn(&mut Linear); 2] = [
-        |linear| linear.second_pass = Some(second_pass(&matrix(MatrixId::Layer(0, Role::GateUp)))),
-        |linear| linear.second_pass = Some(second_pass(&linear.matrix)),
+    let edits: [fn(&mut Matrix); 2] = [
+        |matrix| matrix.second_pass = Some(second_pass(&self::matrix(MatrixId::Layer(0, Role::GateUp)))),
+        |matrix| matrix.second_pass = Some(second_pass(&matrix)),
     ];
     for (edit, id) in edits.into_iter().zip([MatrixId::Head, MatrixId::Layer(0, Role::GateUp)]) {
         let folder = tempdir().unwrap();
         write_described(folder.path(), edit);
-        let error = Flywheel::open(folder.path()).unwrap().linear(id).unwrap_err().to_string();
+        let error = Flywheel::open(folder.path()).unwrap().matrix(id).unwrap_err().to_string();
         assert!(error.contains(&format!("{id} is not a whole")), "{error}");
     }
 }
@@ -282,5 +278,5 @@ fn the_rotation_is_the_sylvester_matrix() {
 
 #[test]
 fn the_24b_shape_has_its_published_parameter_count() {
-    assert_eq!(Shape::mistral_small().parameters(), 23_572_403_200);
+    assert_eq!(Architecture::mistral_small().parameters(), 23_572_403_200);
 }

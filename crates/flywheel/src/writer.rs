@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 use crate::layout::HADAMARD;
 use crate::manifest::{Entry, file_checksum, shard_name};
 use crate::staging::Staging;
-use crate::{Architecture, Error, Linear, Manifest, Matrix, MatrixId, Origin, Profile, Result, Shape};
+use crate::{Architecture, Error, Manifest, Matrix, MatrixId, Origin, Profile, Result, StoredArchitecture};
 
 /// Dropping a writer before [`finish`](Self::finish) leaves nothing behind.
 pub struct Writer {
@@ -21,37 +21,27 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// For a plain model, unless it is then [described](Self::describe).
-    pub fn new(staging: Staging, shape: Shape, profile: Profile, source: Origin) -> Self {
+    /// `weights_digest` is of the checkpoint, and is how fine-tunes know their base. A matrix is never split, so one over
+    /// `max_shard_bytes` gets a shard to itself.
+    pub fn new(
+        staging: Staging,
+        architecture: &Architecture,
+        profile: Profile,
+        source: Origin,
+        weights_digest: String,
+        max_shard_bytes: u64,
+    ) -> Self {
         let manifest = Manifest {
             format_version: Manifest::VERSION,
             profile,
             source,
-            weights_digest: None,
-            layers: Architecture::plain(&shape).layers().into(),
-            shape,
+            weights_digest: Some(weights_digest),
+            architecture: StoredArchitecture::of(architecture),
             shards: 0,
             files: BTreeMap::new(),
             matrices: BTreeMap::new(),
         };
-        Self { staging, manifest, max_shard_bytes: u64::MAX, shard: None }
-    }
-
-    /// Takes the model's shape and layers. Shards repeat them, so it must come before the first matrix.
-    pub fn describe(&mut self, architecture: &Architecture) {
-        assert!(self.manifest.shards == 0, "a shard has been started");
-        self.manifest.shape = architecture.shape().clone();
-        self.manifest.layers = architecture.layers().into();
-    }
-
-    /// Takes the digest of the checkpoint's weights, by which fine-tunes know their base.
-    pub fn identify(&mut self, weights_digest: String) {
-        self.manifest.weights_digest = Some(weights_digest);
-    }
-
-    /// A matrix is never split, so one larger than this gets a shard to itself.
-    pub fn with_max_shard_bytes(self, max_shard_bytes: u64) -> Self {
-        Self { max_shard_bytes, ..self }
+        Self { staging, manifest, max_shard_bytes, shard: None }
     }
 
     pub fn add_file(&mut self, name: &str, content: &[u8]) -> Result<()> {
@@ -60,11 +50,7 @@ impl Writer {
     }
 
     pub fn add_matrix(&mut self, id: MatrixId, matrix: &Matrix) -> Result<()> {
-        self.add_linear(id, &matrix.borrowed().into())
-    }
-
-    pub fn add_linear(&mut self, id: MatrixId, linear: &Linear) -> Result<()> {
-        let has_room = |shard: &Shard| shard.size_bytes() + linear.size_bytes() as u64 <= self.max_shard_bytes;
+        let has_room = |shard: &Shard| shard.size_bytes() + matrix.size_bytes() as u64 <= self.max_shard_bytes;
         let mut shard = match self.shard.take() {
             Some(shard) if has_room(&shard) => shard,
             full => {
@@ -72,9 +58,9 @@ impl Writer {
                 self.start_shard()?
             }
         };
-        shard.append(id, linear).map_err(Error::io("write", &shard.path))?;
+        shard.append(id, matrix).map_err(Error::io("write", &shard.path))?;
         self.shard = Some(shard);
-        let entry = Entry { shard: self.manifest.shards - 1, hadamard: HADAMARD, xxh3: linear.checksum() };
+        let entry = Entry { shard: self.manifest.shards - 1, hadamard: HADAMARD, xxh3: matrix.checksum() };
         self.manifest.matrices.insert(id.to_string(), entry);
         Ok(())
     }
@@ -87,7 +73,7 @@ impl Writer {
     }
 
     fn start_shard(&mut self) -> Result<Shard> {
-        let Manifest { profile, source, shape, layers, .. } = &self.manifest;
+        let Manifest { profile, source, architecture: StoredArchitecture { shape, layers }, .. } = &self.manifest;
         let metadata = json!({
             "format": "mkml-flywheel",
             "format_version": Manifest::VERSION.to_string(),
@@ -99,7 +85,8 @@ impl Writer {
             "layers": serde_json::to_string(layers).expect("plain data"),
         });
         // The header is written last, into a gap large enough for every matrix still to come.
-        let remaining = MatrixId::all(shape).count().saturating_sub(self.manifest.matrices.len());
+        let remaining =
+            MatrixId::all(self.manifest.architecture().shape()).count().saturating_sub(self.manifest.matrices.len());
         let data_start =
             (metadata.to_string().len() + (remaining + 1) * HEADER_BYTES_PER_MATRIX).next_multiple_of(4096);
         let path = self.staging.folder().join(shard_name(self.manifest.shards));
@@ -130,8 +117,8 @@ impl Shard {
         (self.data_start + self.data_bytes) as u64
     }
 
-    fn append(&mut self, id: MatrixId, linear: &Linear) -> io::Result<()> {
-        for tensor in linear.tensors() {
+    fn append(&mut self, id: MatrixId, matrix: &Matrix) -> io::Result<()> {
+        for tensor in matrix.tensors() {
             self.file.write_all(tensor.data)?;
             let offsets = [self.data_bytes, self.data_bytes + tensor.data.len()];
             let info = json!({ "dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": offsets });

@@ -1,6 +1,6 @@
 //! A fine-tune that is to run on a base that is quantized already.
 
-use mkml_flywheel::{Architecture, Base, Lora};
+use mkml_flywheel::{Architecture, Base, Lora, StoredArchitecture};
 use serde_json::{Map, Value};
 
 use crate::adapter::Adapter;
@@ -113,8 +113,8 @@ pub(crate) fn config_difference(own: &Architecture, base: &Architecture) -> Opti
         return Some(format!("rms_norm_eps is {}, and not {}", ours.norm_epsilon, theirs.norm_epsilon));
     }
     let index = own.layers().iter().zip(base.layers()).position(|(ours, theirs)| ours != theirs)?;
-    let ours = serde_json::to_value(&own.layers()[index]).expect("plain data");
-    let theirs = serde_json::to_value(&base.layers()[index]).expect("plain data");
+    let [ours, theirs] =
+        [own, base].map(|model| serde_json::json!(StoredArchitecture::of(model))["layers"][index].take());
     let (key, value) = ours.as_object()?.iter().find(|(key, value)| theirs[key] != **value)?;
     Some(format!("the {key} of layer {index} is {value}, and not {}", theirs[key]))
 }

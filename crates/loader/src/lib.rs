@@ -42,29 +42,26 @@ type Result<T> = std::result::Result<T, Error>;
 
 /// A checkpoint that is on local disk, and known to be one that mkml can run.
 pub struct Checkpoint {
-    pub shape: mkml_flywheel::Shape,
     pub tokenizer: Tokenizer,
     pub weights: Weights,
     pub companions: Companions,
 }
 
 impl Checkpoint {
-    /// As [`Self::read`], for callers that go by the shape alone. It refuses a model that is not plain.
-    pub fn open(source: &Source) -> Result<Self> {
-        source.shape()?;
-        Self::read(source)
-    }
-
     /// Fetches the small files first, so that an unsupported model is refused before its weights are downloaded.
-    pub fn read(source: &Source) -> Result<Self> {
+    pub fn open(source: &Source) -> Result<Self> {
         let declared = source.architecture()?;
         let companions = Companions::of(source)?;
         let tokenizer = Tokenizer::new(&companions)?;
         let weights = Weights::new(Tensors::open(source)?, &declared, None)?;
-        Ok(Self { shape: weights.architecture().shape().clone(), tokenizer, weights, companions })
+        Ok(Self { tokenizer, weights, companions })
     }
 
-    pub fn architecture(&self) -> mkml_flywheel::Architecture {
-        self.weights.architecture().with_shape(&self.shape)
+    pub fn architecture(&self) -> &mkml_flywheel::Architecture {
+        self.weights.architecture()
+    }
+
+    pub fn shape(&self) -> &mkml_flywheel::Shape {
+        self.architecture().shape()
     }
 }

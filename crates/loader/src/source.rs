@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use mkml_flywheel::{Architecture, Shape};
+use mkml_flywheel::Architecture;
 use rayon::prelude::*;
 
 use crate::adapter::Adapter;
@@ -181,24 +181,6 @@ impl Source {
         let mut keys: serde_json::Map<_, _> = self.config()?;
         keys.remove("architectures");
         families::read(keys, &self.config_path()?)
-    }
-
-    /// Its [`architecture`](Self::architecture), for callers that go by the shape alone. It must be plain.
-    pub fn shape(&self) -> Result<Shape> {
-        self.plain_shape(&self.architecture()?)
-    }
-
-    /// The same for its [`classifier_architecture`](Self::classifier_architecture).
-    pub fn classifier_shape(&self) -> Result<Shape> {
-        self.plain_shape(&self.classifier_architecture()?)
-    }
-
-    pub(crate) fn plain_shape(&self, architecture: &Architecture) -> Result<Shape> {
-        if !architecture.is_plain() {
-            let advice = "Read it with `Source::architecture` and `Checkpoint::read`";
-            return Err(self.error(format!("it has layers that a shape does not describe. {advice}")));
-        }
-        Ok(architecture.shape().clone())
     }
 
     pub fn config<T: serde::de::DeserializeOwned>(&self) -> Result<T> {

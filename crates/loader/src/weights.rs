@@ -118,7 +118,7 @@ impl Weights {
             shape.vocabulary = rows;
         }
         shape.validate().map_err(|problem| tensors.source.error(problem))?;
-        let architecture = declared.with_shape(&shape);
+        let architecture = declared.resized(|_| shape.clone());
 
         let table = [shape.vocabulary, shape.hidden];
         let embedding = tensors.take(&format!("model.{EMBEDDING}"), &table)?;
@@ -136,13 +136,6 @@ impl Weights {
         // Older checkpoints store rope's frequencies.
         tensors.finish(|name| name == HEAD || name.ends_with("inv_freq"))?;
         Ok(Self { embedding, final_norm, head, architecture, layers })
-    }
-
-    /// As [`new`](Self::new), for a plain model. Another's biases and norms are refused as unused tensors.
-    pub fn with_head(tensors: Tensors, shape: &mut Shape, head: Option<Tensor>) -> Result<Self> {
-        let weights = Self::new(tensors, &Architecture::plain(shape), head)?;
-        shape.clone_from(weights.architecture.shape());
-        Ok(weights)
     }
 
     pub fn architecture(&self) -> &Architecture {

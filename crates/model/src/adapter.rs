@@ -8,7 +8,7 @@ use half::bf16;
 use mkml_flywheel::layout::TILE_ROWS;
 use mkml_flywheel::{Lora, LowRank, Projection, Role, Shape};
 
-use crate::{Error, Result, Span, Step};
+use crate::{AdapterRun, Error, Result, Step};
 
 /// Two neighbouring columns of a tile's rows. That is one vector of pairs, and four make half of an `mma`'s A operand.
 pub type Pairs = [[bf16; 2]; TILE_ROWS];
@@ -166,39 +166,6 @@ impl<'a> Factors<'a> {
     }
 }
 
-/// Consecutive rows of a step that use the adapter in one slot.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-#[non_exhaustive]
-pub struct AdapterRun {
-    pub rows: Span,
-    pub slot: u32,
-}
-
-impl AdapterRun {
-    /// Adds rows after all those in `runs`, joining them to the last run if it can.
-    pub fn push(runs: &mut Vec<Self>, rows: Range<usize>, slot: usize) {
-        let run = Self { rows: Span { start: rows.start as u32, end: rows.end as u32 }, slot: slot as u32 };
-        match runs.last_mut() {
-            _ if rows.is_empty() => {}
-            Some(last) if last.slot == run.slot && last.rows.end == run.rows.start => last.rows.end = run.rows.end,
-            _ => runs.push(run),
-        }
-    }
-
-    /// What is left of it once only the step's outputs are kept. It may be empty.
-    pub fn among_outputs(self, step: &Step) -> Self {
-        let kept_before = |end: u32| step.outputs.partition_point(|&row| row < end) as u32;
-        Self { rows: Span { start: kept_before(self.rows.start), end: kept_before(self.rows.end) }, ..self }
-    }
-
-    /// Cuts it into runs of at most `rows`.
-    pub fn pieces(self, rows: usize) -> impl Iterator<Item = Self> {
-        let piece = move |start| Self { rows: Span { start, end: self.rows.end.min(start + rows as u32) }, ..self };
-        (self.rows.start..self.rows.end).step_by(rows).map(piece)
-    }
-}
-
 /// The adapters that a device has at hand.
 pub trait AdapterSlots {
     fn count(&self) -> usize;
@@ -208,16 +175,12 @@ pub trait AdapterSlots {
     fn begin_load(&mut self, slot: usize, adapter: &Arc<Adapter>) -> Result<()>;
 
     fn is_loaded(&mut self, slot: usize) -> Result<bool>;
-
-    /// Gives the coming steps' rows their adapters, in rising order of rows. Other rows are the base's.
-    fn assign(&mut self, runs: &[AdapterRun]);
 }
 
 /// The slots of a device that reads adapters where they are.
 #[derive(Default)]
 pub struct HostSlots {
     adapters: Vec<Option<Arc<Adapter>>>,
-    assigned: Vec<AdapterRun>,
     /// Those of the rows that the buffers now hold.
     runs: Vec<AdapterRun>,
 }
@@ -227,8 +190,8 @@ impl HostSlots {
         Self { adapters: vec![None; count], ..Self::default() }
     }
 
-    pub fn begin_step(&mut self) {
-        self.runs.clone_from(&self.assigned);
+    pub fn begin_step(&mut self, step: &Step) {
+        self.runs.clone_from(&step.adapters);
     }
 
     pub fn keep_outputs(&mut self, step: &Step) {
@@ -258,9 +221,5 @@ impl AdapterSlots for HostSlots {
 
     fn is_loaded(&mut self, _: usize) -> Result<bool> {
         Ok(true)
-    }
-
-    fn assign(&mut self, runs: &[AdapterRun]) {
-        runs.clone_into(&mut self.assigned);
     }
 }

@@ -1,6 +1,6 @@
 //! A layer's attention, as the numbers that a device computes it with.
 
-use mkml_flywheel::{Layer, QkNorm, QueryScale, Shape};
+use mkml_flywheel::{Architecture, Layer, QkNorm, QueryScale, Shape};
 
 use crate::{Error, Result};
 
@@ -25,9 +25,11 @@ impl AttentionParams {
         Ok(Self::unchecked(shape, layer, qk_norm))
     }
 
-    /// What a device that was built for this shape starts with, in every layer.
-    pub fn plain(shape: &Shape) -> Self {
-        Self::unchecked(shape, &Layer::plain(shape), None)
+    /// What a device starts with, in each layer. The norms' weights are ones until the layer's matrices are loaded.
+    pub fn of_layers(architecture: &Architecture) -> Vec<Self> {
+        let shape = architecture.shape();
+        let ones = || QkNorm { query: vec![1.0; shape.head_dim], key: vec![1.0; shape.head_dim] };
+        architecture.layers().iter().map(|layer| Self::unchecked(shape, layer, layer.qk_norm.then(ones))).collect()
     }
 
     fn unchecked(shape: &Shape, layer: &Layer, qk_norm: Option<QkNorm>) -> Self {

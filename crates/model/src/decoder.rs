@@ -1,6 +1,6 @@
 //! A language model: an embedding, the layers, a head and sampling.
 
-use mkml_flywheel::{Architecture, Linear, Matrix, MatrixId, Role, Shape};
+use mkml_flywheel::{Matrix, MatrixId, Role};
 
 use crate::{AdapterSlots, Buffer, Device, Error, HostKv, Layers, Result, Sample, Step, configure_layer};
 
@@ -44,43 +44,33 @@ pub trait StepQueue {
 }
 
 pub struct Decoder<D: Device> {
-    shape: Shape,
-    weights: Weights<D::Matrix>,
+    weights: DecoderWeights<D::Matrix>,
     device: D,
     uncollected: usize,
 }
 
-struct Weights<M> {
+struct DecoderWeights<M> {
     embedding: Option<M>,
     layers: Layers<M>,
     head: M,
 }
 
 impl<D: Device> Decoder<D> {
-    /// As [`build`](Self::build), for a plain model.
-    pub fn load<'a>(device: D, shape: &Shape, mut source: impl FnMut(MatrixId) -> Result<Matrix<'a>>) -> Result<Self> {
-        Self::build(device, &Architecture::plain(shape), |id| source(id).map(Linear::from))
-    }
-
-    /// Moves what `source` gives onto a device that was made for the architecture's shape, in the order of
-    /// [`MatrixId::all`].
-    pub fn build<'a>(
-        mut device: D,
-        architecture: &Architecture,
-        mut source: impl FnMut(MatrixId) -> Result<Linear<'a>>,
-    ) -> Result<Self> {
+    /// Moves what `source` gives onto the device, in the order of [`MatrixId::all`].
+    pub fn load<'a>(mut device: D, mut source: impl FnMut(MatrixId) -> Result<Matrix<'a>>) -> Result<Self> {
+        let architecture = device.architecture().clone();
         let shape = architecture.shape();
         let mut load = |id| {
-            let mut linear = source(id)?;
+            let mut matrix = source(id)?;
             if let MatrixId::Layer(layer, Role::Qkv) = id {
-                configure_layer(&mut device, layer, architecture, layer, linear.qk_norm.take())?;
+                configure_layer(&mut device, layer, &architecture.layers()[layer], matrix.qk_norm.take())?;
             }
-            device.load_linear(&linear)
+            device.load(&matrix)
         };
         let embedding = if shape.tied_head { None } else { Some(load(MatrixId::Embedding)?) };
         let layers = Layers::load(shape.layers, |layer, role| load(MatrixId::Layer(layer, role)))?;
-        let weights = Weights { embedding, layers, head: load(MatrixId::Head)? };
-        Ok(Self { shape: shape.clone(), weights, device, uncollected: 0 })
+        let weights = DecoderWeights { embedding, layers, head: load(MatrixId::Head)? };
+        Ok(Self { weights, device, uncollected: 0 })
     }
 
     pub fn tune(&mut self) -> Result<()> {
@@ -103,12 +93,12 @@ impl<D: Device> Decoder<D> {
     }
 }
 
-impl<M> Weights<M> {
+impl<M> DecoderWeights<M> {
     fn forward(&self, device: &mut impl Device<Matrix = M>, step: &Step) -> Result<()> {
         device.execute(step, true, |device| {
             device.embed(step, self.embedding.as_ref().unwrap_or(&self.head))?;
             self.layers.forward(device, step)?;
-            device.linear(Role::Head, &self.head)?;
+            device.linear(MatrixId::Head, &self.head)?;
             device.sample(step)
         })
     }
@@ -141,7 +131,8 @@ impl<D: Device> Runner for Decoder<D> {
     fn logits(&mut self, step: &Step) -> Result<Vec<Vec<f32>>> {
         self.forward(step)?;
         let padded = self.device.read(Buffer::Logits, step.outputs.len())?;
-        Ok(padded.chunks(Buffer::Logits.width(&self.shape)).map(|row| row[..self.shape.vocabulary].into()).collect())
+        let shape = self.device.architecture().shape();
+        Ok(padded.chunks(Buffer::Logits.width(shape)).map(|row| row[..shape.vocabulary].into()).collect())
     }
 
     fn queue(&mut self) -> Option<&mut dyn StepQueue> {

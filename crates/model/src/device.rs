@@ -1,6 +1,6 @@
 //! The fused operations that a back end provides.
 
-use mkml_flywheel::{Family, Linear, Matrix, Role, Shape};
+use mkml_flywheel::{Activation, Architecture, Matrix, MatrixId, Role, Shape};
 
 use crate::{AdapterSlots, AttentionParams, BLOCK_TOKENS, Decoder, Error, HostKv, Result, Sample, Step};
 
@@ -78,10 +78,10 @@ impl Sink {
     pub const GELU: [f32; 2] = [1.595_769_2, 0.071_354_816];
 
     pub fn of(role: Role, shape: &Shape) -> Self {
-        match (Buffer::output_of(role), shape.family) {
+        match (Buffer::output_of(role), shape.activation) {
             (Buffer::Residual, _) => Self::Add,
-            (Buffer::Gated, Family::Llama) => Self::Gate,
-            (Buffer::Gated, Family::Gpt2) => Self::Gelu,
+            (Buffer::Gated, Activation::Swiglu) => Self::Gate,
+            (Buffer::Gated, Activation::Gelu) => Self::Gelu,
             _ => Self::Store,
         }
     }
@@ -92,7 +92,7 @@ pub fn kv_block_bytes(shape: &Shape) -> usize {
     shape.layers * BLOCK_TOKENS * 2 * shape.kv_width() * size_of::<half::f16>()
 }
 
-/// A back end, built for one [`Shape`] and [`Capacity`].
+/// A back end, built for one [`Architecture`] and [`Capacity`].
 ///
 /// A row's results must depend on its own request alone: not on the other rows, nor on how its prompt was chunked.
 pub trait Device: Send + Sized {
@@ -101,27 +101,12 @@ pub trait Device: Send + Sized {
     /// Names the hardware and the kernels in use.
     fn describe(&self) -> String;
 
+    fn architecture(&self) -> &Architecture;
+
     fn load(&mut self, matrix: &Matrix) -> Result<Self::Matrix>;
 
-    /// As [`load`](Self::load), and [`linear`](Self::linear) then makes the second pass if the matrix has one.
-    fn load_linear(&mut self, linear: &Linear) -> Result<Self::Matrix> {
-        if linear.second_pass.is_some() {
-            return Err(Error::Device(format!(
-                "this model has matrices with a second pass, which {} cannot run",
-                self.describe()
-            )));
-        }
-        self.load(&linear.matrix)
-    }
-
-    /// Replaces a layer's window and rope, which start as the shape's, and gives it what a shape cannot describe.
-    ///
-    /// It is called for every layer of a model that is not [plain](mkml_flywheel::Architecture::is_plain). A device that
-    /// takes it must also add the biases of any matrix that has them.
-    fn configure_attention(&mut self, _layer: usize, _params: &AttentionParams) -> Result<()> {
-        let device = self.describe();
-        Err(Error::Device(format!("this model has layers that its shape does not describe, which {device} cannot run")))
-    }
+    /// Gives a layer the weights of its norms of queries and keys, or has the layer stand in for another.
+    fn configure_attention(&mut self, layer: usize, params: &AttentionParams) -> Result<()>;
 
     /// Lets the device find its fastest way to multiply by a role's matrices. Overwrites the buffers.
     fn tune(&mut self, _role: Role, _matrices: &[&Self::Matrix]) -> Result<()> {
@@ -152,14 +137,10 @@ pub trait Device: Send + Sized {
     }
 
     /// Makes room for so many adapters, of up to this rank in every projection. It comes after tuning.
-    fn allocate_adapters(&mut self, _slots: usize, _max_rank: usize) -> Result<()> {
-        Err(Error::Device(format!("{} cannot run adapters", self.describe())))
-    }
+    fn allocate_adapters(&mut self, slots: usize, max_rank: usize) -> Result<()>;
 
     /// `None` if it has no room for any.
-    fn adapter_slots(&mut self) -> Option<&mut dyn AdapterSlots> {
-        None
-    }
+    fn adapter_slots(&mut self) -> Option<&mut dyn AdapterSlots>;
 
     /// Takes the step's rows, and runs `operations` on them.
     ///
@@ -175,13 +156,9 @@ pub trait Device: Send + Sized {
     /// Fills the residual stream from the rows' tokens.
     fn embed(&mut self, step: &Step, table: &Self::Matrix) -> Result<()>;
 
-    /// Normalizes if the role says so, smooths, rotates and quantizes the role's input, then multiplies.
-    fn linear(&mut self, role: Role, matrix: &Self::Matrix) -> Result<()>;
-
-    /// As [`linear`](Self::linear), and adds what each row's adapter has for this matrix before the epilogue.
-    fn adapted_linear(&mut self, _layer: usize, role: Role, matrix: &Self::Matrix) -> Result<()> {
-        self.linear(role, matrix)
-    }
+    /// Normalizes if the matrix's role says so, smooths, rotates and quantizes the role's input, then multiplies. What
+    /// each row's adapter has for the matrix is added before the epilogue, and a second pass after it.
+    fn linear(&mut self, id: MatrixId, matrix: &Self::Matrix) -> Result<()>;
 
     /// Names the next large matrix, so that the device may start to fetch it during the small operations before.
     fn anticipate(&mut self, _matrix: &Self::Matrix) {}
@@ -211,14 +188,11 @@ pub trait Device: Send + Sized {
     }
 
     /// Copies a buffer's leading rows out, for calibration, evaluation and checks.
-    fn read(&mut self, buffer: Buffer, rows: usize) -> Result<Vec<f32>>;
+    fn read_into(&mut self, buffer: Buffer, rows: usize, out: &mut Vec<f32>) -> Result<()>;
 
-    /// [`read`](Self::read), which may use the room that `out` has.
-    fn read_into(&mut self, buffer: Buffer, rows: usize, out: &mut Vec<f32>) -> Result<()> {
-        // The old values go first, so that two sets are never held.
-        *out = Vec::new();
-        *out = self.read(buffer, rows)?;
-        Ok(())
+    fn read(&mut self, buffer: Buffer, rows: usize) -> Result<Vec<f32>> {
+        let mut values = Vec::new();
+        self.read_into(buffer, rows, &mut values).map(|()| values)
     }
 
     fn write(&mut self, buffer: Buffer, values: &[f32]) -> Result<()>;

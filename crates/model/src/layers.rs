@@ -1,27 +1,15 @@
 //! The stack of decoder layers, which a language model and a classifier have in common.
 
-use mkml_flywheel::{Architecture, Layer, Operation, QkNorm, Role};
+use mkml_flywheel::{Layer, MatrixId, Operation, QkNorm, Role};
 
 use crate::{AttentionParams, Device, Result, Step};
 
 /// Each layer's matrices, in the order of [`Role::LAYER`].
 pub struct Layers<M>(Vec<[M; 4]>);
 
-/// Has the device's layer `slot` attend as the architecture's layer `layer` does.
-///
-/// A plain model asks nothing of the device. Any other has every layer configured, even one that only has biases, so
-/// that a device which knows only of shapes refuses it.
-pub fn configure_layer(
-    device: &mut impl Device,
-    slot: usize,
-    architecture: &Architecture,
-    layer: usize,
-    qk_norm: Option<QkNorm>,
-) -> Result<()> {
-    if architecture.is_plain() {
-        return Ok(());
-    }
-    let params = AttentionParams::new(architecture.shape(), &architecture.layers()[layer], qk_norm)?;
+/// Has the device's layer `slot` attend as `layer` does.
+pub fn configure_layer(device: &mut impl Device, slot: usize, layer: &Layer, qk_norm: Option<QkNorm>) -> Result<()> {
+    let params = AttentionParams::new(device.architecture().shape(), layer, qk_norm)?;
     device.configure_attention(slot, &params)
 }
 
@@ -47,7 +35,7 @@ impl<M> Layers<M> {
         for (index, matrices) in self.0.iter().enumerate() {
             for operation in Layer::OPERATIONS {
                 match *operation {
-                    Operation::Linear(role) => device.adapted_linear(index, role, &matrices[role as usize])?,
+                    Operation::Linear(role) => device.linear(MatrixId::Layer(index, role), &matrices[role as usize])?,
                     Operation::Attention => {
                         device.anticipate(&matrices[Role::GateUp as usize]);
                         device.attend(step, index)?;

@@ -14,7 +14,7 @@ pub mod selftest;
 mod step;
 pub mod typical;
 
-pub use adapter::{Adapter, AdapterRun, AdapterSlots, Factors, HostSlots, Pairs, Update};
+pub use adapter::{Adapter, AdapterSlots, Factors, HostSlots, Pairs, Update};
 pub use attention::AttentionParams;
 pub use decoder::{Decoder, Runner, StepQueue};
 pub use device::{Buffer, Capacity, Device, Sink, kv_block_bytes};
@@ -22,7 +22,7 @@ pub use draw::{Draw, Edit, MAX_TOP_LOGPROBS, Sample, TokenLogprob};
 pub use host_kv::{BlockCopy, HostKv};
 pub use layers::{Layers, configure_layer};
 pub use scalar::Scalar;
-pub use step::{BLOCK_TOKENS, BlockId, Group, Row, Span, Step, TokenId};
+pub use step::{AdapterRun, BLOCK_TOKENS, BlockId, Group, Row, Span, Step, TokenId};
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]

@@ -3,37 +3,35 @@
 use fastrand::Rng;
 use half::bf16;
 use mkml_flywheel::layout::{BLOCK_COLUMNS, Header};
-use mkml_flywheel::{Architecture, Family, Linear, Lora, LowRank, Matrix, MatrixId, Projection, QkNorm, Role, Shape};
+use mkml_flywheel::{
+    Activation, Architecture, Lora, LowRank, Matrix, MatrixId, Projection, QkNorm, Role, SecondPass, Shape,
+};
 
 /// A [`matrix`], with the biases and norms that the architecture gives it.
-pub fn linear(rng: &mut Rng, architecture: &Architecture, id: MatrixId, four_bit_rows: usize) -> Linear<'static> {
+pub fn model_matrix(rng: &mut Rng, architecture: &Architecture, id: MatrixId, four_bit_rows: usize) -> Matrix<'static> {
     let shape = architecture.shape();
-    let mut linear = Linear::from(matrix(rng, shape, id.role(), four_bit_rows));
+    let mut matrix = matrix(rng, shape, id.role(), four_bit_rows);
     if let MatrixId::Layer(index, role) = id {
         let layer = &architecture.layers()[index];
         if layer.has_bias(role) {
-            linear.matrix.biases = floats(rng, shape.rows(role), 1.0).into();
+            matrix.biases = floats(rng, shape.rows(role), 1.0).into();
         }
         if layer.qk_norm && role == Role::Qkv {
-            linear.qk_norm = Some(qk_norm(rng, shape));
+            matrix.qk_norm = Some(qk_norm(rng, shape));
         }
     }
-    linear
+    matrix
 }
 
 /// Weights for a matrix's second pass. They cancel nothing, and weigh as much as the first's, so that a slip shows.
-pub fn second_pass(rng: &mut Rng, first: &Matrix) -> Matrix<'static> {
-    Matrix {
-        gains: first.gains.to_vec().into(),
-        scales: first.scales.iter().rev().copied().collect(),
-        bytes: bytes(rng, first.rows() * first.columns()).into(),
-        ..Matrix::default()
-    }
+pub fn second_pass(rng: &mut Rng, first: &Matrix) -> SecondPass<'static> {
+    let scales = first.scales.iter().rev().copied().collect();
+    SecondPass { scales, bytes: bytes(rng, first.rows() * first.columns()).into() }
 }
 
 pub(crate) fn qk_norm(rng: &mut Rng, shape: &Shape) -> QkNorm {
     let mut weights = || (0..shape.head_dim).map(|_| 0.5 + rng.f32()).collect();
-    QkNorm::new(weights(), weights())
+    QkNorm { query: weights(), key: weights() }
 }
 
 /// Uses every legal header and byte, and is scaled so that outputs are about as large as inputs.
@@ -50,10 +48,12 @@ pub fn matrix(rng: &mut Rng, shape: &Shape, role: Role, four_bit_rows: usize) ->
         lookup_gains: gains.iter().map(|gain| gain * (columns as f32).sqrt()).collect(),
         gains: gains.into(),
         scales: (0..rows).map(|_| (0.5 + rng.f32()) * scale).collect(),
-        biases: floats(rng, if shape.family == Family::Gpt2 { rows } else { 0 }, 1.0).into(),
+        // GPT-2, the one family with GELU, has a bias on every matrix.
+        biases: floats(rng, if shape.activation == Activation::Gelu { rows } else { 0 }, 1.0).into(),
         nibbles: bytes(rng, four_bit_rows * columns / 2).into(),
         headers: headers.into(),
         bytes: bytes(rng, (rows - four_bit_rows) * columns).into(),
+        ..Matrix::default()
     }
 }
 

@@ -72,6 +72,28 @@ impl Group {
     }
 }
 
+/// Consecutive rows of a step that use the adapter in one slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct AdapterRun {
+    pub rows: Span,
+    pub slot: u32,
+}
+
+impl AdapterRun {
+    /// What is left of it once only the step's outputs are kept. It may be empty.
+    pub fn among_outputs(self, step: &Step) -> Self {
+        let kept_before = |end: u32| step.outputs.partition_point(|&row| row < end) as u32;
+        Self { rows: Span { start: kept_before(self.rows.start), end: kept_before(self.rows.end) }, ..self }
+    }
+
+    /// Cuts it into runs of at most `rows`.
+    pub fn pieces(self, rows: usize) -> impl Iterator<Item = Self> {
+        let piece = move |start| Self { rows: Span { start, end: self.rows.end.min(start + rows as u32) }, ..self };
+        (self.rows.start..self.rows.end).step_by(rows).map(piece)
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Step {
     pub rows: Vec<Row>,
@@ -82,6 +104,8 @@ pub struct Step {
     pub outputs: Vec<u32>,
     pub draws: Vec<Draw>,
     pub edits: Vec<Edit>,
+    /// In rising order of rows. Other rows are the base's.
+    pub adapters: Vec<AdapterRun>,
 }
 
 impl Step {
@@ -93,6 +117,7 @@ impl Step {
         self.outputs.clear();
         self.draws.clear();
         self.edits.clear();
+        self.adapters.clear();
     }
 
     /// Adds `prompt[chunk]`, whose keys and values go to `table`. Returns the rows.
@@ -118,6 +143,16 @@ impl Step {
         };
         let rows = Span::append(&mut self.rows, candidates.into_iter().map(row));
         self.push_group(rows, prompt_tokens, table)
+    }
+
+    /// Gives rows an adapter. They must come after all the rows that have one.
+    pub fn push_adapter(&mut self, rows: Range<usize>, slot: usize) {
+        let run = AdapterRun { rows: Span { start: rows.start as u32, end: rows.end as u32 }, slot: slot as u32 };
+        match self.adapters.last_mut() {
+            _ if rows.is_empty() => {}
+            Some(last) if last.slot == run.slot && last.rows.end == run.rows.start => last.rows.end = run.rows.end,
+            _ => self.adapters.push(run),
+        }
     }
 
     /// Asks for a row's logits. Returns the index by which a [`Draw`] names them.

@@ -3,7 +3,7 @@
 //! Each matrix is encoded from the input that reaches it, and then run to give the next one's input. So every weight
 //! is encoded once, and memory does not grow with the layers.
 
-use mkml_flywheel::{Architecture, Layer, Matrix, MatrixId, Operation, QkNorm, Role, Shape};
+use mkml_flywheel::{Layer, Matrix, MatrixId, Operation, QkNorm, Role, Shape};
 use mkml_model::encode::{Encoder, Feedback, FloatRows};
 use mkml_model::{Buffer, Device, Row, Step, configure_layer};
 
@@ -80,8 +80,8 @@ impl<D: Device> Calibrator<D> {
     }
 
     /// Has the tokens attend as they do in this layer, from the next [`advance`](Self::advance) on.
-    pub fn begin_layer(&mut self, architecture: &Architecture, layer: usize, qk_norm: Option<QkNorm>) -> Result<()> {
-        Ok(configure_layer(&mut self.device, 0, architecture, layer, qk_norm)?)
+    pub fn begin_layer(&mut self, layer: &Layer, qk_norm: Option<QkNorm>) -> Result<()> {
+        Ok(configure_layer(&mut self.device, 0, layer, qk_norm)?)
     }
 
     /// Loads a layer's matrix, and takes the tokens through it and on to the next one.
@@ -89,7 +89,7 @@ impl<D: Device> Calibrator<D> {
         let loaded = self.device.load(matrix)?;
         let later = Layer::OPERATIONS.iter().skip_while(|&&operation| operation != Operation::Linear(role)).skip(1);
         self.device.execute(&self.step, false, |device| {
-            device.linear(role, &loaded)?;
+            device.linear(MatrixId::Layer(0, role), &loaded)?;
             for operation in later {
                 match operation {
                     Operation::Attention => device.attend(&self.step, 0)?,

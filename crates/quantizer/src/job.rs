@@ -4,7 +4,7 @@ use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::mpsc;
 use std::thread;
 
-use mkml_flywheel::{Linear, MatrixId, Profile, Role, Shape, Writer};
+use mkml_flywheel::{Matrix, MatrixId, Profile, Role, Shape, Writer};
 use mkml_loader::Checkpoint;
 use mkml_model::Device;
 use mkml_model::encode::Encoder;
@@ -22,16 +22,11 @@ pub struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// What its device must be built for, with [`CAPACITY`](crate::CAPACITY). All layers take turns in one.
-    pub fn device_shape(&self) -> Shape {
-        Shape { layers: 1, ..self.checkpoint.shape.clone() }
-    }
-
+    /// The device must be built for one layer of the checkpoint, with [`CAPACITY`](crate::CAPACITY).
     pub fn run<D: Device>(self, device: D, encoder: Box<dyn Encoder<D>>) -> Result<()> {
         let Self { checkpoint, profile, calibration, writer, finished } = self;
-        let Checkpoint { shape, tokenizer, weights, .. } = checkpoint;
-        writer.describe(&checkpoint.architecture());
-        writer.identify(weights.digest());
+        let Checkpoint { tokenizer, weights, .. } = checkpoint;
+        let shape = checkpoint.shape();
         let step = Windows::for_quantizing(shape).cut(calibration, tokenizer, shape)?;
         let mut calibrator =
             Calibrator::new(device, encoder, shape, step, |row, out| weights.embedding.read(row.token as usize, out))?;
@@ -39,11 +34,11 @@ impl Job<'_> {
         thread::scope(|scope| {
             let (encoded, to_write) = mpsc::sync_channel(0);
             let written =
-                scope.spawn(|| to_write.into_iter().try_for_each(|(id, linear)| writer.add_linear(id, &linear)));
-            calibrator.encode_all(checkpoint, profile, MatrixId::all(shape).collect(), move |id, linear| {
+                scope.spawn(|| to_write.into_iter().try_for_each(|(id, matrix)| writer.add_matrix(id, &matrix)));
+            calibrator.encode_all(checkpoint, profile, MatrixId::all(shape).collect(), move |id, matrix| {
                 finished(id);
                 // A send fails only once writing has.
-                if encoded.send((id, linear)).is_ok() { Continue(()) } else { Break(()) }
+                if encoded.send((id, matrix)).is_ok() { Continue(()) } else { Break(()) }
             })?;
             Ok(written.join().expect("writing does not panic")?)
         })
@@ -57,10 +52,10 @@ impl<D: Device> Calibrator<D> {
         checkpoint: &Checkpoint,
         profile: Profile,
         ids: Vec<MatrixId>,
-        mut encoded: impl FnMut(MatrixId, Linear<'static>) -> ControlFlow<()>,
+        mut encoded: impl FnMut(MatrixId, Matrix<'static>) -> ControlFlow<()>,
     ) -> Result<()> {
-        let Checkpoint { shape, weights, .. } = checkpoint;
-        let architecture = &checkpoint.architecture();
+        let weights = &checkpoint.weights;
+        let shape = checkpoint.shape();
         thread::scope(|scope| {
             let (reader, read) = mpsc::sync_channel(0);
             scope.spawn(move || {
@@ -72,21 +67,21 @@ impl<D: Device> Calibrator<D> {
                 }
             });
             for (id, rows) in read {
-                let mut linear = encode(self, shape, profile, id, &rows)?;
+                let mut matrix = encode(self, shape, profile, id, &rows)?;
                 if let MatrixId::Layer(layer, role) = id {
                     if role == Role::Qkv {
-                        self.begin_layer(architecture, layer, linear.qk_norm.clone())?;
+                        self.begin_layer(&checkpoint.architecture().layers()[layer], matrix.qk_norm.clone())?;
                     }
-                    self.advance(role, &linear.matrix)?;
+                    self.advance(role, &matrix)?;
                 }
-                if self.wants_second_pass(id, &linear.matrix)? {
-                    linear.second_pass = Some(second_pass::encode(&rows, &linear.matrix));
+                if self.wants_second_pass(id, &matrix)? {
+                    matrix.second_pass = Some(second_pass::encode(&rows, &matrix));
                 }
                 drop(rows);
                 if !id.is_table(shape) {
-                    linear.matrix.lookup_gains = Default::default();
+                    matrix.lookup_gains = Default::default();
                 }
-                if encoded(id, linear).is_break() {
+                if encoded(id, matrix).is_break() {
                     break;
                 }
             }
@@ -101,16 +96,16 @@ fn encode<D: Device>(
     profile: Profile,
     id: MatrixId,
     rows: &Rows,
-) -> Result<Linear<'static>> {
+) -> Result<Matrix<'static>> {
     let norm = rows.norm()?;
-    let mut linear = match calibrator.encode(id, rows, &norm, four_bit_rows(shape, profile, id.role())) {
+    let mut matrix = match calibrator.encode(id, rows, &norm, four_bit_rows(shape, profile, id.role())) {
         Err(Error::UnfitWeights(_)) => return Err(rows.blame()),
-        result => Linear::from(result?),
+        result => result?,
     };
-    linear.matrix.biases = rows.biases()?.into();
-    linear.qk_norm = rows.qk_norm()?;
+    matrix.biases = rows.biases()?.into();
+    matrix.qk_norm = rows.qk_norm()?;
     if id != MatrixId::Embedding && id.role().is_normed() {
-        linear.input_norm = norm.into();
+        matrix.input_norm = norm.into();
     }
-    Ok(linear)
+    Ok(matrix)
 }

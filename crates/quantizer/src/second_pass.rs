@@ -1,8 +1,8 @@
-//! Chooses the s0 matrices that get a [second pass](mkml_flywheel::Linear::second_pass), and encodes its weights.
+//! Chooses the s0 matrices that get a [second pass](mkml_flywheel::Matrix::second_pass), and encodes its weights.
 
 use mkml_flywheel::layout::hadamard;
 use mkml_flywheel::second_pass::{HEADROOM, OVERSHOOT};
-use mkml_flywheel::{Matrix, MatrixId, Profile, Role, Shape};
+use mkml_flywheel::{Matrix, MatrixId, Profile, Role, SecondPass, Shape};
 use mkml_model::encode::FloatRows;
 
 use crate::calibration::NARROW;
@@ -74,10 +74,10 @@ fn sum_of_squares(values: &[f32]) -> f64 {
 }
 
 /// `first` is `weights` as encoded, and still has its lookup gains.
-pub(crate) fn encode(weights: &dyn FloatRows, first: &Matrix) -> Matrix<'static> {
+pub(crate) fn encode(weights: &dyn FloatRows, first: &Matrix) -> SecondPass<'static> {
     let mut second = encode_matrix(&Corrected { weights, first }, &weight_gains_for(&first.lookup_gains), None, 0);
     second.scales.to_mut().iter_mut().for_each(|scale| *scale /= (OVERSHOOT + 1.0) * HEADROOM);
-    Matrix { gains: first.gains.to_vec().into(), ..second }
+    SecondPass { scales: second.scales, bytes: second.bytes }
 }
 
 /// The weights, each moved away from the first pass's value for it.
@@ -108,7 +108,6 @@ impl FloatRows for Corrected<'_> {
 #[cfg(test)]
 mod tests {
     use fastrand::Rng;
-    use mkml_flywheel::Linear;
     use mkml_model::{BlockId, Buffer, Capacity, Device, Scalar, Step, random, selftest};
 
     use super::*;
@@ -134,7 +133,7 @@ mod tests {
     }
 
     fn shape(layers: usize) -> Shape {
-        Shape { layers, hidden: WIDTH, intermediate: WIDTH, ..selftest::shapes().swap_remove(0) }
+        Shape { layers, hidden: WIDTH, intermediate: WIDTH, ..selftest::SHAPE }
     }
 
     /// Weights, their first pass, and tokens.
@@ -149,13 +148,14 @@ mod tests {
     }
 
     /// The products, and their squared error as a share of their energy.
-    fn multiply(weights: &Square, linear: &Linear, inputs: &[f32]) -> (Vec<f32>, f64) {
-        let mut device = Scalar::new(&shape(1), Capacity { rows: TOKENS, outputs: 1, context: TOKENS });
+    fn multiply(weights: &Square, matrix: &Matrix, inputs: &[f32]) -> (Vec<f32>, f64) {
+        let mut device =
+            Scalar::new(&selftest::model(shape(1), None), Capacity { rows: TOKENS, outputs: 1, context: TOKENS });
         let mut step = Step::default();
         step.push_prefill(&[0; TOKENS], 0..TOKENS, &[BlockId(0)]);
-        let loaded = device.load_linear(linear).unwrap();
+        let loaded = device.load(matrix).unwrap();
         device.write(Buffer::Gated, inputs).unwrap();
-        device.execute(&step, false, |device| device.linear(Role::Down, &loaded)).unwrap();
+        device.execute(&step, false, |device| device.linear(MatrixId::Layer(0, Role::Down), &loaded)).unwrap();
         let products = device.read(Buffer::Residual, TOKENS).unwrap();
 
         let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>();
@@ -167,18 +167,17 @@ mod tests {
 
     #[test]
     fn a_second_pass_leaves_a_fortieth_of_the_squared_error() {
-        let (weights, matrix, inputs) = example();
-        let mut linear = Linear::from(matrix);
-        let (_, before) = multiply(&weights, &linear, &inputs);
-        linear.second_pass = Some(encode(&weights, &linear.matrix));
-        let (_, after) = multiply(&weights, &linear, &inputs);
+        let (weights, mut matrix, inputs) = example();
+        let (_, before) = multiply(&weights, &matrix, &inputs);
+        matrix.second_pass = Some(encode(&weights, &matrix));
+        let (_, after) = multiply(&weights, &matrix, &inputs);
         assert!(after < before / 40.0, "{before} and then {after}");
     }
 
     #[test]
     fn the_noise_of_the_inputs_is_half_of_a_products_error() {
         let (weights, matrix, inputs) = example();
-        let (products, error) = multiply(&weights, &matrix.clone().into(), &inputs);
+        let (products, error) = multiply(&weights, &matrix, &inputs);
         let share = relative_noise(&matrix, &inputs, &products) / error;
         assert!((0.4..0.6).contains(&share), "{share}");
     }

@@ -43,28 +43,23 @@ pub(crate) struct Label {
 /// A classifier that has yet to be given a device.
 pub struct Blueprint {
     /// What the device must be built for, with [`Blueprint::capacity`].
-    pub shape: Shape,
-    architecture: Architecture,
+    pub architecture: Architecture,
     network: Box<dyn Network>,
     reading: Reading,
 }
 
 impl Blueprint {
     pub(crate) fn new(architecture: Architecture, network: Box<dyn Network>, reading: Reading) -> Self {
-        Self { shape: architecture.shape().clone(), architecture, network, reading }
+        Self { architecture, network, reading }
     }
 
     pub fn capacity(&self) -> Capacity {
-        Capacity { rows: STEP_ROWS, outputs: 1, context: max_tokens(&self.shape).max(STEP_ROWS) }
-    }
-
-    pub fn architecture(&self) -> Architecture {
-        self.architecture.with_shape(&self.shape)
+        Capacity { rows: STEP_ROWS, outputs: 1, context: max_tokens(self.architecture.shape()).max(STEP_ROWS) }
     }
 
     pub fn load<D: Device + 'static>(self, device: D, matrix_encoder: Box<dyn Encoder<D>>) -> Result<Scorer> {
-        let architecture = self.architecture();
-        let Self { shape, network, reading, .. } = self;
+        let Self { architecture, network, reading } = self;
+        let shape = architecture.shape().clone();
         let step = Windows { count: 4, tokens: STEP_ROWS / 4 }.cut(mkml_quantizer::TEXT, &reading.encoder, &shape)?;
         let embedding = network.embedding();
         let mut calibrator = Calibrator::new(device, matrix_encoder, &shape, step, &embedding)?;
@@ -72,7 +67,7 @@ impl Blueprint {
         let layers = Layers::load(shape.layers, |layer, role| -> Result<_> {
             let FloatLinear { weights, norm, biases, qk_norm } = network.linear(layer, role)?;
             if role == Role::Qkv {
-                calibrator.begin_layer(&architecture, layer, qk_norm.clone())?;
+                calibrator.begin_layer(&architecture.layers()[layer], qk_norm.clone())?;
                 qk_norms.push(qk_norm);
             }
             let mut matrix = calibrator.encode(MatrixId::Layer(layer, role), &*weights, &norm, 0)?;
@@ -81,7 +76,7 @@ impl Blueprint {
         })?;
         let mut device = calibrator.into_device();
         for (layer, qk_norm) in qk_norms.into_iter().enumerate() {
-            configure_layer(&mut device, layer, &architecture, layer, qk_norm)?;
+            configure_layer(&mut device, layer, &architecture.layers()[layer], qk_norm)?;
         }
         layers.tune(&mut device)?;
         device.allocate_kv(kv_blocks(&shape))?;

@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use mkml_flywheel::{Architecture, Family, Role, Rope, Shape};
+use mkml_flywheel::{Activation, Architecture, Layer, Role, Shape};
 use mkml_loader::{Source, Tensor, Tensors};
 use mkml_model::encode::FloatRows;
 use mkml_model::random;
@@ -42,7 +42,6 @@ fn shape(source: &Source) -> Result<Shape> {
         return Err(Error::Unsupported(format!("{setting} is not supported")));
     }
     let shape = Shape {
-        family: Family::Gpt2,
         layers: config.n_layer,
         hidden: config.n_embd,
         intermediate: config.n_inner.unwrap_or(config.n_embd.saturating_mul(4)),
@@ -51,10 +50,8 @@ fn shape(source: &Source) -> Result<Shape> {
         head_dim: config.n_embd / config.n_head.max(1),
         vocabulary: config.vocab_size,
         max_positions: config.n_positions,
-        sliding_window: None,
         norm_epsilon: config.layer_norm_epsilon.unwrap_or(1e-5),
-        // Unused: its layers have no rope.
-        rope: Rope { theta: 1.0, scaling: None },
+        activation: Activation::Gelu,
         tied_head: false,
     };
     shape.validate().map(|()| shape).map_err(Error::Unsupported)
@@ -112,7 +109,8 @@ pub(crate) fn random(source: &Source, reading: Reading) -> Result<Blueprint> {
 }
 
 fn blueprint(shape: Shape, reading: Reading, read: impl Fn(&str) -> Vec<f32> + Send + 'static) -> Blueprint {
-    Blueprint::new(Architecture::plain(&shape), Box::new(Gpt2 { shape, read }), reading)
+    let layer = Layer { biases: Role::LAYER.into(), ..Layer::default() };
+    Blueprint::new(Architecture::uniform(shape.clone(), layer), Box::new(Gpt2 { shape, read }), reading)
 }
 
 fn centre(values: &mut [f32]) {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use criterion::{Criterion, SamplingMode};
 use fastrand::Rng;
 use mkml_cpu::{Cpu, Isa};
-use mkml_flywheel::{Role, Shape};
+use mkml_flywheel::{Architecture, MatrixId, Role, Shape};
 use mkml_model::typical::{CANDIDATES, PROMPT_TOKENS, REQUEST_BLOCKS, decode, prefill};
 use mkml_model::{Buffer, Capacity, Device, Result, Step, kv_block_bytes, random};
 
@@ -26,11 +26,13 @@ struct Bench {
 }
 
 fn main() -> Result<()> {
-    let widths = Shape { hidden: 2048, intermediate: 8192, kv_heads: 32, head_dim: 64, ..Shape::mistral_small() };
-    let shape = Shape { layers: 24, vocabulary: 49_152, ..widths };
+    let widths = |shape| Shape { hidden: 2048, intermediate: 8192, kv_heads: 32, head_dim: 64, ..shape };
+    let model =
+        Architecture::mistral_small().resized(|shape| Shape { layers: 24, vocabulary: 49_152, ..widths(shape) });
+    let shape = model.shape().clone();
     let (isa, threads) =
         (Isa::available().next().expect("AVX2"), thread::available_parallelism().map_or(1, usize::from));
-    let (mut cpu, ceilings) = (Cpu::new(&shape, CAPACITY, isa, threads)?, Ceilings::measure(threads));
+    let (mut cpu, ceilings) = (Cpu::new(&model, CAPACITY, isa, threads)?, Ceilings::measure(threads));
     let [bytes, int8, f32] = [ceilings.bytes, ceilings.int8_operations, ceilings.f32_operations].map(|rate| rate / 1e9);
     println!("{}: {bytes:.1} GB/s, {int8:.0} int8 GOP/s, {f32:.0} f32 GFLOP/s", cpu.describe());
 
@@ -74,7 +76,7 @@ impl Bench {
         let through = |count: usize| {
             let layers = &layers[..count];
             move |cpu: &mut Cpu, _: &Step| {
-                layers.iter().flatten().try_for_each(|(role, matrix)| cpu.linear(*role, matrix))
+                layers.iter().flatten().try_for_each(|(role, matrix)| cpu.linear(MatrixId::of(*role, 0), matrix))
             }
         };
         let floor = (2 * PROMPT_TOKENS * weights) as f64 / self.ceilings.int8_operations;

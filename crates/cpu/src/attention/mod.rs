@@ -7,7 +7,7 @@ mod tile;
 
 use std::ops::Range;
 
-use mkml_flywheel::Shape;
+use mkml_flywheel::{Architecture, Shape};
 use mkml_model::{AttentionParams, BLOCK_TOKENS, Capacity, Result, Step};
 
 use self::heads::Heads;
@@ -37,29 +37,35 @@ pub(crate) struct Attention {
 }
 
 impl Attention {
-    pub fn new(isa: Isa, shape: &Shape, capacity: Capacity, threads: usize) -> Result<Self> {
+    pub fn new(isa: Isa, architecture: &Architecture, capacity: Capacity, threads: usize) -> Result<Self> {
+        let shape = architecture.shape();
         // The prompt and the tail each end in a partial block.
         let scores = (capacity.context.div_ceil(BLOCK_TOKENS) + 2) * tile::MAX_QUERIES;
-        let plain = AttentionParams::plain(shape);
-        Ok(Self {
+        let mut attention = Self {
             isa,
             shape: shape.clone(),
             kv: KvPool::new(shape, 0)?,
-            ropes: Vec::from_iter(plain.frequencies().map(|frequencies| Rope::new(frequencies, capacity.rows))),
-            layers: vec![plain; shape.layers],
+            ropes: Vec::new(),
+            layers: AttentionParams::of_layers(architecture),
             max_rows: capacity.rows,
             queries: Vec::with_capacity(capacity.rows * shape.heads_per_kv()),
             scratch: (0..threads).map(|_| Pages::zeroed(scores).map(Scratch::new)).collect::<Result<_>>()?,
-        })
+        };
+        attention.find_ropes();
+        Ok(attention)
     }
 
     pub fn configure(&mut self, layer: usize, params: &AttentionParams) {
         self.layers[layer] = params.clone();
+        self.find_ropes();
+    }
+
+    fn find_ropes(&mut self) {
         self.ropes.retain(|rope| self.layers.iter().any(|layer| layer.frequencies() == Some(&rope.frequencies)));
-        if let Some(frequencies) = params.frequencies()
-            && !self.ropes.iter().any(|rope| rope.frequencies == frequencies)
-        {
-            self.ropes.push(Rope::new(frequencies, self.max_rows));
+        for frequencies in self.layers.iter().filter_map(AttentionParams::frequencies) {
+            if !self.ropes.iter().any(|rope| rope.frequencies == frequencies) {
+                self.ropes.push(Rope::new(frequencies, self.max_rows));
+            }
         }
     }
 

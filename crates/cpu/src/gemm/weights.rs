@@ -1,8 +1,8 @@
 //! A matrix in memory, in the layout of its shard.
 
 use bytemuck::cast_slice;
+use mkml_flywheel::Matrix;
 use mkml_flywheel::layout::{self, BIAS, BLOCK_COLUMNS, Header, TILE_ROWS};
-use mkml_flywheel::{Linear, Matrix};
 use mkml_model::{Result, TokenId};
 
 use crate::memory::Pages;
@@ -57,25 +57,21 @@ fn halves<T: bytemuck::Pod>(bytes: &[u8]) -> [&[T]; 2] {
 
 impl Weights {
     pub(crate) fn new(matrix: &Matrix) -> Result<Self> {
+        let pass = match matrix.second_matrix() {
+            Some(second) => Pass::First { second: Self { pass: Pass::Second, ..Self::new(&second)? }.into() },
+            None => Pass::Only,
+        };
         Ok(Self {
             gains: matrix.gains.to_vec(),
             scales: matrix.scales.to_vec(),
             biases: matrix.biases.to_vec(),
-            pass: Pass::Only,
+            pass,
             lookup_gains: matrix.lookup_gains.to_vec(),
             four_bit_rows: matrix.four_bit_rows(),
             nibbles: Pages::copied(&matrix.nibbles)?,
             headers: matrix.headers.to_vec(),
             bytes: Pages::copied(&matrix.bytes)?,
         })
-    }
-
-    pub(crate) fn of_linear(linear: &Linear) -> Result<Self> {
-        let mut weights = Self::new(&linear.matrix)?;
-        if let Some(second) = &linear.second_pass {
-            weights.pass = Pass::First { second: Self { pass: Pass::Second, ..Self::new(second)? }.into() };
-        }
-        Ok(weights)
     }
 
     pub(crate) fn second_pass(&self) -> Option<&Self> {

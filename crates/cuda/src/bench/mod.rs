@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use mkml_flywheel::{Role, Shape};
+use mkml_flywheel::{Architecture, Role, Shape};
 use mkml_model::typical::{CANDIDATES, PROMPT_TOKENS, REQUEST_BLOCKS, decode, prefill};
 use mkml_model::{Buffer, Capacity, Device, Result, Step, kv_block_bytes, random};
 use serde::Serialize;
@@ -50,14 +50,15 @@ struct Bench<'a> {
 /// `four_bit_rows` gives each role's share of 4-bit rows in q4. The products of s0 are timed too.
 pub fn kernels(
     gpu: &Arc<Gpu>,
-    shape: &Shape,
+    model: &Architecture,
     ceilings: Ceilings,
     four_bit_rows: impl Fn(Role) -> usize,
 ) -> Result<Vec<Timing>> {
     checks::try_tilings(gpu)?;
     let most_rows = REQUESTS[REQUESTS.len() - 1] * CANDIDATES;
     let capacity = Capacity { rows: PROMPT_TOKENS, outputs: most_rows, context: 2 * PROMPT_TOKENS };
-    let mut bench = Bench { device: Cuda::new(gpu, shape, capacity)?, shape, ceilings, timings: Vec::new() };
+    let shape = model.shape();
+    let mut bench = Bench { device: Cuda::new(gpu, model, capacity)?, shape, ceilings, timings: Vec::new() };
     let mut rng = Rng::with_seed(1);
     for buffer in Buffer::ALL {
         bench.device.write(buffer, &random::floats(&mut rng, buffer.len(shape, capacity), 4.0))?;

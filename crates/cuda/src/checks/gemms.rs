@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use mkml_flywheel::Shape;
+use mkml_flywheel::Architecture;
 use mkml_model::Result;
 use mkml_model::selftest::{self, Check, Depth};
 
@@ -11,21 +11,21 @@ use crate::device::Settings;
 use crate::tiling::{BASELINE, Tiling};
 use crate::{Cuda, Gpu};
 
-pub fn tilings(gpu: &Arc<Gpu>, shape: &Shape, depth: Depth) -> Result<Vec<Check>> {
+pub fn tilings(gpu: &Arc<Gpu>, model: &Architecture, depth: Depth) -> Result<Vec<Check>> {
     let tilings = gpu.tilings(gpu.allowed());
     gpu.prepare_tilings(&tilings, Tiling::variant)?;
-    let mut device = Cuda::optimized(gpu, shape, CAPACITY)?;
+    let mut device = Cuda::optimized(gpu, model, CAPACITY)?;
     each_on_trial(gpu, &tilings, |tiling| products(&mut device, tiling, SMALL_WAVE, depth))
 }
 
 /// Checks the adapters' variants of every tiling, or of the narrowest and a wide one.
-pub fn adapters(gpu: &Arc<Gpu>, shape: &Shape, depth: Depth) -> Result<Vec<Check>> {
+pub fn adapters(gpu: &Arc<Gpu>, model: &Architecture, depth: Depth) -> Result<Vec<Check>> {
     let tilings = match depth {
         Depth::Quick => vec![BASELINE[0], BASELINE[3]],
         Depth::Thorough => gpu.tilings(gpu.allowed()),
     };
     gpu.prepare_tilings(&tilings, Tiling::adapting_variant)?;
-    let mut device = Cuda::optimized(gpu, shape, CAPACITY)?;
+    let mut device = Cuda::optimized(gpu, model, CAPACITY)?;
     each_on_trial(gpu, &tilings, |tiling| adapted_products(&mut device, tiling))
 }
 
@@ -50,14 +50,12 @@ pub(super) fn products(device: &mut Cuda, tiling: Tiling, wave: usize, depth: De
         Depth::Quick => &[if width < 64 { width + 5 } else { width - 3 }][..],
         Depth::Thorough => &[1, width / 2 + 1, width, width + 13],
     };
-    let shape = device.shape.clone();
-    selftest::products_at(device, &shape, row_counts)
+    selftest::products_at(device, row_counts)
 }
 
 pub(super) fn adapted_products(device: &mut Cuda, tiling: Tiling) -> Result<Vec<Check>> {
     insist_on(device, tiling, SMALL_WAVE)?;
-    let shape = device.shape.clone();
-    selftest::adapters(device, &shape, tiling.tokens() + 13)
+    selftest::adapters(device, tiling.tokens() + 13)
 }
 
 pub(super) fn insist_on(device: &mut Cuda, tiling: Tiling, wave: usize) -> Result<()> {

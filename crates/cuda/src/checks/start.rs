@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use mkml_flywheel::{Architecture, Family, Shape};
+use mkml_flywheel::{Activation, Architecture, Layer, Shape};
 use mkml_model::selftest::{self, Check, Depth};
 use mkml_model::{Error, Result};
 
@@ -14,20 +14,28 @@ use crate::tiling::{BASELINE, Tiling};
 use crate::{Cuda, Gpu, Optimization};
 
 /// Has the model's residual stream, and no large matrix.
-fn hollow(shape: &Shape) -> Shape {
-    Shape { layers: 1, heads: 1, kv_heads: 1, head_dim: 64, intermediate: 128, vocabulary: 64, ..shape.clone() }
+fn hollow(model: &Architecture) -> Architecture {
+    model.resized(|shape| Shape {
+        layers: 1,
+        heads: 1,
+        kv_heads: 1,
+        head_dim: 64,
+        intermediate: 128,
+        vocabulary: 64,
+        ..shape
+    })
 }
 
 /// Has all of the model's dimensions but its residual stream.
-fn thin(shape: &Shape) -> Shape {
-    Shape { layers: 1, hidden: 64, ..shape.clone() }
+fn thin(model: &Architecture) -> Architecture {
+    model.resized(|shape| Shape { layers: 1, hidden: 64, ..shape })
 }
 
 /// Holds the baseline's kernels against the scalar reference, and then the tilings that the tuner may choose.
 pub fn before_serving(gpu: &Arc<Gpu>, architecture: &Architecture) -> Result<()> {
     // Between them these have each of the model's dimensions.
-    let thin = thin(architecture.shape());
-    let hollow = hollow(architecture.shape());
+    let thin = thin(architecture);
+    let hollow = hollow(architecture);
     check_once(gpu, &format!("tilings and graphs {hollow:?}"), || {
         let mut checks = vec![steps::graphs_with(gpu, &hollow, Settings::default())?];
         let mut device = Cuda::new(gpu, &hollow, CAPACITY)?;
@@ -36,14 +44,16 @@ pub fn before_serving(gpu: &Arc<Gpu>, architecture: &Architecture) -> Result<()>
         }
         Ok(checks)
     })?;
-    for shape in [&hollow, &thin] {
-        check_once(gpu, &format!("kernels {shape:?}"), || {
-            selftest::run(&mut Cuda::new(gpu, shape, CAPACITY)?, shape, Depth::Quick)
+    for model in [&hollow, &thin] {
+        check_once(gpu, &format!("kernels {model:?}"), || {
+            selftest::run(&mut Cuda::new(gpu, model, CAPACITY)?, Depth::Quick)
         })?;
     }
-    for layer in architecture.layers().iter().filter(|_| !architecture.is_plain()) {
+    // Those checks had the first layer, but without biases or the weights of its norms.
+    let is_unchecked = |layer: &&Layer| **layer != thin.layers()[0] || layer.qk_norm || !layer.biases.is_empty();
+    for layer in architecture.layers().iter().filter(is_unchecked) {
         check_once(gpu, &format!("layer {thin:?} {layer:?}"), || {
-            selftest::layers(&mut Cuda::new(gpu, &thin, CAPACITY)?, &thin, std::slice::from_ref(layer), Depth::Quick)
+            selftest::layers(&mut Cuda::new(gpu, &thin, CAPACITY)?, std::slice::from_ref(layer), Depth::Quick)
         })?;
     }
     try_tilings(gpu)
@@ -53,13 +63,14 @@ pub fn before_serving(gpu: &Arc<Gpu>, architecture: &Architecture) -> Result<()>
 pub(crate) fn try_tilings(gpu: &Arc<Gpu>) -> Result<()> {
     let tilings = gpu.tilings(Settings::by_rule(gpu).optimizations);
     gpu.prepare_tilings(&tilings, Tiling::variant)?;
-    // Enough of K to go around the longest ring of stages, and end within one. The families differ in their epilogues.
-    let split = Shape { family: Family::Llama, hidden: 256, intermediate: 2240, ..hollow(&Shape::mistral_small()) };
-    let unsplit = Shape { family: Family::Gpt2, ..split.clone() };
+    // Enough of K to go around the longest ring of stages, and end within one. Each activation has its epilogue.
+    let split =
+        hollow(&Architecture::mistral_small()).resized(|shape| Shape { hidden: 256, intermediate: 2240, ..shape });
+    let unsplit = split.resized(|shape| Shape { activation: Activation::Gelu, ..shape });
     for alike in tilings[BASELINE.len()..].chunk_by(|a, b| a.needs() == b.needs()) {
         gpu.trials.check_once(&format!("{alike:?}"), || {
-            for (shape, wave) in [(&split, SMALL_WAVE), (&unsplit, 1)] {
-                let mut device = Cuda::new(gpu, shape, CAPACITY)?;
+            for (model, wave) in [(&split, SMALL_WAVE), (&unsplit, 1)] {
+                let mut device = Cuda::new(gpu, model, CAPACITY)?;
                 for &tiling in alike {
                     trial(gpu, tiling.needs(), tiling, || products(&mut device, tiling, wave, Depth::Quick))?;
                 }
@@ -71,18 +82,18 @@ pub(crate) fn try_tilings(gpu: &Arc<Gpu>) -> Result<()> {
 }
 
 /// Runs the kernels that a model's device has built for adapters.
-pub fn before_serving_adapters(gpu: &Arc<Gpu>, shape: &Shape) -> Result<()> {
+pub fn before_serving_adapters(gpu: &Arc<Gpu>, model: &Architecture) -> Result<()> {
     let mut tilings = gpu.tilings(gpu.allowed());
     tilings.retain(|tiling| gpu.has_built(&tiling.adapting_variant()));
-    let small = Shape { hidden: 128, ..hollow(shape) };
+    let small = hollow(model).resized(|shape| Shape { hidden: 128, ..shape });
     let mut cases = Vec::from_iter(tilings.iter().map(|&tiling| (small.clone(), tiling, Optimizations::NONE)));
-    cases.extend([hollow(shape), thin(shape)].map(|shape| (shape, tilings[0], Optimizations::NONE)));
+    cases.extend([hollow(model), thin(model)].map(|model| (model, tilings[0], Optimizations::NONE)));
     if gpu.allowed().contains(Optimization::KernelOverlap) {
         cases.push((small, tilings[tilings.len() - 1], Optimizations::NONE.with(Optimization::KernelOverlap)));
     }
-    for (shape, tiling, beside) in cases {
-        gpu.trials.check_once(&format!("adapters {shape:?} {tiling:?} {beside:?}"), || {
-            let mut device = Cuda::new(gpu, &shape, CAPACITY)?;
+    for (model, tiling, beside) in cases {
+        gpu.trials.check_once(&format!("adapters {model:?} {tiling:?} {beside:?}"), || {
+            let mut device = Cuda::new(gpu, &model, CAPACITY)?;
             device.apply(Settings::of(beside));
             let suspects = tiling.needs().iter().chain(beside.iter()).collect();
             trial(gpu, suspects, tiling, || adapted_products(&mut device, tiling))

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
-use mkml_flywheel::{Architecture, Linear, MatrixId, Role, Shape};
+use mkml_flywheel::{Architecture, MatrixId, Role};
 use mkml_model::selftest::Check;
 use mkml_model::typical::CANDIDATES;
 use mkml_model::{
@@ -32,7 +32,7 @@ impl Request {
     fn new(device: &Cuda, prompt_tokens: usize) -> Self {
         let mut rng = Rng::with_seed(9);
         let length = prompt_tokens.min(device.capacity.rows);
-        let prompt = (0..length).map(|_| rng.u32(..device.shape.vocabulary as u32)).collect();
+        let prompt = (0..length).map(|_| rng.u32(..device.architecture.shape().vocabulary as u32)).collect();
         Self { prompt, blocks: std::array::from_fn(|block| BlockId(block as u32)) }
     }
 
@@ -144,39 +144,39 @@ fn same_as_the_baseline(actual: &[u32], expected: &[u32]) -> Result<()> {
     }
 }
 
-fn one_random_layer(gpu: &Arc<Gpu>, shape: &Shape, tiling: Tiling, settings: Settings) -> Result<Decoder<Cuda>> {
-    let shape = &Shape { layers: 1, ..shape.clone() };
+fn one_random_layer(gpu: &Arc<Gpu>, model: &Architecture, tiling: Tiling, settings: Settings) -> Result<Decoder<Cuda>> {
+    let model = model.with_one_layer();
     let mut rng = Rng::with_seed(5);
-    let mut device = Cuda::new(gpu, shape, CAPACITY)?;
+    let mut device = Cuda::new(gpu, &model, CAPACITY)?;
     device.apply(settings);
     insist_on(&mut device, tiling, SMALL_WAVE)?;
-    let mut decoder = Decoder::build(device, &Architecture::plain(shape), |id: MatrixId| {
-        let mut linear = Linear::from(random::matrix(&mut rng, shape, id.role(), 0));
-        linear.second_pass = (id.role() == Role::AttentionOut).then(|| random::second_pass(&mut rng, &linear.matrix));
-        Ok(linear)
+    let mut decoder = Decoder::load(device, |id: MatrixId| {
+        let mut matrix = random::model_matrix(&mut rng, &model, id, 0);
+        matrix.second_pass = (id.role() == Role::AttentionOut).then(|| random::second_pass(&mut rng, &matrix));
+        Ok(matrix)
     })?;
     decoder.allocate_kv(KV_BLOCKS)?;
     Ok(decoder)
 }
 
 /// Holds decode steps in a graph, with every optimization of a step, against plain launches.
-pub fn graphs(gpu: &Arc<Gpu>, shape: &Shape) -> Result<Check> {
+pub fn graphs(gpu: &Arc<Gpu>, model: &Architecture) -> Result<Check> {
     let prefetch = gpu.allowed().intersection([Optimization::Prefetch]);
     let settings = prefetch.iter().fold(Settings::of(gpu.allowed()), |settings, it| settings.with(it, 1 << 12));
-    graphs_with(gpu, shape, settings)
+    graphs_with(gpu, model, settings)
 }
 
-pub(super) fn graphs_with(gpu: &Arc<Gpu>, shape: &Shape, settings: Settings) -> Result<Check> {
-    let mut decoder = one_random_layer(gpu, shape, BASELINE[0], settings)?;
+pub(super) fn graphs_with(gpu: &Arc<Gpu>, model: &Architecture, settings: Settings) -> Result<Check> {
+    let mut decoder = one_random_layer(gpu, model, BASELINE[0], settings)?;
     let request = Request::new(decoder.device_mut(), BLOCK_TOKENS + 1);
     let error = differences(&request.run(&mut decoder, true)?, &request.run(&mut decoder, false)?);
     Ok(Check { name: "results that differ in a graph".into(), error: error as f32, tolerance: 0.0 })
 }
 
 /// Computes a prompt's end on blocks that another prompt left, as a hit in the prompt cache does, and then the whole of it.
-pub fn cache_hit(gpu: &Arc<Gpu>, shape: &Shape) -> Result<Check> {
+pub fn cache_hit(gpu: &Arc<Gpu>, model: &Architecture) -> Result<Check> {
     let shared = 2 * BLOCK_TOKENS;
-    let mut decoder = one_random_layer(gpu, shape, BASELINE[2], Settings::of(gpu.allowed()))?;
+    let mut decoder = one_random_layer(gpu, model, BASELINE[2], Settings::of(gpu.allowed()))?;
     let prompt = Request::new(decoder.device_mut(), shared + 7).prompt;
     let earlier = [&prompt[..shared], &[0; 20]].concat();
     let mut last_logits = |prompt: &[u32], cached: usize, table: [u32; 3]| {

@@ -7,7 +7,7 @@ use std::mem;
 use std::sync::Arc;
 
 use half::bf16;
-use mkml_flywheel::{Linear, Matrix, Role, Shape};
+use mkml_flywheel::{Architecture, Matrix, MatrixId, Role};
 use mkml_model::{AdapterSlots, AttentionParams, Buffer, Capacity, Decoder, Device, HostKv, Result, Sample, Step};
 
 pub(crate) use self::settings::Settings;
@@ -35,7 +35,7 @@ pub struct Cuda {
     graphs: Graphs,
     host_cache: Option<HostCache>,
     pub(crate) gpu: Arc<Gpu>,
-    pub(crate) shape: Shape,
+    pub(crate) architecture: Architecture,
     pub(crate) capacity: Capacity,
     pub(crate) settings: Settings,
     pub(crate) frame: Frame,
@@ -52,24 +52,30 @@ pub struct Cuda {
 
 impl Cuda {
     /// A device starts on the baseline. Tuning adds the optimizations that pass their trials.
-    pub fn new(gpu: &Arc<Gpu>, shape: &Shape, capacity: Capacity) -> Result<Self> {
-        Self::with_priority(gpu, shape, capacity, Priority::Usual)
+    pub fn new(gpu: &Arc<Gpu>, architecture: &Architecture, capacity: Capacity) -> Result<Self> {
+        Self::with_priority(gpu, architecture, capacity, Priority::Usual)
     }
 
     /// For a small model whose kernels should go before those of the card's other devices, such as a reward model.
-    pub fn urgent(gpu: &Arc<Gpu>, shape: &Shape, capacity: Capacity) -> Result<Self> {
-        Self::with_priority(gpu, shape, capacity, Priority::Highest)
+    pub fn urgent(gpu: &Arc<Gpu>, architecture: &Architecture, capacity: Capacity) -> Result<Self> {
+        Self::with_priority(gpu, architecture, capacity, Priority::Highest)
     }
 
     /// With kernel overlap and run-ahead on trust, for checks of them.
-    pub fn optimized(gpu: &Arc<Gpu>, shape: &Shape, capacity: Capacity) -> Result<Self> {
-        let mut device = Self::new(gpu, shape, capacity)?;
+    pub fn optimized(gpu: &Arc<Gpu>, architecture: &Architecture, capacity: Capacity) -> Result<Self> {
+        let mut device = Self::new(gpu, architecture, capacity)?;
         device.apply(Settings::of(gpu.allowed()));
         Ok(device)
     }
 
-    fn with_priority(gpu: &Arc<Gpu>, shape: &Shape, capacity: Capacity, priority: Priority) -> Result<Self> {
-        gpu.prepare(&[&BASELINE.map(|tiling| tiling.variant())[..], &Variant::for_shape(shape)].concat())?;
+    fn with_priority(
+        gpu: &Arc<Gpu>,
+        architecture: &Architecture,
+        capacity: Capacity,
+        priority: Priority,
+    ) -> Result<Self> {
+        gpu.prepare(&[&BASELINE.map(|tiling| tiling.variant())[..], &Variant::for_model(architecture)].concat())?;
+        let shape = architecture.shape();
         let capacity = Capacity {
             rows: capacity.rows.next_multiple_of(ROW_GROUP),
             outputs: capacity.outputs.next_multiple_of(ROW_GROUP),
@@ -82,7 +88,7 @@ impl Cuda {
             graphs: Graphs::default(),
             host_cache: None,
             gpu: gpu.clone(),
-            shape: shape.clone(),
+            architecture: architecture.clone(),
             capacity,
             settings: Settings::default(),
             exchange: Exchange::new(context, capacity.outputs)?,
@@ -91,7 +97,7 @@ impl Cuda {
             keep_outputs: gpu.kernel(&Variant::keep_outputs())?,
             multiplier: Multiplier::new(gpu, shape, capacity, &stream)?,
             adapters: None,
-            attention: Attention::new(gpu, shape, capacity, &stream, &mut uploader)?,
+            attention: Attention::new(gpu, architecture, capacity, &stream, &mut uploader)?,
             sampler: Sampler::new(gpu, shape, capacity)?,
             frame: Frame::new(stream, shape, capacity)?,
             uploader,
@@ -151,15 +157,15 @@ impl Device for Cuda {
         self.gpu.to_string()
     }
 
-    fn load(&mut self, matrix: &Matrix) -> Result<Weights> {
-        Weights::upload(matrix, &self.frame.stream, &mut self.uploader)
+    fn architecture(&self) -> &Architecture {
+        &self.architecture
     }
 
-    fn load_linear(&mut self, linear: &Linear) -> Result<Weights> {
-        let mut weights = self.load(&linear.matrix)?;
-        if let Some(second) = &linear.second_pass {
+    fn load(&mut self, matrix: &Matrix) -> Result<Weights> {
+        let mut weights = Weights::upload(matrix, &self.frame.stream, &mut self.uploader)?;
+        if let Some(second) = matrix.second_matrix() {
             self.multiplier.prepare_for_second_passes(self.gpu.card.context, self.capacity.rows)?;
-            weights.second_pass = Some(self.load(second)?.into());
+            weights.second_pass = Some(self.load(&second)?.into());
         }
         Ok(weights)
     }
@@ -190,7 +196,8 @@ impl Device for Cuda {
     }
 
     fn allocate_host_kv(&mut self, slots: usize) -> Result<()> {
-        self.host_cache = Some(HostCache::new(&self.gpu, &self.shape, self.attention.whole_pool()?, slots)?);
+        self.host_cache =
+            Some(HostCache::new(&self.gpu, self.architecture.shape(), self.attention.whole_pool()?, slots)?);
         Ok(())
     }
 
@@ -202,7 +209,8 @@ impl Device for Cuda {
         self.graphs.clear();
         self.frame.stream.synchronize()?;
         self.multiplier.prepare_for_adapters(&self.gpu, self.capacity.rows)?;
-        self.adapters = Some(Adapters::new(&self.shape, self.capacity, &self.frame.stream, slots, max_rank)?);
+        self.adapters =
+            Some(Adapters::new(self.architecture.shape(), self.capacity, &self.frame.stream, slots, max_rank)?);
         Ok(())
     }
 
@@ -254,25 +262,22 @@ impl Device for Cuda {
         self.prefetcher.aim_at(matrix);
     }
 
-    fn linear(&mut self, role: Role, matrix: &Weights) -> Result<()> {
+    fn linear(&mut self, id: MatrixId, matrix: &Weights) -> Result<()> {
+        let role = id.role();
         let prefetch = self.approach(role, matrix);
+        if let Some((layer, adapters)) = id.layer().zip(self.adapters.as_ref().filter(|adapters| adapters.are_in_use()))
+        {
+            // A needs attention's merged rows, so the merge is a launch of its own.
+            self.attention.merge(&self.frame)?;
+            let arguments = adapters.arguments(&self.frame, layer, role);
+            return self.multiplier.adapted_linear(&self.frame, role, matrix, prefetch, arguments);
+        }
         if role == Role::AttentionOut && self.attention.is_unmerged() {
             self.attention.merge_and_quantize(&self.frame, matrix.gains, self.multiplier.inputs(matrix), prefetch)?;
         } else {
             self.multiplier.quantize(&self.frame, role, matrix, prefetch)?;
         }
         self.multiplier.multiply(&self.frame, role, matrix)
-    }
-
-    fn adapted_linear(&mut self, layer: usize, role: Role, matrix: &Weights) -> Result<()> {
-        let Some(adapters) = self.adapters.as_ref().filter(|adapters| adapters.are_in_use()) else {
-            return self.linear(role, matrix);
-        };
-        let arguments = adapters.arguments(&self.frame, layer, role);
-        let prefetch = self.approach(role, matrix);
-        // A needs attention's merged rows, so the merge is a launch of its own.
-        self.attention.merge(&self.frame)?;
-        self.multiplier.adapted_linear(&self.frame, role, matrix, prefetch, arguments)
     }
 
     fn attend(&mut self, _: &Step, layer: usize) -> Result<()> {
@@ -291,7 +296,7 @@ impl Device for Cuda {
             self.frame.rows = step.outputs.len();
         }
         let Some(first_moved) = first_moved else { return Ok(()) };
-        let quads = |buffer: Buffer| buffer.width(&self.shape) as u32 / 4;
+        let quads = |buffer: Buffer| buffer.width(self.architecture.shape()) as u32 / 4;
         let widest = quads(Buffer::Residual).max(quads(Buffer::Attended)) as usize;
         // SAFETY: the arguments are those of keep_outputs.cu.
         unsafe {
@@ -331,19 +336,21 @@ impl Device for Cuda {
         self.exchange.earlier_samples()
     }
 
-    fn read(&mut self, buffer: Buffer, rows: usize) -> Result<Vec<f32>> {
+    fn read_into(&mut self, buffer: Buffer, rows: usize, out: &mut Vec<f32>) -> Result<()> {
         self.attention.merge(&self.frame)?;
         let from = self.frame.buffer(buffer);
-        let count = rows * buffer.width(&self.shape);
-        if is_bf16(buffer) {
-            Ok(self.frame.stream.download(from, count)?.into_iter().map(bf16::to_f32).collect())
-        } else {
-            self.frame.stream.download(from, count)
-        }
+        let count = rows * buffer.width(self.architecture.shape());
+        // The old values go first, so that two sets are never held.
+        *out = Vec::new();
+        *out = match is_bf16(buffer) {
+            true => self.frame.stream.download(from, count)?.into_iter().map(bf16::to_f32).collect(),
+            false => self.frame.stream.download(from, count)?,
+        };
+        Ok(())
     }
 
     fn write(&mut self, buffer: Buffer, values: &[f32]) -> Result<()> {
-        assert!(values.len() <= buffer.len(&self.shape, self.capacity), "the buffer is too small");
+        assert!(values.len() <= buffer.len(self.architecture.shape(), self.capacity), "the buffer is too small");
         self.attention.merge(&self.frame)?;
         let to = self.frame.buffer(buffer);
         if is_bf16(buffer) {

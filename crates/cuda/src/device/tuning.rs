@@ -57,7 +57,7 @@ impl Cuda {
         }
         let rows = if role == Role::Head { self.capacity.rows.min(self.capacity.outputs) } else { self.capacity.rows };
         let input = Buffer::input_of(role);
-        let width = input.width(&self.shape);
+        let width = input.width(self.architecture.shape());
         let noise = random::floats(&mut Rng::with_seed(1), NOISE_ROWS * width, 1.0);
         self.write(input, &noise.repeat(rows.div_ceil(NOISE_ROWS))[..rows * width])?;
         self.multiplier.tune(&self.gpu, &mut self.frame, role, matrices, rows)
@@ -70,7 +70,8 @@ pub(super) fn tune_steps(decoder: &mut Decoder<Cuda>) -> Result<()> {
     let gpu = device.gpu.clone();
     let by_rule = device.settings;
     let candidates = if gpu.autotunes { gpu.allowed() } else { by_rule.optimizations };
-    let key = format!("{:?} {} {candidates:?} {:?}", device.shape, device.multiplier.tuned_for, mkml_kernels::DECODER);
+    let key =
+        format!("{:?} {} {candidates:?} {:?}", device.architecture, device.multiplier.tuned_for, mkml_kernels::DECODER);
     decoder.allocate_kv(REQUEST_BLOCKS)?;
 
     let most_prefetch = gpu.card.l2_bytes / L2_SHARES[L2_SHARES.len() - 1];

@@ -12,8 +12,8 @@ use crate::{Cuda, Gpu};
 #[ignore = "needs the simulator and NVRTC; scripts/test runs it"]
 fn a_graph_is_captured_again_once_its_weights_are_gone() {
     let gpu = Arc::new(Gpu::open(0, None, false).unwrap());
-    let shape = &selftest::shapes()[0];
-    let mut device = Cuda::new(&gpu, shape, selftest::CAPACITY).unwrap();
+    let shape = &selftest::SHAPE;
+    let mut device = Cuda::new(&gpu, &selftest::models()[0], selftest::CAPACITY).unwrap();
     let step = typical::decode(1);
     for seed in [1, 2] {
         let table = device.load(&random::matrix(&mut Rng::with_seed(seed), shape, Role::Head, 0)).unwrap();

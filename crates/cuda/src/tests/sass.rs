@@ -5,8 +5,8 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use mkml_flywheel::{QkNorm, Role, Shape};
-use mkml_model::{AttentionParams, selftest};
+use mkml_flywheel::{Architecture, Role};
+use mkml_model::selftest;
 use rayon::prelude::*;
 
 use crate::gemm::by_rule;
@@ -157,7 +157,7 @@ fn every_tiling_assembles_without_spills_and_keeps_the_tensor_cores_fed() {
 #[test]
 #[ignore = "needs NVRTC, ptxas and nvdisasm; scripts/test runs it"]
 fn the_adapters_variants_assemble_without_spills() {
-    let shape = Shape::mistral_small();
+    let shape = Architecture::mistral_small().shape().clone();
     // The tilings that leave the epilogue the fewest registers, and the narrowest.
     let is_extreme = |tiling: &Tiling| tiling.kind != Kind::Deep && (tiling.tokens() >= 96 || *tiling == BASELINE[0]);
     let mut variants = Vec::new();
@@ -178,13 +178,11 @@ fn the_adapters_variants_assemble_without_spills() {
 fn every_other_kernel_assembles_without_spills_and_attention_uses_tensor_cores() {
     let mut variants = HashSet::from(crate::encoder::variants());
     variants.extend(crate::bench::variants());
-    variants.extend(selftest::shapes().iter().chain([&Shape::mistral_small()]).flat_map(Variant::for_shape));
+    let large = Architecture::mistral_small();
+    variants.extend(selftest::models().iter().chain([&large]).flat_map(Variant::for_model));
     // Wide heads leave attention the fewest registers.
-    let shape = Shape::mistral_small();
-    for layer in selftest::varied_layers(&shape) {
-        let qk_norm = layer.qk_norm.then(|| QkNorm::new(vec![1.0; shape.head_dim], vec![1.0; shape.head_dim]));
-        let params = AttentionParams::new(&shape, &layer, qk_norm).unwrap();
-        variants.extend([Variant::attend(&shape, &params), Variant::rope(&shape, &params)]);
+    for layer in selftest::varied_layers(&large) {
+        variants.extend(Variant::for_model(&Architecture::uniform(large.shape().clone(), layer)));
     }
 
     let nvrtc = Nvrtc::find().unwrap();

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use bytemuck::Zeroable;
 use mkml_model::{
-    Adapter, AdapterRun, AdapterSlots, BLOCK_TOKENS, BlockCopy, BlockId, Draw, Error, HostKv, Result, Row, Runner,
-    Sample, Span, Step, StepQueue, TokenLogprob,
+    Adapter, AdapterSlots, BLOCK_TOKENS, BlockCopy, BlockId, Draw, Error, HostKv, Result, Row, Runner, Sample, Span,
+    Step, StepQueue, TokenLogprob,
 };
 use proptest::prelude::*;
 
@@ -82,14 +82,14 @@ impl HostKv for Hasher {
 struct SlowSlots {
     /// Each slot's salt, and the polls until it is loaded.
     slots: Vec<(u32, usize)>,
-    runs: Vec<AdapterRun>,
     loads: Vec<u32>,
     is_mid_step: bool,
 }
 
 impl SlowSlots {
-    fn salted(&self, row: usize, token: u32) -> u32 {
-        let run = self.runs.iter().find(|run| run.rows.range().contains(&row));
+    fn salted(&self, step: &Step, row: usize, token: u32) -> u32 {
+        assert!(step.adapters.is_sorted_by(|a, b| a.rows.end <= b.rows.start));
+        let run = step.adapters.iter().find(|run| run.rows.range().contains(&row));
         let (salt, polls) = run.map_or((0, 0), |run| self.slots[run.slot as usize]);
         assert_eq!(polls, 0, "the slot is still loading");
         token + VOCABULARY * salt
@@ -112,16 +112,11 @@ impl AdapterSlots for SlowSlots {
         self.slots[slot].1 -= 1;
         Ok(self.slots[slot].1 == 0)
     }
-
-    fn assign(&mut self, runs: &[AdapterRun]) {
-        assert!(runs.is_sorted_by(|a, b| a.rows.end <= b.rows.start));
-        self.runs = runs.into();
-    }
 }
 
 /// The base, and then fine-tunes whose salts are their places.
 fn models(fine_tunes: usize) -> Vec<Option<Arc<FineTune>>> {
-    let mut shape = mkml_model::selftest::adapter_shape();
+    let mut shape = mkml_model::selftest::adapter_model().shape().clone();
     (shape.layers, shape.hidden, shape.intermediate) = (1, 64, 64);
     let fine_tune = |rank| {
         let lora = mkml_model::random::lora(&mut fastrand::Rng::with_seed(0), &shape, |_| rank, 1.0);
@@ -153,7 +148,7 @@ impl Runner for Hasher {
         assert!(step.rows.len() <= capacity.rows && step.outputs.len().max(step.draws.len()) <= capacity.outputs);
         assert!(step.outputs.is_sorted_by(|a, b| a < b));
         for (index, row) in step.rows.iter().enumerate() {
-            self.slots[row.slot as usize] = self.adapters.salted(index, row.token);
+            self.slots[row.slot as usize] = self.adapters.salted(step, index, row.token);
         }
         let stored = |table: Span, at: usize| {
             self.slots[step.blocks[table.range()][at / BLOCK_TOKENS].0 as usize * BLOCK_TOKENS + at % BLOCK_TOKENS]

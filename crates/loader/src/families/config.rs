@@ -1,6 +1,6 @@
 //! `config.json`, as any version of transformers writes it: the keys that all families share.
 
-use mkml_flywheel::{Rope, Shape};
+use mkml_flywheel::{Activation, Shape};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -37,12 +37,10 @@ impl Config {
         Ok(self.get("max_position_embeddings")?.unwrap_or(2048))
     }
 
-    /// Without a window.
-    pub fn shape(&self, rope: Rope) -> Result<Shape> {
+    pub fn shape(&self) -> Result<Shape> {
         let hidden: usize = self.require("hidden_size")?;
         let heads: usize = self.require("num_attention_heads")?;
         Ok(Shape {
-            family: mkml_flywheel::Family::Llama,
             layers: self.require("num_hidden_layers")?,
             hidden,
             intermediate: self.require("intermediate_size")?,
@@ -51,9 +49,8 @@ impl Config {
             head_dim: self.get("head_dim")?.unwrap_or(hidden / heads.max(1)),
             vocabulary: self.require("vocab_size")?,
             max_positions: self.max_positions()?,
-            sliding_window: None,
             norm_epsilon: self.get("rms_norm_eps")?.unwrap_or(1e-6),
-            rope,
+            activation: Activation::Swiglu,
             tied_head: self.is_on("tie_word_embeddings")?,
         })
     }

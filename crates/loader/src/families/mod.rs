@@ -79,13 +79,10 @@ fn describe(family: &Family, mut config: Config) -> Result<Architecture> {
     refusals::check_supported(&config)?;
 
     let rope = RopeConfig::of(&config)?;
-    let mut shape = config.shape(rope.for_shape()?)?;
+    let mut shape = config.shape()?;
     shape.validate()?;
     shape.max_positions = shape.max_positions.max(rope.extended_positions()?.unwrap_or(0));
     let layers = (0..shape.layers).map(|index| (family.layer)(&config, index)).collect::<Result<Vec<_>>>()?;
     refusals::check_all_took_effect(family, &config, &layers)?;
-    if layers.iter().all(|layer| layer.window == layers[0].window) {
-        shape.sliding_window = layers[0].window;
-    }
     Architecture::new(shape, layers)
 }

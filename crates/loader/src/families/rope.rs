@@ -1,6 +1,6 @@
 //! Rope's settings, wherever transformers put them.
 
-use mkml_flywheel::{QueryScale, Rope, RopeScaling, Rotary};
+use mkml_flywheel::{QueryScale, Rotary};
 use serde_json::{Map, Value};
 
 use super::config::{Config, Result};
@@ -36,25 +36,22 @@ impl RopeConfig {
     }
 
     pub fn rotary(&self) -> Result<Rotary> {
-        if self.kind == "yarn" { self.yarn() } else { Ok(Rotary::from(&self.for_shape()?)) }
-    }
-
-    /// A shape has no room for YaRN, which only the layers describe.
-    pub fn for_shape(&self) -> Result<Rope> {
+        let theta = self.theta;
         let kind = self.kind.as_str();
         let need = |key: &str| self.keys.get(key)?.ok_or_else(|| format!("rope type {kind} needs {key}"));
-        let scaling = match kind {
-            "default" | "yarn" => None,
-            "linear" => Some(RopeScaling::Linear { factor: need("factor")? }),
-            "llama3" => Some(RopeScaling::Llama3 {
+        Ok(match kind {
+            "default" => Rotary::Default { theta },
+            "linear" => Rotary::Linear { theta, factor: need("factor")? },
+            "llama3" => Rotary::Llama3 {
+                theta,
                 factor: need("factor")?,
                 low_turns: need("low_freq_factor")?,
                 high_turns: need("high_freq_factor")?,
                 original_positions: self.original_positions,
-            }),
+            },
+            "yarn" => self.yarn()?,
             _ => return Err(format!("rope type {kind} is not supported. mkml has default, linear, llama3 and yarn")),
-        };
-        Ok(Rope { theta: self.theta, scaling })
+        })
     }
 
     /// Qwen's users turn YaRN on for longer contexts, and leave `max_position_embeddings` as it was.

@@ -39,8 +39,8 @@ fn the_rope_base_is_found_wherever_transformers_put_it() {
     let old = small_24b(json!({ "rope_theta": 1e8 })).unwrap();
     let new = json!({ "rope_theta": null, "rope_parameters": { "rope_type": "default", "rope_theta": 1e8 } });
     assert_eq!(old, small_24b(new).unwrap());
-    let shape = old.shape();
-    assert_eq!((shape.rope.theta, shape.head_dim, shape.sliding_window), (1e8, 128, None));
+    let layer = &old.layers()[0];
+    assert_eq!((layer.rope, old.shape().head_dim, layer.window), (Some(Rotary::Default { theta: 1e8 }), 128, None));
 }
 
 #[test]

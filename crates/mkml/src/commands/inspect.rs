@@ -2,7 +2,7 @@ use std::fmt;
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use mkml_flywheel::{Flywheel, Layer, Profile, Shape};
+use mkml_flywheel::{Flywheel, Profile, Shape, StoredArchitecture};
 use serde::Serialize;
 
 use super::adapter_summary::AdapterSummary;
@@ -39,8 +39,10 @@ pub struct Summary {
     shards: usize,
     size_bytes: usize,
     bits_per_weight: f64,
+    #[serde(flatten)]
+    architecture: StoredArchitecture,
+    #[serde(skip)]
     shape: Shape,
-    layers: Vec<Layer>,
 }
 
 impl Summary {
@@ -64,8 +66,8 @@ impl Summary {
             shards: manifest.shards,
             size_bytes,
             bits_per_weight: 8.0 * size_bytes as f64 / parameters as f64,
-            shape: manifest.shape.clone(),
-            layers: flywheel.architecture().layers().into(),
+            shape: flywheel.architecture().shape().clone(),
+            architecture: StoredArchitecture::of(flywheel.architecture()),
         })
     }
 }

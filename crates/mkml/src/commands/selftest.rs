@@ -5,7 +5,7 @@ use anyhow::{Context, Result, ensure};
 use mkml_core::SelfTest;
 use mkml_cuda::bench::{self, Ceilings, Floor, Timing};
 use mkml_cuda::{Dropped, Gpu};
-use mkml_flywheel::{Profile, Shape};
+use mkml_flywheel::{Architecture, Profile};
 use mkml_model::selftest::{Check, Depth};
 use mkml_quantizer::{expects_second_pass, four_bit_rows};
 use serde::Serialize;
@@ -65,8 +65,8 @@ pub fn run(args: Args) -> Result<()> {
     let failed = report.failed();
     if let Some(gpu) = gpu_to_time.filter(|_| failed == 0) {
         let model = args.shape.map(|name| mkml_core::architecture_of(&name, &Default::default())).transpose()?;
-        let shape = model.map_or_else(Shape::mistral_small, |(_, architecture)| architecture.shape().clone());
-        report.speed = Some(backend.falling_back(None, || Speed::measure(gpu, &shape))?);
+        let model = model.map_or_else(Architecture::mistral_small, |(_, architecture)| architecture);
+        report.speed = Some(backend.falling_back(None, || Speed::measure(gpu, &model))?);
     }
     report.dropped = backend.gpu().map(|gpu| gpu.dropped()).unwrap_or_default();
     args.format.print(&report, &report)?;
@@ -76,13 +76,14 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 impl Speed {
-    fn measure(gpu: &Arc<Gpu>, shape: &Shape) -> Result<Self> {
+    fn measure(gpu: &Arc<Gpu>, model: &Architecture) -> Result<Self> {
+        let shape = model.shape();
         let ceilings = Ceilings::measure(gpu)?;
         let narrow_rows = |profile| move |role| four_bit_rows(shape, profile, role);
         let [q4_floor, s0_floor] = [Profile::Q4, Profile::S0].map(|profile| {
             ceilings.floor(shape, narrow_rows(profile), |id| 1 + usize::from(expects_second_pass(shape, profile, id)))
         });
-        let timings = bench::kernels(gpu, shape, ceilings, narrow_rows(Profile::Q4))?;
+        let timings = bench::kernels(gpu, model, ceilings, narrow_rows(Profile::Q4))?;
         Ok(Self { ceilings, q4_floor, s0_floor, timings })
     }
 }

@@ -39,7 +39,7 @@ pub fn ours(fixture: &Fixture, profile: &str, tokens: &[u32]) -> Vec<f32> {
 
 pub fn reference(fixture: &Fixture, tokens: &[u32]) -> Vec<f32> {
     let checkpoint =
-        Checkpoint::read(&Source::open(fixture.source().to_str().unwrap(), &Default::default()).unwrap()).unwrap();
+        Checkpoint::open(&Source::open(fixture.source().to_str().unwrap(), &Default::default()).unwrap()).unwrap();
     Reference::run(&checkpoint, &[tokens], || {}).unwrap().logits(0, PROMPT - 1..tokens.len()).unwrap().concat()
 }
 

@@ -60,7 +60,7 @@ fn a_saved_module_may_resize_the_vocabulary() {
     ];
     for is_tied in [false, true] {
         let checkpoint = adapted(&base(is_tied), config.clone(), &saved).unwrap();
-        assert_eq!(checkpoint.shape.vocabulary, RESIZED);
+        assert_eq!(checkpoint.shape().vocabulary, RESIZED);
         assert_eq!(ends(&checkpoint.weights.embedding), [2.0; 3]);
         assert_eq!(ends(&checkpoint.weights.head), [3.0; 3]);
     }
@@ -85,7 +85,7 @@ fn trained_tokens_replace_their_rows() {
 
     // A tied head follows, and new tokens need no saved table.
     let checkpoint = adapted(&base(true), ids(json!([VOCABULARY])), &[rows(1)]).unwrap();
-    assert_eq!(checkpoint.shape.vocabulary, VOCABULARY + 1);
+    assert_eq!(checkpoint.shape().vocabulary, VOCABULARY + 1);
     assert_eq!(ends(&checkpoint.weights.embedding), [1.0, 1.0, 5.0]);
     assert_eq!(ends(&checkpoint.weights.head), [1.0, 1.0, 5.0]);
     assert!(!checkpoint.weights.head.is_bf16());

@@ -183,13 +183,3 @@ async fn tekken_json_serves_alone_and_a_flag_settles_a_differing_pattern() {
     quantize(&fixture, "tiny").args(["--tokenizer-pattern", "tekken.json"]).succeeds();
     assert_eq!(ids().await, letters);
 }
-
-#[test]
-fn a_caller_that_goes_by_the_shape_is_refused_a_model_that_has_more() {
-    let yarn = json!({ "rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 512 });
-    let fixture = Fixture::edited(json!({ "rope_scaling": yarn }), |_, _| {});
-    let source = mkml_loader::Source::open(fixture.source().to_str().unwrap(), &Default::default()).unwrap();
-    assert!(source.shape().unwrap_err().to_string().contains("a shape does not describe"));
-    assert!(mkml_loader::Checkpoint::open(&source).is_err());
-    assert!(!mkml_loader::Checkpoint::read(&source).unwrap().architecture().is_plain());
-}

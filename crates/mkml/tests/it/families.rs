@@ -58,7 +58,7 @@ fn a_folder_keeps_each_norms_weights_as_the_checkpoint_has_them() {
     let tensors =
         candle_core::safetensors::load(fixture.source().join("model.safetensors"), &candle_core::Device::Cpu).unwrap();
     let stored = |name: &str| tensors[name].to_dtype(candle_core::DType::F32).unwrap().to_vec1::<f32>().unwrap();
-    let norm_of = |id| flywheel.linear(id).unwrap().input_norm.to_vec();
+    let norm_of = |id| flywheel.matrix(id).unwrap().input_norm.to_vec();
     assert_eq!(norm_of(Layer(1, Role::Qkv)), stored("model.layers.1.input_layernorm.weight"));
     assert_eq!(norm_of(Layer(0, Role::GateUp)), stored("model.layers.0.post_attention_layernorm.weight"));
     assert_eq!(norm_of(Head), stored("model.norm.weight"));
@@ -103,81 +103,4 @@ async fn on_the_gpu_they_do_too_with_nine_launches_a_layer() {
     // Beside the two layers are the embedding, the head's two, and sampling.
     assert_eq!(launches.iter().filter(|launch| launch["replay"] == last_replay).count(), 2 * 9 + 4);
     assert_eq!(under_load(&server).await, alone);
-}
-
-/// Has only the methods that every `Device` must have.
-struct Minimal(Scalar);
-
-impl Device for Minimal {
-    type Matrix = <Scalar as Device>::Matrix;
-
-    fn describe(&self) -> String {
-        "a minimal device".into()
-    }
-
-    fn load(&mut self, matrix: &Matrix) -> Result<Self::Matrix> {
-        self.0.load(matrix)
-    }
-
-    fn allocate_kv(&mut self, blocks: usize) -> Result<()> {
-        self.0.allocate_kv(blocks)
-    }
-
-    fn execute(&mut self, step: &Step, _: bool, operations: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        self.0.execute(step, false, |_| Ok(()))?;
-        operations(self)
-    }
-
-    fn embed(&mut self, step: &Step, table: &Self::Matrix) -> Result<()> {
-        self.0.embed(step, table)
-    }
-
-    fn linear(&mut self, role: Role, matrix: &Self::Matrix) -> Result<()> {
-        self.0.linear(role, matrix)
-    }
-
-    fn attend(&mut self, step: &Step, layer: usize) -> Result<()> {
-        self.0.attend(step, layer)
-    }
-
-    fn keep_outputs(&mut self, step: &Step) -> Result<()> {
-        self.0.keep_outputs(step)
-    }
-
-    fn sample(&mut self, step: &Step) -> Result<()> {
-        self.0.sample(step)
-    }
-
-    fn samples(&mut self) -> Result<&[Sample]> {
-        self.0.samples()
-    }
-
-    fn read(&mut self, buffer: Buffer, rows: usize) -> Result<Vec<f32>> {
-        self.0.read(buffer, rows)
-    }
-
-    fn write(&mut self, buffer: Buffer, values: &[f32]) -> Result<()> {
-        self.0.write(buffer, values)
-    }
-}
-
-#[test]
-fn code_that_knows_only_shapes_loads_a_plain_model_and_refuses_any_other() {
-    let errors = |fixture: Fixture| {
-        let flywheel = Flywheel::open(&fixture.quantized("s0")).unwrap();
-        let shape = &flywheel.manifest().shape;
-        let scalar = || Scalar::new(shape, Capacity { rows: 1, outputs: 1, context: 1 });
-        let by_shape = Decoder::load(scalar(), shape, |id| Ok(flywheel.matrix(id)?)).err();
-        let on_minimal =
-            Decoder::build(Minimal(scalar()), flywheel.architecture(), |id| Ok(flywheel.linear(id)?)).err();
-        [by_shape, on_minimal].map(|error| error.map(|error| error.to_string()))
-    };
-    assert_eq!(errors(generated(json!({ "sliding_window": 9 }))), [None, None]);
-    let [by_shape, on_minimal] = errors(generated(json!({ "hidden_size": 1024 })));
-    assert_eq!(by_shape, None);
-    assert!(on_minimal.unwrap().contains("a second pass, which a minimal device cannot run"));
-    // Its biases are all that sets it apart.
-    let [by_shape, on_minimal] = errors(generated(json!({ "architectures": ["Qwen2ForCausalLM"] })));
-    assert!(by_shape.unwrap().contains("layers that its shape does not describe"));
-    assert!(on_minimal.unwrap().contains("which a minimal device cannot run"));
 }

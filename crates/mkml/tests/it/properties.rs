@@ -39,7 +39,7 @@ proptest! {
         let (text, path) = (manifest.to_string(), Path::new("flywheel.json"));
         prop_assert!(Manifest::parse(&text.as_bytes()[..cut.index(text.len())], path).is_err());
         match Manifest::parse(text.as_bytes(), path) {
-            Ok(read) => prop_assert!(read.shape.parameters() > 0 && read.files().all(|name| !name.contains('/') && read.lists(&name))),
+            Ok(read) => prop_assert!(read.architecture().parameters() > 0 && read.files().all(|name| !name.contains('/') && read.lists(&name))),
             Err(error) => prop_assert!(error.to_string().starts_with("flywheel.json "), "{error}"),
         }
     }
@@ -53,10 +53,11 @@ fn a_config_is_refused_by_name_or_is_taken_at_its_word() {
     config["rope_scaling"] = json!({ "rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 99 });
     proptest!(|(config in mutants(config))| {
         fs::write(&path, config.to_string()).unwrap();
-        match Source::open(fixture.source().to_str().unwrap(), &Default::default()).and_then(|source| source.shape()) {
-            Ok(shape) => {
+        match Source::open(fixture.source().to_str().unwrap(), &Default::default()).and_then(|source| source.architecture()) {
+            Ok(model) => {
+                let shape = model.shape();
                 prop_assert!(config["hidden_size"] == shape.hidden && config["num_hidden_layers"] == shape.layers && config["vocab_size"] == shape.vocabulary);
-                prop_assert!(shape.parameters() > 0 && shape.rope_frequencies().iter().all(|frequency| frequency.is_finite()));
+                prop_assert!(shape.parameters() > 0 && model.layers()[0].rope.unwrap().frequencies(shape.head_dim).iter().all(|frequency| frequency.is_finite()));
             }
             Err(error) => prop_assert!(error.to_string().contains("config.json"), "{error}"),
         }

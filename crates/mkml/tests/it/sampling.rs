@@ -22,7 +22,7 @@ const WEIGHTS: [f32; 5] = [2.0, 8.0, 0.5, 4.0, 1.5];
 struct Constant<D>(D);
 
 fn shape() -> Shape {
-    Shape { vocabulary: WEIGHTS.len(), ..selftest::shapes().remove(0) }
+    Shape { vocabulary: WEIGHTS.len(), ..selftest::SHAPE }
 }
 
 impl<D: Device> Runner for Constant<D> {
@@ -44,10 +44,13 @@ impl<D: Device> Runner for Constant<D> {
 }
 
 fn engines() -> Vec<Engine> {
-    let mut runners: Vec<Box<dyn Runner>> = vec![Box::new(Constant(Scalar::new(&shape(), LIMITS.capacity())))];
+    let mut runners: Vec<Box<dyn Runner>> =
+        vec![Box::new(Constant(Scalar::new(&selftest::model(shape(), None), LIMITS.capacity())))];
     #[cfg(target_arch = "x86_64")]
     for isa in mkml_cpu::Isa::available() {
-        runners.push(Box::new(Constant(mkml_cpu::Cpu::new(&shape(), LIMITS.capacity(), isa, 1).unwrap())));
+        runners.push(Box::new(Constant(
+            mkml_cpu::Cpu::new(&selftest::model(shape(), None), LIMITS.capacity(), isa, 1).unwrap(),
+        )));
     }
     let letters = || (b'a'..=b'e').map(|letter| Some([letter].into())).collect();
     runners.into_iter().map(|runner| Engine::start(runner, letters(), LIMITS).unwrap()).collect()

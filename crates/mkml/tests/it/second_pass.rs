@@ -17,7 +17,9 @@ fn stored() -> PathBuf {
 
 fn with_second_pass(folder: &Path) -> Vec<MatrixId> {
     let flywheel = Flywheel::open(folder).unwrap();
-    MatrixId::all(&flywheel.manifest().shape).filter(|&id| flywheel.linear(id).unwrap().second_pass.is_some()).collect()
+    MatrixId::all(flywheel.architecture().shape())
+        .filter(|&id| flywheel.matrix(id).unwrap().second_pass.is_some())
+        .collect()
 }
 
 #[test]
@@ -43,7 +45,7 @@ fn a_layer_gets_one_where_its_noise_is_much_of_the_residual_stream() {
     assert!(chosen.contains(&MatrixId::Layer(0, Role::AttentionOut)) && chosen.len() < 8, "{chosen:?}");
 
     let flywheel = Flywheel::open(&folder).unwrap();
-    assert!(flywheel.size_bytes() as u64 <= mkml_quantizer::most_bytes(&flywheel.manifest().shape, Profile::S0));
+    assert!(flywheel.size_bytes() as u64 <= mkml_quantizer::most_bytes(flywheel.architecture().shape(), Profile::S0));
 }
 
 #[tokio::test]

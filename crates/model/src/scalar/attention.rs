@@ -13,8 +13,8 @@ pub(super) struct AttentionLayer {
 }
 
 impl AttentionLayer {
-    pub fn new(shape: &Shape) -> Self {
-        Self { params: AttentionParams::plain(shape), kv: Vec::new() }
+    pub fn new(params: AttentionParams) -> Self {
+        Self { params, kv: Vec::new() }
     }
 
     pub fn allocate_kv(&mut self, shape: &Shape, blocks: usize) {

@@ -1,8 +1,8 @@
 //! Matrix products and embedding lookup.
 
+use mkml_flywheel::Matrix;
 use mkml_flywheel::layout::{TILE_ROWS, hadamard};
 use mkml_flywheel::second_pass::{FIRST_SHARE, HEADROOM, OVERSHOOT};
-use mkml_flywheel::{Linear, Matrix};
 use rayon::prelude::*;
 
 use crate::{Sink, TokenId};
@@ -25,14 +25,7 @@ impl Dense {
             scales: matrix.scales.to_vec(),
             biases: matrix.biases.to_vec(),
             rows: (0..matrix.rows()).into_par_iter().map(|row| matrix.row(row).collect()).collect(),
-            second_pass: None,
-        }
-    }
-
-    pub(super) fn of_linear(linear: &Linear) -> Self {
-        Self {
-            second_pass: linear.second_pass.as_ref().map(|second| Self::new(second).into()),
-            ..Self::new(&linear.matrix)
+            second_pass: matrix.second_matrix().map(|second| Self::new(&second).into()),
         }
     }
 

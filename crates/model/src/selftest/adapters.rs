@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::thread;
 
 use half::bf16;
-use mkml_flywheel::{Projection, Role};
+use mkml_flywheel::{MatrixId, Projection, Role};
 
 use super::linear::with_second_pass;
 use super::{Check, Pair, plain_step, relative_error};
-use crate::{Adapter, AdapterRun, Buffer, Device, Result, random};
+use crate::{Adapter, Buffer, Device, Result, random};
 
 /// Each slot's rank in each projection. Some are left out, and some end within a band.
 const RANKS: [[usize; 7]; 3] = [[16; 7], [1, 0, 40, 0, 0, 17, 3], [0, 8, 0, 33, 20, 0, 0]];
@@ -24,8 +24,8 @@ pub(super) fn checks<D: Device>(pair: &mut Pair<D>, rows: usize) -> Result<Vec<C
     pair.reference.allocate_adapters(RANKS.len(), MAX_RANK)?;
     for (slot, ranks) in RANKS.iter().enumerate() {
         let rank = |projection: Projection| ranks[projection as usize];
-        let lora = random::lora(&mut pair.rng, pair.shape, rank, 1.0);
-        let adapter = Arc::new(Adapter::new(&lora, pair.shape, |_, _| Ok(vec![1.0; pair.shape.hidden]))?);
+        let lora = random::lora(&mut pair.rng, &pair.shape, rank, 1.0);
+        let adapter = Arc::new(Adapter::new(&lora, &pair.shape, |_, _| Ok(vec![1.0; pair.shape.hidden]))?);
         load(pair.device, slot, &adapter)?;
         load(&mut pair.reference, slot, &adapter)?;
     }
@@ -47,11 +47,11 @@ fn load(device: &mut impl Device, slot: usize, adapter: &Arc<Adapter>) -> Result
 }
 
 fn compare<D: Device>(pair: &mut Pair<D>, role: Role, slots: &[Option<usize>]) -> Result<[Check; 2]> {
-    let linear = with_second_pass(pair, role);
-    let ours = pair.device.load_linear(&linear)?;
-    let theirs = pair.reference.load_linear(&linear)?;
-    let columns = linear.matrix.columns();
-    let width = Buffer::output_of(role).width(pair.shape);
+    let matrix = with_second_pass(pair, role);
+    let ours = pair.device.load(&matrix)?;
+    let theirs = pair.reference.load(&matrix)?;
+    let columns = matrix.columns();
+    let width = Buffer::output_of(role).width(&pair.shape);
     let mut input = random::floats(&mut pair.rng, slots.len() * columns, 2.0);
     input.iter_mut().for_each(|value| *value = bf16::from_f32(*value).to_f32());
     let product = Product { layer: pair.shape.layers - 1, role, width };
@@ -85,15 +85,13 @@ impl Product {
         input: &[f32],
         slots: &[Option<usize>],
     ) -> Result<Vec<f32>> {
-        let step = plain_step(&vec![0; slots.len()]);
-        let mut runs = Vec::new();
+        let mut step = plain_step(&vec![0; slots.len()]);
         for (row, slot) in slots.iter().enumerate() {
-            slot.iter().for_each(|&slot| AdapterRun::push(&mut runs, row..row + 1, slot));
+            slot.iter().for_each(|&slot| step.push_adapter(row..row + 1, slot));
         }
-        device.adapter_slots().expect("they were allocated").assign(&runs);
         device.write(Buffer::input_of(self.role), input)?;
         device.write(Buffer::output_of(self.role), &vec![0.5; slots.len() * self.width])?;
-        device.execute(&step, false, |device| device.adapted_linear(self.layer, self.role, matrix))?;
+        device.execute(&step, false, |device| device.linear(MatrixId::Layer(self.layer, self.role), matrix))?;
         device.read(Buffer::output_of(self.role), slots.len())
     }
 }

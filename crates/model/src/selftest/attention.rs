@@ -121,7 +121,7 @@ fn compare<D: Device>(pair: &mut Pair<D>, blocks: usize, steps: Vec<Step>, names
     let width = pair.shape.query_width();
     let mut checks = names.map(|name| Check { name: name.into(), error: 0.0, tolerance: TOLERANCE });
     for step in steps {
-        let qkv = random::floats(&mut pair.rng, step.rows.len() * Buffer::Qkv.width(pair.shape), 2.5);
+        let qkv = random::floats(&mut pair.rng, step.rows.len() * Buffer::Qkv.width(&pair.shape), 2.5);
         let actual = attend(pair.device, &step, layer, &qkv)?;
         let expected = attend(&mut pair.reference, &step, layer, &qkv)?;
         for group in &step.groups {

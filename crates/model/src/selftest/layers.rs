@@ -1,15 +1,13 @@
-//! Checks of what a layer may have beyond its shape.
+//! Checks of the options of a layer.
 
-use mkml_flywheel::{Layer, QueryScale, Role, Rotary, Shape};
+use mkml_flywheel::{Architecture, Layer, QueryScale, Role, Rotary};
 
 use super::{Check, Pair, attention, linear};
 use crate::{AttentionParams, Device, Result, random};
 
-/// Between them they have every option, and differ from the shape in their windows.
-pub fn varied_layers(shape: &Shape) -> Vec<Layer> {
-    let mut scaled = Layer::plain(shape);
-    scaled.window = if shape.sliding_window.is_some() { None } else { Some(40) };
-    scaled.rope = Some(Rotary::Yarn {
+/// Between them they have every option, and differ from the model's first layer in their windows.
+pub fn varied_layers(architecture: &Architecture) -> Vec<Layer> {
+    let rope = Rotary::Yarn {
         theta: 1e4,
         factor: 8.0,
         low_turns: 1.0,
@@ -17,21 +15,22 @@ pub fn varied_layers(shape: &Shape) -> Vec<Layer> {
         original_positions: 32.0,
         truncate: true,
         attention_factor: 1.1,
-    });
-    scaled.query_scale = Some(QueryScale::new(0.2, 24));
-    scaled.qk_norm = true;
-
-    let mut unturned = Layer::plain(shape);
-    unturned.window = Some(33);
-    unturned.rope = None;
-    unturned.biases = Role::LAYER.into();
+    };
+    let scaled = Layer {
+        window: if architecture.layers()[0].window.is_some() { None } else { Some(40) },
+        rope: Some(rope),
+        query_scale: Some(QueryScale::new(0.2, 24)),
+        qk_norm: true,
+        biases: Vec::new(),
+    };
+    let unturned = Layer { window: Some(33), biases: Role::LAYER.into(), ..Layer::default() };
     vec![scaled, unturned]
 }
 
 /// Leaves the device's last layer configured as this one.
 pub(super) fn checks<D: Device>(pair: &mut Pair<D>, layer: &Layer) -> Result<Vec<Check>> {
-    let qk_norm = layer.qk_norm.then(|| random::qk_norm(&mut pair.rng, pair.shape));
-    let params = AttentionParams::new(pair.shape, layer, qk_norm)?;
+    let qk_norm = layer.qk_norm.then(|| random::qk_norm(&mut pair.rng, &pair.shape));
+    let params = AttentionParams::new(&pair.shape, layer, qk_norm)?;
     let last = pair.shape.layers - 1;
     pair.device.configure_attention(last, &params)?;
     pair.reference.configure_attention(last, &params)?;

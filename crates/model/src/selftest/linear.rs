@@ -2,7 +2,7 @@
 
 use half::bf16;
 use mkml_flywheel::layout::ROW_MULTIPLE;
-use mkml_flywheel::{Linear, Matrix, Role};
+use mkml_flywheel::{Matrix, MatrixId, Role};
 
 use super::{CAPACITY, Check, Pair, plain_step, relative_error};
 use crate::{Buffer, Device, Result, Step, random};
@@ -18,20 +18,20 @@ pub(super) fn products_at<D: Device>(pair: &mut Pair<D>, row_counts: &[usize]) -
     let mut checks = Vec::new();
     for role in Role::ALL {
         let matrix = mixed_matrix(pair, role);
-        checks.push(compare(pair, role, &matrix.into(), row_counts, "")?);
+        checks.push(compare(pair, role, &matrix, row_counts, "")?);
     }
     // A kernel may lay a wholly 4-bit matrix out in its own way, so the longest rows come again as one.
-    let matrix = random::matrix(&mut pair.rng, pair.shape, Role::Down, pair.shape.rows(Role::Down));
-    checks.push(compare(pair, Role::Down, &matrix.into(), row_counts, ", all 4-bit")?);
+    let matrix = random::matrix(&mut pair.rng, &pair.shape, Role::Down, pair.shape.rows(Role::Down));
+    checks.push(compare(pair, Role::Down, &matrix, row_counts, ", all 4-bit")?);
     Ok(checks)
 }
 
 pub(super) fn second_passes<D: Device>(pair: &mut Pair<D>) -> Result<Vec<Check>> {
     let mut checks = Vec::new();
     for role in Role::ALL.into_iter().filter(|role| role.allows_second_pass()) {
-        let linear = with_second_pass(pair, role);
+        let matrix = with_second_pass(pair, role);
         let row_counts: &[usize] = if pair.is_quick { &[5] } else { &[5, 45, 131] };
-        checks.push(compare(pair, role, &linear, row_counts, ", with a second pass")?);
+        checks.push(compare(pair, role, &matrix, row_counts, ", with a second pass")?);
     }
     Ok(checks)
 }
@@ -39,35 +39,35 @@ pub(super) fn second_passes<D: Device>(pair: &mut Pair<D>) -> Result<Vec<Check>>
 pub(super) fn with_biases<D: Device>(pair: &mut Pair<D>, role: Role) -> Result<Check> {
     let mut matrix = mixed_matrix(pair, role);
     matrix.biases = random::floats(&mut pair.rng, matrix.rows(), 1.0).into();
-    compare(pair, role, &matrix.into(), &[13], ", with biases")
+    compare(pair, role, &matrix, &[13], ", with biases")
 }
 
 /// Half its rows are 4-bit, so that one product covers both precisions and their boundary.
 fn mixed_matrix<D>(pair: &mut Pair<D>, role: Role) -> Matrix<'static> {
     let four_bit_rows = (pair.shape.rows(role) / 2).next_multiple_of(ROW_MULTIPLE);
-    random::matrix(&mut pair.rng, pair.shape, role, four_bit_rows)
+    random::matrix(&mut pair.rng, &pair.shape, role, four_bit_rows)
 }
 
 /// A [`mixed_matrix`], with a second pass if its role allows one.
-pub(super) fn with_second_pass<D>(pair: &mut Pair<D>, role: Role) -> Linear<'static> {
-    let mut linear = Linear::from(mixed_matrix(pair, role));
-    linear.second_pass = role.allows_second_pass().then(|| random::second_pass(&mut pair.rng, &linear.matrix));
-    linear
+pub(super) fn with_second_pass<D>(pair: &mut Pair<D>, role: Role) -> Matrix<'static> {
+    let mut matrix = mixed_matrix(pair, role);
+    matrix.second_pass = role.allows_second_pass().then(|| random::second_pass(&mut pair.rng, &matrix));
+    matrix
 }
 
 fn compare<D: Device>(
     pair: &mut Pair<D>,
     role: Role,
-    linear: &Linear,
+    matrix: &Matrix,
     row_counts: &[usize],
     remark: &str,
 ) -> Result<Check> {
-    let rows = linear.matrix.rows();
-    let columns = linear.matrix.columns();
+    let rows = matrix.rows();
+    let columns = matrix.columns();
     let input = Buffer::input_of(role);
     let output = Buffer::output_of(role);
-    let ours = pair.device.load_linear(linear)?;
-    let theirs = pair.reference.load_linear(linear)?;
+    let ours = pair.device.load(matrix)?;
+    let theirs = pair.reference.load(matrix)?;
     let row_counts = if rows * columns > 1 << 22 { &[3] } else { row_counts };
     let mut error = 0.0f32;
     for &count in row_counts {
@@ -80,13 +80,13 @@ fn compare<D: Device>(
         if pair.device.holds_bf16(input) {
             values.iter_mut().for_each(|value| *value = bf16::from_f32(*value).to_f32());
         }
-        let before = random::floats(&mut pair.rng, count * output.width(pair.shape), 1.0);
+        let before = random::floats(&mut pair.rng, count * output.width(&pair.shape), 1.0);
         let mut actual = product(pair.device, &step, role, &ours, [(input, &values), (output, &before)])?;
         let expected = product(&mut pair.reference, &step, role, &theirs, [(input, &values), (output, &before)])?;
         if pair.device.holds_bf16(output) {
             actual.iter_mut().zip(&expected).for_each(|(actual, &expected)| *actual = unrounded(*actual, expected));
         }
-        error = error.max(relative_error(&actual, &expected, output.width(pair.shape)));
+        error = error.max(relative_error(&actual, &expected, output.width(&pair.shape)));
     }
     // A norm's sum of squares and SiLU's exponential are rounded differently by each device. Nothing else is.
     let tolerance = if role.is_normed() { 2e-5 } else { 0.0 };
@@ -112,12 +112,12 @@ fn product<D: Device>(
     contents: [(Buffer, &[f32]); 2],
 ) -> Result<Vec<f32>> {
     contents.into_iter().try_for_each(|(buffer, values)| device.write(buffer, values))?;
-    device.execute(step, false, |device| device.linear(role, matrix))?;
+    device.execute(step, false, |device| device.linear(MatrixId::of(role, 0), matrix))?;
     device.read(Buffer::output_of(role), step.rows.len())
 }
 
 pub(super) fn lookups<D: Device>(pair: &mut Pair<D>) -> Result<Vec<Check>> {
-    let table = random::matrix(&mut pair.rng, pair.shape, Role::Head, 0);
+    let table = random::matrix(&mut pair.rng, &pair.shape, Role::Head, 0);
     let last = pair.shape.vocabulary as u32 - 1;
     let tokens: Vec<u32> = [0, last].into_iter().chain((2..CAPACITY.rows).map(|_| pair.rng.u32(..=last))).collect();
     let mut step = plain_step(&tokens);

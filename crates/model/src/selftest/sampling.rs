@@ -57,7 +57,7 @@ pub(super) fn checks<D: Device>(pair: &mut Pair<D>) -> Result<Vec<Check>> {
         Ok(device.samples()?.into())
     }
 
-    let width = Buffer::Logits.width(pair.shape);
+    let width = Buffer::Logits.width(&pair.shape);
     let logits = logits(&mut pair.rng, pair.shape.vocabulary, width);
     let mut step = plain_step(&[0; ROWS]);
     draws(&mut pair.rng, &mut step, pair.shape.vocabulary as u32);

@@ -36,7 +36,12 @@ impl JobDisk {
     pub async fn of(registry: &Registry, record: &Record) -> Self {
         let checkpoint_bytes = match record.sources.get(&Role::Base).or(record.sources.get(&Role::Model)) {
             Some(pin) if !record.names_finished_weights() => checkpoint_bytes(pin).await.ok(),
-            _ => registry.manifest(record).await.ok().flatten().map(|manifest| bytes_of(&manifest.shape, 2)),
+            _ => registry
+                .manifest(record)
+                .await
+                .ok()
+                .flatten()
+                .map(|manifest| bytes_of(manifest.architecture().shape(), 2)),
         };
         // s0, the larger profile, takes under 0.6 of a 16-bit checkpoint. The rest is for adapters, kernels and logs.
         checkpoint_bytes.map_or(Self::USUAL, |bytes| Self(bytes / 10 * 17 + GIB))

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use clap::builder::BoolishValueParser;
+use mkml_flywheel::Manifest;
 use mkml_store::Store;
 use serde::{Deserialize, Serialize};
 
@@ -94,13 +95,7 @@ impl Record {
 impl Registry {
     /// A server would say so too, but only once it had replaced one that works.
     pub(crate) async fn check_takes_adapters(&self, record: &Record) -> Result<()> {
-        let id = &record.submission_id;
-        if self.manifest(record).await?.is_some_and(|manifest| manifest.format_version < 2) {
-            return fail(format!(
-                "the weights of {id} are in format 1, which takes no fine-tunes. Quantize it again under another --id"
-            ));
-        }
-        Ok(())
+        Ok(self.manifest(record).await?.iter().try_for_each(Manifest::check_takes_adapters)?)
     }
 }
 
