@@ -4,6 +4,7 @@ mod assembly;
 mod conversation;
 mod counts;
 mod formatter;
+mod generation_params;
 mod jinja;
 mod lenient;
 mod messages;
@@ -15,10 +16,11 @@ pub use assembly::{Assembly, Prompt};
 pub use conversation::{Conversation, Message, Speaker};
 pub use counts::TokenCounts;
 pub use formatter::Formatter;
+pub use generation_params::GenerationParams;
 pub use jinja::{ChatTemplate, Ending};
 pub use lenient::{Invalid, near_miss, overridden, parse, tidy};
 pub use messages::{ChatMessage, Part};
-pub use submission::{GenerationParams, Submission};
+pub use submission::Submission;
 pub use variables::Variables;
 
 #[derive(Debug, thiserror::Error)]

@@ -6,9 +6,8 @@ use mkml_flywheel::Profile;
 use mkml_loader::{Pattern, SourceOptions};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
-use utoipa::ToSchema;
 
-use crate::{Error, Formatter, Invalid, Result, lenient};
+use crate::{Error, Formatter, GenerationParams, Invalid, Result, lenient};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(from = "File")]
@@ -57,55 +56,6 @@ impl From<File> for Submission {
             formatter: file.formatter,
             reward_repo: file.reward_repo,
             reward_formatter: file.reward_formatter,
-        }
-    }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct GenerationParams {
-    pub temperature: f32,
-    pub top_p: f32,
-    pub min_p: f32,
-    /// 0 or -1 keeps every token.
-    pub top_k: i64,
-    pub presence_penalty: f32,
-    pub frequency_penalty: f32,
-    pub repetition_penalty: f32,
-    pub stopping_words: Vec<String>,
-    pub max_input_tokens: usize,
-    pub best_of: usize,
-    pub max_output_tokens: usize,
-    /// The tokens of context that the reward model sees. By default 256, or through its chat template all that it can.
-    pub reward_max_token_input: Option<usize>,
-}
-
-impl GenerationParams {
-    /// The keys that OpenAI's routes spell otherwise, or lack.
-    pub(crate) const OWN_NAMES: [&str; 4] =
-        ["stopping_words", "max_input_tokens", "max_output_tokens", "reward_max_token_input"];
-
-    /// For a reward model that reads a text, and not a chat.
-    pub fn reward_text_tokens(&self) -> usize {
-        self.reward_max_token_input.unwrap_or(256)
-    }
-}
-
-impl Default for GenerationParams {
-    fn default() -> Self {
-        Self {
-            temperature: 1.0,
-            top_p: 1.0,
-            min_p: 0.0,
-            top_k: 40,
-            presence_penalty: 0.0,
-            frequency_penalty: 0.0,
-            repetition_penalty: 1.0,
-            stopping_words: vec!["\n".into()],
-            max_input_tokens: 1024,
-            best_of: 8,
-            max_output_tokens: 64,
-            reward_max_token_input: None,
         }
     }
 }

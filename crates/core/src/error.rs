@@ -7,8 +7,6 @@ use mkml_engine::{Failure, Rejection};
 pub enum Error {
     #[error(transparent)]
     Rejected(#[from] Rejection),
-    #[error("{rejection}")]
-    PastContext { rejection: Rejection, context_tokens: usize },
     #[error("the reward model's backlog is at its limit, the server's --max-queued-requests")]
     RewardBacklog,
     #[error(transparent)]
@@ -23,6 +21,21 @@ pub enum Error {
     Hung,
     #[error("the engine has stopped")]
     Stopped,
+}
+
+impl Error {
+    /// Puts the engine's complaint in a submission's words.
+    pub(crate) fn in_a_submission(mut self) -> Self {
+        if let Self::Rejected(Rejection::Invalid { field, .. } | Rejection::PastContext { field, .. }) = &mut self {
+            *field = match field.as_str() {
+                "prompt" => "the formatted prompt".into(),
+                "max_tokens" => "generation_params.max_output_tokens".into(),
+                "stop" => "generation_params.stopping_words".into(),
+                same => format!("generation_params.{same}"),
+            };
+        }
+        self
+    }
 }
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;

@@ -72,7 +72,7 @@ impl Base {
         let of_layer =
             |layer| Role::LAYER.iter().map(|&role| matrices.input_norm(MatrixId::Layer(layer, role))).collect();
         let input_norms = (0..shape.layers).map(of_layer).collect::<mkml_model::Result<_>>()?;
-        let stored = if let Matrices::Stored(flywheel) = matrices { Some(flywheel.into()) } else { None };
+        let stored = if let Matrices::Stored(flywheel) = matrices { Some(flywheel.as_ref().into()) } else { None };
         Ok(Self { stored, shape, input_norms, max_rank })
     }
 

@@ -1,4 +1,4 @@
-//! mkml as a library: load a model, then encode, generate and rank. The binary and the server are thin over it.
+//! mkml as a library: load a model, then encode, generate and rank. `examples/chat.rs` answers a conversation.
 //!
 //! ```no_run
 //! use mkml_core::{Model, Options};
@@ -16,6 +16,7 @@
 mod adapter;
 mod adapter_job;
 mod backend;
+mod chat;
 mod error;
 mod evaluation;
 mod fine_tune;
@@ -35,20 +36,23 @@ mod reward;
 mod runtime;
 mod selftest;
 mod sources;
+mod truncation;
 
 pub use adapter::stored_adapter;
 pub use adapter_job::{AdapterJob, MadeAdapter};
 pub use backend::{Backend, BackendOptions, DeviceChoice};
+pub use chat::{ChatModel, ChatTurn, PreparedTurn, check_params};
 pub use error::Error;
 pub use evaluation::{Corpus, Evaluation};
 pub use limits::LimitOptions;
 pub use loading::{OpenOptions, StartOptions, Weights, architecture_of};
+pub use mkml_chat::{Conversation, Submission};
 pub use mkml_scorer::Context as RewardContext;
 pub use model::Model;
 pub use options::Options;
 #[doc(hidden)]
 pub use progress::progress;
 pub use quantization::Quantization;
-pub use ranking::{Ranked, Ranking};
+pub use ranking::{Answer, Ranked, Ranking};
 pub use selftest::SelfTest;
 pub use sources::open_source;

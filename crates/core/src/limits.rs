@@ -60,10 +60,6 @@ impl LimitOptions {
         self.max_loras.map(|slots| AdapterRoom { slots: slots.get().into(), max_rank })
     }
 
-    pub(crate) fn step_timeout(&self, backend: &Backend) -> Duration {
-        self.step_timeout.unwrap_or(if backend.gpu().is_some() { GPU_STEP_TIMEOUT } else { Duration::MAX })
-    }
-
     /// Every limit but the KV cache's, which depends on what the model leaves free.
     pub(crate) fn before_loading(&self, shape: &Shape, backend: &Backend) -> Result<Limits> {
         self.within(shape.max_positions, backend.gpu().is_some())
@@ -93,6 +89,8 @@ impl LimitOptions {
             context_tokens,
             kv_blocks: 0,
             caches_prompts: !self.no_prefix_cache,
+            host_blocks: 0,
+            step_timeout: self.step_timeout.unwrap_or(if is_on_gpu { GPU_STEP_TIMEOUT } else { Duration::MAX }),
         })
     }
 

@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use mkml_cuda::Gpu;
-use mkml_engine::Engine;
+use mkml_engine::{Engine, Limits};
 use mkml_flywheel::{Architecture, Flywheel, Manifest, Profile};
 use mkml_loader::{Source, SourceOptions};
 use mkml_model::{BLOCK_TOKENS, Capacity, Device, Runner};
@@ -118,7 +118,7 @@ impl Weights {
         if let Some((gpu, tilings)) = backend.gpu().zip(fs::read(flywheel.folder().join(Manifest::TILINGS_FILE)).ok()) {
             gpu.adopt_tilings(&tilings);
         }
-        Self { matrices: Matrices::Stored(flywheel), backend }
+        Self { matrices: Matrices::Stored(flywheel.into()), backend }
     }
 
     /// Loads it as `serve` would by default, and keeps the tilings that this chose beside the weights.
@@ -186,7 +186,6 @@ impl Weights {
         let shape = self.matrices.shape();
         let (tokenizer, config) = self.matrices.tokenizer_and_config()?;
         let limits = options.limits.before_loading(shape, &self.backend)?;
-        let step_timeout = options.limits.step_timeout(&self.backend);
         let adapters = options.limits.adapter_room();
         if let (Some(_), Matrices::Stored(flywheel)) = (adapters, &self.matrices) {
             flywheel.manifest().check_takes_adapters()?;
@@ -195,7 +194,7 @@ impl Weights {
         // The smaller model first, so that a mistake in it shows soon. Both come before the KV cache, which takes the rest.
         // They are loaded in one attempt, so that neither keeps an optimization that fails in the other.
         let (scorer, runner) = self.backend.falling_back(options.limits.step_timeout, || {
-            let scorer = self.load_reward_model(options)?.map(|scorer| scorer.with_timeout(step_timeout));
+            let scorer = self.load_reward_model(options)?.map(|scorer| scorer.with_timeout(limits.step_timeout));
             Ok((scorer, self.try_loading(limits.capacity(), adapters)?))
         })?;
         let host_blocks = options.limits.host_cache_blocks(shape, &self.backend);
@@ -206,14 +205,14 @@ impl Weights {
         let mut phases = Phases(Instant::now());
         let limits = options.limits.with_kv_cache(limits, shape, &self.backend, self.matrices.size_bytes())?;
         let vocabulary = Model::vocabulary(&tokenizer, shape.vocabulary);
-        let engine = Engine::start_with_host_cache(runner, vocabulary, limits, host_blocks)?;
+        let engine = Engine::start(runner, vocabulary, Limits { host_blocks, ..limits })?;
         let mut caches = format!("a KV cache of {} tokens", limits.kv_blocks * BLOCK_TOKENS);
         if host_blocks > 0 {
             caches += &format!(" and a host cache of {}", host_blocks * BLOCK_TOKENS);
         }
         phases.end(&format!("made {caches}, for contexts of up to {},", limits.context_tokens));
         let name = options.name.clone().unwrap_or_else(|| self.matrices.name().into());
-        let mut model = Model::new(name, tokenizer, config, engine.with_step_timeout(step_timeout), scorer);
+        let mut model = Model::new(name, tokenizer, config, engine, scorer);
         model.base = adapters.map(|room| Base::new(&self.matrices, room.max_rank).map(Into::into)).transpose()?;
         Ok(model)
     }

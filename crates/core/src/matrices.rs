@@ -17,7 +17,7 @@ use crate::prompt_config::PromptConfig;
 const READ_AHEAD: usize = 8;
 
 pub(crate) enum Matrices {
-    Stored(Flywheel),
+    Stored(Box<Flywheel>),
     Random { name: String, architecture: Architecture, profile: Profile, has_second_passes: bool },
 }
 

@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::fine_tune::Base;
 use crate::options::Options;
 use crate::prompt_config::PromptConfig;
-use crate::ranking::{self, Ranking};
+use crate::ranking::{self, Answer, Ranking};
 
 /// How often a request that hears nothing asks whether the engine is stuck.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -109,20 +109,26 @@ impl Model {
     }
 
     /// Continues a text, in which special tokens are special, and ranks the candidates.
-    pub async fn best_of(&self, text: &str, options: Options) -> Result<Ranking> {
+    pub async fn best_of(&self, text: &str, options: Options) -> Result<Answer> {
         let text = Marked::template(text);
         let completion = self.generate(self.request(self.encode(&text, true)?, options)).await?;
-        let context = self.reward_context(&text, &Submission::default())?;
-        self.rank(context, completion.replies).await
+        self.answer(self.reward_context(&text, &Submission::default())?, completion).await
     }
 
-    /// A prompt's ids. It gives up on a text far longer than the context, and counts a nearer miss for [`Self::check`].
+    pub(crate) async fn answer(&self, reward_context: Option<Context>, completion: Completion) -> Result<Answer> {
+        let Completion { replies, prompt_tokens, cached_tokens, queue_time, prefill_time, decode_time, .. } =
+            completion;
+        let Ranking { candidates, time: ranking_time } = self.rank(reward_context, replies).await?;
+        Ok(Answer { candidates, prompt_tokens, cached_tokens, queue_time, prefill_time, decode_time, ranking_time })
+    }
+
+    /// A prompt's ids. It gives up on a text far longer than the context, and counts a nearer miss for the engine's check.
     pub fn encode(&self, text: &Marked, add_bos: bool) -> Result<Vec<u32>> {
         let context_tokens = self.engine.limits().context_tokens;
         let limit = (2 * context_tokens).max(1 << 16);
         self.tokenizer.encode_at_most(text, add_bos, limit)?.ok_or_else(|| {
             let problem = format!("has over {limit} tokens, and the context holds {context_tokens}");
-            Error::PastContext { rejection: Rejection::Invalid { field: "prompt", problem }, context_tokens }
+            Rejection::PastContext { field: "prompt".into(), problem, context_tokens }.into()
         })
     }
 
@@ -132,7 +138,11 @@ impl Model {
         let mut tokens: Vec<_> = named.chain(ends).chain(&options.stop_tokens).copied().collect();
         tokens.sort_unstable();
         tokens.dedup();
-        Options { stop_tokens: tokens, ..options }.request(prompt)
+        Request {
+            fine_tune: self.fine_tune.clone(),
+            spellings: options.shows_special_tokens.then(|| self.special_spellings.clone()),
+            ..Options { stop_tokens: tokens, ..options }.request(prompt)
+        }
     }
 
     /// Refuses what can be refused before there is a prompt: bad options, or a full queue.
@@ -140,16 +150,6 @@ impl Model {
         let any_length = Options { max_tokens: 0, min_tokens: 0, ..options.clone() };
         self.engine.check(&self.request(vec![0], any_length))?;
         self.check_queues()
-    }
-
-    /// The engine's check, with a full context told apart from other faults.
-    pub fn check(&self, request: &Request) -> Result<()> {
-        let context_tokens = self.engine.limits().context_tokens;
-        let overflows = request.prompt.len().saturating_add(request.max_tokens) > context_tokens;
-        match self.engine.check(request) {
-            Err(rejection) if overflows => Err(Error::PastContext { rejection, context_tokens }),
-            outcome => Ok(outcome?),
-        }
     }
 
     fn check_queues(&self) -> Result<()> {
@@ -164,13 +164,8 @@ impl Model {
     }
 
     pub async fn generate(&self, request: Request) -> Result<Completion> {
-        self.generate_with(request, false).await
-    }
-
-    /// With `shows_special_tokens`, the replies spell those out.
-    pub async fn generate_with(&self, request: Request, shows_special_tokens: bool) -> Result<Completion> {
         let (sender, mut outcomes) = mpsc::unbounded_channel();
-        let _ticket = self.submit(request, shows_special_tokens, move |event| {
+        let _ticket = self.submit(request, move |event| {
             if let Event::Finished(outcome) = event {
                 drop(sender.send(outcome));
             }
@@ -179,16 +174,9 @@ impl Model {
     }
 
     /// For streams. `listener` runs on the engine's thread, so it must not block.
-    pub fn submit(
-        &self,
-        request: Request,
-        shows_special_tokens: bool,
-        listener: impl Fn(Event) + Send + 'static,
-    ) -> Result<Ticket> {
-        self.check(&request)?;
+    pub fn submit(&self, request: Request, listener: impl Fn(Event) + Send + 'static) -> Result<Ticket> {
         self.check_queues()?;
-        let spellings = shows_special_tokens.then(|| self.special_spellings.clone());
-        Ok(self.engine.submit_to(self.fine_tune.clone(), request, spellings, listener)?)
+        Ok(self.engine.submit(request, listener)?)
     }
 
     /// Waits for a message from a listener, unless the engine hangs or ends first.

@@ -1,8 +1,9 @@
 //! How to generate.
 
+use mkml_chat::GenerationParams;
 use mkml_engine::{CacheSalt, Request, Sampling, Stop};
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Options {
     pub candidates: usize,
     pub max_tokens: usize,
@@ -11,6 +12,8 @@ pub struct Options {
     pub stop: Vec<String>,
     pub stop_tokens: Vec<u32>,
     pub ignore_eos: bool,
+    /// Spells special tokens out in the replies.
+    pub shows_special_tokens: bool,
     /// Random if absent.
     pub seed: Option<u64>,
     pub top_logprobs: usize,
@@ -18,9 +21,41 @@ pub struct Options {
     pub cache_salt: CacheSalt,
 }
 
+/// One reply of up to 64 tokens, from the model's whole distribution.
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            candidates: 1,
+            max_tokens: 64,
+            min_tokens: 0,
+            sampling: Sampling::default(),
+            stop: Vec::new(),
+            stop_tokens: Vec::new(),
+            ignore_eos: false,
+            shows_special_tokens: false,
+            seed: None,
+            top_logprobs: 0,
+            score_prompt: false,
+            cache_salt: CacheSalt::default(),
+        }
+    }
+}
+
+impl From<&GenerationParams> for Options {
+    fn from(params: &GenerationParams) -> Self {
+        Self {
+            candidates: params.best_of,
+            max_tokens: params.max_output_tokens,
+            sampling: params.sampling.clone(),
+            stop: params.stopping_words.clone(),
+            ..Self::default()
+        }
+    }
+}
+
 impl Options {
-    /// Without the model's own stop tokens, which [`Model::request`](crate::Model::request) adds.
-    pub fn request(self, prompt: Vec<u32>) -> Request {
+    /// Without what [`Model::request`](crate::Model::request) adds of the model's own.
+    pub(crate) fn request(self, prompt: Vec<u32>) -> Request {
         Request {
             prompt,
             candidates: self.candidates,
@@ -30,8 +65,8 @@ impl Options {
             seed: self.seed.unwrap_or_else(|| fastrand::u64(..)),
             top_logprobs: self.top_logprobs,
             score_prompt: self.score_prompt,
-            streams: false,
             cache_salt: self.cache_salt,
+            ..Request::default()
         }
     }
 }

@@ -16,6 +16,19 @@ pub struct Ranking {
     pub time: Duration,
 }
 
+/// A request's ranked candidates, and what they cost.
+pub struct Answer {
+    /// Best first.
+    pub candidates: Vec<Ranked>,
+    pub prompt_tokens: usize,
+    /// Those of the prompt's tokens that came from the cache.
+    pub cached_tokens: usize,
+    pub queue_time: Duration,
+    pub prefill_time: Duration,
+    pub decode_time: Duration,
+    pub ranking_time: Duration,
+}
+
 /// A blank reply never beats another.
 pub(crate) fn best_first(replies: Vec<Reply>, scores: Vec<f32>) -> Vec<Ranked> {
     let mut candidates: Vec<_> =

@@ -1,7 +1,7 @@
 //! Loads a reward model.
 
 use anyhow::{Context, Result};
-use mkml_loader::{Source, SourceOptions, Tokenizer};
+use mkml_loader::{SourceOptions, Tokenizer};
 use mkml_scorer::{RewardModel, Scorer};
 
 use crate::backend::{Backend, Quantizes, with_device};
@@ -22,9 +22,7 @@ pub fn load(
         match model {
             RewardModel::Ready(scorer) => Ok(scorer),
             RewardModel::NeedsDevice(blueprint) => {
-                backend
-                    .gpu()
-                    .map_or(Ok(()), |gpu| mkml_cuda::checks::before_serving(gpu, &blueprint.architecture()))?;
+                backend.gpu().map_or(Ok(()), |gpu| mkml_cuda::checks::before_serving(gpu, &blueprint.architecture))?;
                 // A finished request waits only for its scores, so they go before the engine's next step.
                 with_device!(
                     backend,

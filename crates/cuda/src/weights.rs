@@ -32,7 +32,7 @@ pub struct Weights {
 
 impl Weights {
     pub(crate) fn upload(matrix: &Matrix, stream: &Arc<Stream>, uploader: &mut Uploader) -> Result<Self> {
-        let Matrix { gains, lookup_gains, scales, biases, nibbles, headers, bytes } = matrix;
+        let Matrix { gains, lookup_gains, scales, biases, nibbles, headers, bytes, .. } = matrix;
         let parts: [&[u8]; 7] = [
             cast_slice(gains),
             cast_slice(lookup_gains),

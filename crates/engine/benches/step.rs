@@ -18,6 +18,8 @@ const LIMITS: Limits = Limits {
     context_tokens: 2048,
     kv_blocks: 4096,
     caches_prompts: true,
+    host_blocks: 0,
+    step_timeout: std::time::Duration::MAX,
 };
 
 /// Reports the time between each full decode step and the step before it.
@@ -59,7 +61,7 @@ fn request(seed: u64, sampling: &Sampling) -> Request {
         top_logprobs: 0,
         score_prompt: false,
         streams: false,
-        cache_salt: Default::default(),
+        ..Request::default()
     }
 }
 

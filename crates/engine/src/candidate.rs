@@ -45,7 +45,7 @@ impl Candidate {
         self.scores.push(sample);
         let (token, length) = (sample.chosen.token, self.scores.tokens.len());
         let words = if length > request.stop.min_tokens { &request.stop.words[..] } else { &[] };
-        let spelling = job.spellings.as_ref().and_then(|spellings| spellings.get(&token));
+        let spelling = job.request.spellings.as_ref().and_then(|spellings| spellings.get(&token));
         let piece = spelling.map(String::as_bytes).or(vocabulary[token as usize].as_deref()).unwrap_or_default();
         if request.stop.tokens.contains(&token) || self.text.push(piece, words) {
             self.finish = Some(Finish::Stop);

@@ -4,67 +4,50 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use mkml_model::{Error, Runner};
 
 use crate::gauges::Gauges;
-use crate::job::{FineTuneUse, Job, QueuePlace, Ticket};
+use crate::job::{Job, QueuePlace, Ticket};
 use crate::rejection::require;
 use crate::scheduler::Scheduler;
-use crate::{Event, Failure, FineTune, Limits, Rejection, Request, Spellings, Vocabulary};
+use crate::{Event, Failure, Limits, Rejection, Request, Vocabulary};
 
 /// Dropping it finishes what was submitted, then ends the thread.
 pub struct Engine {
     limits: Limits,
     vocabulary_size: usize,
     adapter_slots: usize,
-    host_blocks: usize,
     queued: Arc<AtomicUsize>,
     gauges: Arc<Gauges>,
-    step_timeout: Duration,
     /// `None` only while being dropped.
     worker: Option<(mpsc::Sender<Job>, JoinHandle<()>)>,
 }
 
 #[derive(Default)]
-pub struct Load {
+pub struct Stats {
     pub waiting: usize,
     pub running: usize,
     /// The share of the KV cache that requests hold. What is only cached counts as free.
     pub kv_usage: f64,
-}
-
-/// Prompt tokens that came from each tier of the cache.
-#[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
-pub struct CacheHits {
-    pub device: usize,
-    pub host: usize,
+    /// Prompt tokens of finished requests that came from each tier of the cache.
+    pub device_hits: usize,
+    pub host_hits: usize,
 }
 
 impl Engine {
     /// The runner's device must have been built for `limits.capacity()`.
-    pub fn start(runner: Box<dyn Runner>, vocabulary: Vocabulary, limits: Limits) -> Result<Self, Error> {
-        Self::start_with_host_cache(runner, vocabulary, limits, 0)
-    }
-
-    /// As [`Self::start`], and keeps up to so many evicted blocks in host memory.
-    pub fn start_with_host_cache(
-        mut runner: Box<dyn Runner>,
-        vocabulary: Vocabulary,
-        limits: Limits,
-        host_blocks: usize,
-    ) -> Result<Self, Error> {
+    pub fn start(mut runner: Box<dyn Runner>, vocabulary: Vocabulary, limits: Limits) -> Result<Self, Error> {
         assert!(limits.step_tokens >= limits.candidates, "a step must hold every candidate");
         runner.allocate_kv(limits.kv_blocks)?;
-        if host_blocks > 0 {
-            runner.allocate_host_kv(host_blocks)?;
+        if limits.host_blocks > 0 {
+            runner.allocate_host_kv(limits.host_blocks)?;
         }
         let vocabulary_size = vocabulary.len();
         let (jobs, inbox) = mpsc::channel();
         let adapter_slots = runner.adapter_slots().map_or(0, |slots| slots.count());
-        let mut scheduler = Scheduler::new(limits, vocabulary).with_slots(adapter_slots).with_host_cache(host_blocks);
+        let mut scheduler = Scheduler::new(limits, vocabulary, adapter_slots);
         let gauges = scheduler.gauges.clone();
         let work = move || {
             let Err(error) = serve(&mut *runner, &mut scheduler, &inbox) else { return };
@@ -81,19 +64,10 @@ impl Engine {
             limits,
             vocabulary_size,
             adapter_slots,
-            host_blocks,
             queued: Arc::default(),
             gauges,
-            step_timeout: Duration::MAX,
             worker: Some((jobs, thread)),
         })
-    }
-
-    /// A device can hang without an error. While a step has taken longer than this, the engine counts as not running.
-    #[must_use]
-    pub fn with_step_timeout(mut self, timeout: Duration) -> Self {
-        self.step_timeout = timeout;
-        self
     }
 
     pub fn limits(&self) -> &Limits {
@@ -109,16 +83,6 @@ impl Engine {
         self.adapter_slots
     }
 
-    /// How many blocks the host cache holds.
-    pub fn host_blocks(&self) -> usize {
-        self.host_blocks
-    }
-
-    /// Over all requests that have finished.
-    pub fn cache_hits(&self) -> CacheHits {
-        CacheHits { device: self.gauges.device_hits.load(Relaxed), host: self.gauges.host_hits.load(Relaxed) }
-    }
-
     /// False after a device error, and while it is stuck.
     pub fn is_running(&self) -> bool {
         let has_thread = self.worker.as_ref().is_some_and(|(_, thread)| !thread.is_finished());
@@ -127,12 +91,17 @@ impl Engine {
 
     /// Whether the step under way is past its timeout. Its requests then hear nothing, so their owners must ask.
     pub fn is_stuck(&self) -> bool {
-        self.gauges.step_start().is_some_and(|start| start.elapsed() > self.step_timeout)
+        self.gauges.step_start().is_some_and(|start| start.elapsed() > self.limits.step_timeout)
     }
 
-    pub fn load(&self) -> Load {
-        let kv_usage = self.gauges.used_blocks.load(Relaxed) as f64 / self.limits.kv_blocks as f64;
-        Load { waiting: self.queued.load(Relaxed), running: self.gauges.running.load(Relaxed), kv_usage }
+    pub fn stats(&self) -> Stats {
+        Stats {
+            waiting: self.queued.load(Relaxed),
+            running: self.gauges.running.load(Relaxed),
+            kv_usage: self.gauges.used_blocks.load(Relaxed) as f64 / self.limits.kv_blocks as f64,
+            device_hits: self.gauges.device_hits.load(Relaxed),
+            host_hits: self.gauges.host_hits.load(Relaxed),
+        }
     }
 
     /// Whether a request would get [`Rejection::Busy`] now.
@@ -152,37 +121,14 @@ impl Engine {
     }
 
     /// `listener` runs on the engine's thread, so it must not block. It hears nothing once the request is cancelled.
-    pub fn submit(&self, request: Request, listener: impl Fn(Event) + Send + 'static) -> Result<Ticket, Rejection> {
-        self.submit_with_spellings(request, None, listener)
-    }
-
-    /// As [`Self::submit`], for replies that show special tokens. Stop words see them too.
-    pub fn submit_with_spellings(
-        &self,
-        request: Request,
-        spellings: Option<Arc<Spellings>>,
-        listener: impl Fn(Event) + Send + 'static,
-    ) -> Result<Ticket, Rejection> {
-        self.submit_to(None, request, spellings, listener)
-    }
-
-    /// As [`Self::submit_with_spellings`], for a fine-tune or the base.
-    pub fn submit_to(
-        &self,
-        fine_tune: Option<Arc<FineTune>>,
-        mut request: Request,
-        spellings: Option<Arc<Spellings>>,
-        listener: impl Fn(Event) + Send + 'static,
-    ) -> Result<Ticket, Rejection> {
+    pub fn submit(&self, mut request: Request, listener: impl Fn(Event) + Send + 'static) -> Result<Ticket, Rejection> {
         self.check(&request)?;
-        require(fine_tune.is_none() || self.adapter_slots > 0, "model", || {
+        require(request.fine_tune.is_none() || self.adapter_slots > 0, "model", || {
             "is a fine-tune, and there is no room for one".into()
         })?;
         request.stop.tokens.retain(|&token| (token as usize) < self.vocabulary_size);
         let (jobs, _) = self.worker.as_ref().filter(|_| self.is_running()).ok_or(Rejection::Stopped)?;
         let (mut job, ticket) = Job::new(request, listener);
-        job.spellings = spellings;
-        job.fine_tune = fine_tune.map(FineTuneUse::new);
         job.place = Some(QueuePlace::take(&self.queued, |queued| self.has_room(queued)).ok_or(Rejection::Busy)?);
         jobs.send(job).map(|()| ticket).map_err(|_| Rejection::Stopped)
     }

@@ -1,5 +1,6 @@
 //! Fine-tunes, and their turns in the device's adapter slots.
 
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -28,6 +29,12 @@ impl FineTune {
 
     pub fn waiting_requests(&self) -> usize {
         self.requests.load(Relaxed).saturating_sub(self.running_requests())
+    }
+}
+
+impl fmt::Debug for FineTune {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "a fine-tune of rank {}", self.adapter.max_rank())
     }
 }
 

@@ -11,7 +11,14 @@ use crate::host_cache::Progress;
 use crate::job::Job;
 use crate::prefix::{Key, Prefix};
 use crate::sampling::uniform;
-use crate::{CacheHits, Completion, Event, Failure, Scores, Vocabulary};
+use crate::{Completion, Event, Failure, Scores, Vocabulary};
+
+/// Prompt tokens that came from each tier of the cache.
+#[derive(Clone, Copy)]
+pub(crate) struct CacheHits {
+    pub device: usize,
+    pub host: usize,
+}
 
 pub(crate) struct SequenceGroup {
     pub job: Job,

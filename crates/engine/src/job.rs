@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Instant;
 
-use crate::{Event, FineTune, Request, Spellings};
+use crate::{Event, FineTune, Request};
 
 /// Dropping it cancels the request, wherever that has got to.
 #[must_use]
@@ -20,7 +20,6 @@ impl Drop for Ticket {
 
 pub(crate) struct Job {
     pub request: Request,
-    pub spellings: Option<Arc<Spellings>>,
     pub fine_tune: Option<FineTuneUse>,
     pub submitted: Instant,
     pub place: Option<QueuePlace>,
@@ -33,15 +32,8 @@ impl Job {
         let cancelled = Arc::<AtomicBool>::default();
         let ticket = Ticket(cancelled.clone());
         let listener = Box::new(listener);
-        let job = Self {
-            request,
-            spellings: None,
-            fine_tune: None,
-            submitted: Instant::now(),
-            cancelled,
-            place: None,
-            listener,
-        };
+        let fine_tune = request.fine_tune.clone().map(FineTuneUse::new);
+        let job = Self { request, fine_tune, submitted: Instant::now(), cancelled, place: None, listener };
         (job, ticket)
     }
 

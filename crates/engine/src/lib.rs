@@ -19,7 +19,7 @@ mod tests;
 mod text;
 
 pub use completion::{Completion, Event, Failure, Finish, Growth, Reply, Scores};
-pub use engine::{CacheHits, Engine, Load};
+pub use engine::{Engine, Stats};
 pub use fine_tune::FineTune;
 pub use job::Ticket;
 pub use prefix::CacheSalt;

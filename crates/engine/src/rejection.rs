@@ -3,7 +3,9 @@
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Rejection {
     #[error("{field} {problem}")]
-    Invalid { field: &'static str, problem: String },
+    Invalid { field: String, problem: String },
+    #[error("{field} {problem}")]
+    PastContext { field: String, problem: String, context_tokens: usize },
     #[error("the queue is at its limit, the server's --max-queued-requests")]
     Busy,
     #[error("the engine has stopped")]
@@ -11,5 +13,5 @@ pub enum Rejection {
 }
 
 pub(crate) fn require(holds: bool, field: &'static str, problem: impl FnOnce() -> String) -> Result<(), Rejection> {
-    if holds { Ok(()) } else { Err(Rejection::Invalid { field, problem: problem() }) }
+    if holds { Ok(()) } else { Err(Rejection::Invalid { field: field.into(), problem: problem() }) }
 }

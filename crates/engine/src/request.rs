@@ -1,13 +1,15 @@
 //! What a client asks for, and what the engine can take on.
 
 use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
 
 use mkml_model::{BLOCK_TOKENS, Capacity, MAX_TOP_LOGPROBS, TokenId};
 
 use crate::rejection::{Rejection, require};
-use crate::{CacheSalt, Sampling};
+use crate::{CacheSalt, FineTune, Sampling};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Request {
     pub prompt: Vec<TokenId>,
     pub candidates: usize,
@@ -22,6 +24,10 @@ pub struct Request {
     /// Whether to report each token as it comes.
     pub streams: bool,
     pub cache_salt: CacheSalt,
+    /// The base answers without one.
+    pub fine_tune: Option<Arc<FineTune>>,
+    /// For replies that show special tokens. Stop words see that text too.
+    pub spellings: Option<Arc<Spellings>>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -50,6 +56,10 @@ pub struct Limits {
     pub kv_blocks: usize,
     /// Whether a prompt's blocks are kept for later prompts that start the same.
     pub caches_prompts: bool,
+    /// How many evicted blocks are kept in host memory.
+    pub host_blocks: usize,
+    /// A device can hang without an error. While a step has taken longer than this, the engine counts as not running.
+    pub step_timeout: Duration,
 }
 
 impl Limits {
@@ -94,17 +104,20 @@ impl Request {
         let prompt = self.prompt.len();
         let context = limits.context_tokens;
         require(prompt > 0, "prompt", || "is empty".into())?;
-        require(prompt <= context, "prompt", || format!("has {prompt} tokens, and the context holds {context}"))?;
+        let past_context = |field: &str, problem| {
+            Err(Rejection::PastContext { field: field.into(), problem, context_tokens: context })
+        };
+        let Some(room) = context.checked_sub(prompt) else {
+            return past_context("prompt", format!("has {prompt} tokens, and the context holds {context}"));
+        };
         if let Some(token) = self.prompt.iter().find(|&&token| token as usize >= vocabulary) {
             require(false, "prompt", || format!("has token {token}, and the model has only {vocabulary}"))?;
         }
-        require(self.max_tokens <= context - prompt, "max_tokens", || {
-            format!(
-                "is {}, but the prompt leaves {} of the context's {context} tokens",
-                self.max_tokens,
-                context - prompt
-            )
-        })?;
+        if self.max_tokens > room {
+            let problem =
+                format!("is {}, but the prompt leaves {room} of the context's {context} tokens", self.max_tokens);
+            return past_context("max_tokens", problem);
+        }
         require(self.stop.min_tokens <= self.max_tokens, "min_tokens", || "is above max_tokens".into())?;
         require((1..=limits.candidates).contains(&self.candidates), "best_of", || {
             format!("must be from 1 to {}, the server's --max-num-seqs", limits.candidates)

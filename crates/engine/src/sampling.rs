@@ -3,42 +3,66 @@
 use std::collections::BTreeMap;
 
 use mkml_model::{Draw, Edit, TokenId};
+use serde::de::MapAccess;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::rejection::{Rejection, require};
 
-#[derive(Clone, Debug)]
-pub struct Sampling {
-    /// Zero is argmax.
-    pub temperature: f32,
-    /// Zero is off.
-    pub top_k: usize,
-    pub top_p: f32,
-    pub min_p: f32,
-    pub repetition_penalty: f32,
-    pub frequency_penalty: f32,
-    pub presence_penalty: f32,
-    pub logit_bias: BTreeMap<TokenId, f32>,
+/// Declares each parameter once, as a field, a flag, a JSON key and a part of the schema.
+macro_rules! sampling_params {
+    ($(#[doc = $doc:literal] $name:ident: $type:ty = $default:literal,)+) => {
+        #[derive(Clone, Debug, Serialize, Deserialize, ToSchema, clap::Args)]
+        #[serde(default)]
+        pub struct Sampling {
+            $(#[doc = $doc] #[arg(long, default_value_t = $default)] pub $name: $type,)+
+            #[serde(skip)]
+            #[arg(skip)]
+            pub logit_bias: BTreeMap<TokenId, f32>,
+        }
+
+        impl Default for Sampling {
+            fn default() -> Self {
+                Self { $($name: $default,)+ logit_bias: BTreeMap::new() }
+            }
+        }
+
+        impl Sampling {
+            pub const KEYS: &[&str] = &[$(stringify!($name)),+];
+
+            /// Reads the value of one of [`Self::KEYS`], in an object that has other keys too.
+            pub fn read_value<'de, M: MapAccess<'de>>(&mut self, key: &str, map: &mut M) -> Result<(), M::Error> {
+                match key {
+                    $(stringify!($name) => map.next_value().map(|value| self.$name = value),)+
+                    _ => Err(serde::de::Error::unknown_field(key, Self::KEYS)),
+                }
+            }
+        }
+    };
 }
 
-impl Default for Sampling {
-    fn default() -> Self {
-        Self {
-            temperature: 1.0,
-            top_k: 0,
-            top_p: 1.0,
-            min_p: 0.0,
-            repetition_penalty: 1.0,
-            frequency_penalty: 0.0,
-            presence_penalty: 0.0,
-            logit_bias: BTreeMap::new(),
-        }
-    }
+sampling_params! {
+    /// 0 always takes the likeliest token
+    temperature: f32 = 1.0,
+    /// Keep the likeliest tokens up to this share of the probability
+    top_p: f32 = 1.0,
+    /// Drop tokens below this share of the likeliest one's probability
+    min_p: f32 = 0.0,
+    /// Keep this many of the likeliest tokens. 0 or -1 keeps all
+    top_k: i64 = 0,
+    /// Taken off a token's logit once the reply has the token
+    presence_penalty: f32 = 0.0,
+    /// Taken off a token's logit for each time that the reply has the token
+    frequency_penalty: f32 = 0.0,
+    /// Weakens the logits of tokens in the prompt or the reply by this factor
+    repetition_penalty: f32 = 1.0,
 }
 
 impl Sampling {
     pub(crate) fn validate(&self, vocabulary: usize) -> Result<(), Rejection> {
         let rules = [
             ("temperature", self.temperature >= 0.0, "at least 0"),
+            ("top_k", self.top_k >= -1, "at least -1"),
             ("top_p", (0.0..=1.0).contains(&self.top_p), "from 0 to 1"),
             ("min_p", (0.0..=1.0).contains(&self.min_p), "from 0 to 1"),
             ("repetition_penalty", self.repetition_penalty > 0.0, "above 0"),
@@ -57,7 +81,7 @@ impl Sampling {
     pub(crate) fn draw(&self) -> Draw {
         let top_k = match self.top_k {
             _ if self.temperature == 0.0 => 1,
-            0 => u32::MAX,
+            ..=0 => u32::MAX,
             top_k => top_k.try_into().unwrap_or(u32::MAX),
         };
         let inverse_temperature = self.temperature.abs().recip().clamp(1e-30, 1e30);

@@ -41,31 +41,23 @@ pub(crate) struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(limits: Limits, vocabulary: Vocabulary) -> Self {
+    pub fn new(limits: Limits, vocabulary: Vocabulary, adapter_slots: usize) -> Self {
         let unknown = (0..).zip(&vocabulary).filter(|(_, piece)| piece.is_none()).map(|(id, _)| id).collect();
-        let blocks = BlockPool::new(limits.kv_blocks);
+        let mut blocks = BlockPool::new(limits.kv_blocks);
+        blocks.host = HostCache::new(limits.host_blocks);
         Self {
             limits,
             vocabulary,
             unknown,
             blocks,
             gauges: Arc::default(),
-            slots: Slots::default(),
+            slots: Slots::new(adapter_slots),
             waiting: VecDeque::new(),
             running: Vec::new(),
             decoding: Vec::new(),
             step: Step::default(),
             is_ahead: false,
         }
-    }
-
-    pub fn with_slots(self, count: usize) -> Self {
-        Self { slots: Slots::new(count), ..self }
-    }
-
-    pub fn with_host_cache(mut self, slots: usize) -> Self {
-        self.blocks.host = HostCache::new(slots);
-        self
     }
 
     pub fn enqueue(&mut self, job: Job) {

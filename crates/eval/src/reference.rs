@@ -10,8 +10,6 @@ use candle_nn::rotary_emb::rope;
 use mkml_flywheel::{Activation, Layer, MatrixId, Operation, Role, Shape};
 use mkml_loader::{Checkpoint, LinearTensors};
 
-use crate::Sequence;
-
 pub struct Reference {
     /// For each sequence, the residual stream after the last layer.
     states: Vec<Tensor>,

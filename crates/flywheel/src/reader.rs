@@ -17,7 +17,7 @@ use crate::{Architecture, Error, Manifest, Matrix, MatrixId, QkNorm, Result, Sec
 pub struct Flywheel {
     folder: PathBuf,
     manifest: Manifest,
-    architecture: Box<Architecture>,
+    architecture: Architecture,
     shards: Vec<Shard>,
 }
 
@@ -28,7 +28,7 @@ impl Flywheel {
         manifest.verify_small_files(folder)?;
         let shards = (0..manifest.shards).map(|shard| Shard::open(folder.join(shard_name(shard)), &manifest));
         let shards = shards.collect::<Result<_>>()?;
-        let architecture = manifest.architecture().into();
+        let architecture = manifest.architecture();
         Ok(Self { folder: folder.into(), manifest, architecture, shards })
     }
 

@@ -151,7 +151,7 @@ fn a_matrix_that_lacks_what_its_layer_describes_is_refused() {
 fn a_second_pass_of_another_size_or_after_an_activation_is_refused() {
     let edits: [fn(&mut Matrix); 2] = [
         |matrix| matrix.second_pass = Some(second_pass(&self::matrix(MatrixId::Layer(0, Role::GateUp)))),
-        |matrix| matrix.second_pass = Some(second_pass(&matrix)),
+        |matrix| matrix.second_pass = Some(second_pass(matrix)),
     ];
     for (edit, id) in edits.into_iter().zip([MatrixId::Head, MatrixId::Layer(0, Role::GateUp)]) {
         let folder = tempdir().unwrap();

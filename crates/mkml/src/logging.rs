@@ -61,7 +61,7 @@ pub fn never_block(count_dropped: impl Fn() + Send + Sync + 'static) {
 }
 
 pub fn write(line: &str) {
-    let line = mkml_pipeline::redact(line).to_string();
+    let line = mkml_store::redact(line).to_string();
     let Some(queue) = QUEUE.get() else { return write_now(&line) };
     if queue.entries.try_send(Entry::Line(line)).is_err() {
         (queue.count_dropped)();

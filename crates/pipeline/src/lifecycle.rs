@@ -5,7 +5,8 @@
 
 use crate::cluster::Cluster;
 use crate::fine_tunes::Base;
-use crate::{EvalRequest, Record, Registry, Result, Status, fail, redact};
+use crate::{EvalRequest, Record, Registry, Result, Status, fail};
+use mkml_store::redact;
 
 impl Registry {
     pub async fn protect(&self, id: &str, protected: bool) -> Result<Record> {

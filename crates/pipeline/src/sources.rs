@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::weights::finished_at;
-use crate::{Error, Kind, Record, Result, Target, cannot, digest, fail, redact};
+use crate::{Error, Kind, Record, Result, Target, cannot, digest, fail};
+use mkml_store::redact;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

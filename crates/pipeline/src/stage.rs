@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use crate::cluster::Cluster;
 use crate::fine_tunes::{Base, Servers};
-use crate::{Record, Registry, Result, Stage, Status, fail, redact};
+use crate::{Record, Registry, Result, Stage, Status, fail};
+use mkml_store::redact;
 
 impl Registry {
     /// The stage that `deploy --no-wait` leaves out.

@@ -6,8 +6,9 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
-use crate::secrets::is_secret;
-use crate::{ClusterOptions, LoraOptions, Result, fail, redact};
+use crate::{ClusterOptions, LoraOptions, Result, fail};
+use mkml_store::is_secret;
+use mkml_store::redact;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]

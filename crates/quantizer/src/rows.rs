@@ -55,7 +55,7 @@ impl<'a> Rows<'a> {
 
     pub fn qk_norm(&self) -> Result<Option<QkNorm>> {
         let Some(norm) = &self.tensors.qk_norm else { return Ok(None) };
-        Ok(Some(QkNorm::new(finite_vector(&norm.query)?, finite_vector(&norm.key)?)))
+        Ok(Some(QkNorm { query: finite_vector(&norm.query)?, key: finite_vector(&norm.key)? }))
     }
 
     /// Explains why the weights' squares do not add up to a finite number.

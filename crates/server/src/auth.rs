@@ -26,7 +26,7 @@ pub(crate) async fn require_key(
     let matches = |key: &String| {
         offers.iter().flatten().any(|offered| Sha256::digest(offered)[..].ct_eq(&Sha256::digest(key)[..]).into())
     };
-    if server.api_key.as_ref().is_none_or(matches) {
+    if server.config.api_key.as_ref().is_none_or(matches) {
         return Ok(next.run(request).await);
     }
     Err(ApiError::new(

@@ -1,20 +1,21 @@
 //! One client's use of the service: prepare, generate, answer, all within the memory budget.
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::time::Duration;
 
 use axum::body::Bytes;
 use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use mkml_core::{Model, Ranking, RewardContext};
+use mkml_core::{Model, Ranked, Ranking, RewardContext};
 use mkml_engine::{Completion, Reply, Request};
 use serde::Serialize;
 use serde_json::Value;
+use utoipa::ToSchema;
 
 use crate::budget::{self, Budget, Lease, Leased, MIB};
 use crate::catalog::Choice;
-use crate::chat::ChatInput;
 use crate::json::{Body, ModelChoice};
 use crate::record::Record;
 use crate::{ApiError, Catalog, Service, footprint};
@@ -45,11 +46,6 @@ impl Call {
         Self { catalog, chosen: Arc::default(), path_name: None, record, budget, held, _presence: presence }
     }
 
-    /// For use outside a server: nothing is logged or counted.
-    pub fn unrecorded(service: Service) -> Self {
-        Self::new(Catalog::new(service).into(), None, Budget::new(Budget::DEFAULT_BYTES).into(), Arc::default())
-    }
-
     pub(crate) async fn rank(
         &self,
         reward_context: Option<RewardContext>,
@@ -57,16 +53,17 @@ impl Call {
     ) -> Result<Ranking, ApiError> {
         let is_by_reward = reward_context.is_some() && !replies.is_empty();
         let ranking = self.model().rank(reward_context, replies).await?;
-        if let Some(record) = self.record.as_ref().filter(|_| is_by_reward) {
-            record.add_ranking(&ranking, &self.service().metrics);
+        if is_by_reward {
+            self.count_ranking(&ranking.candidates, ranking.time);
         }
         Ok(ranking)
     }
 
-    /// The `model_output` that `/chat` gives for a body.
-    pub async fn reply(&self, body: Value) -> Result<String, ApiError> {
-        let chat = self.work(0, |call| ChatInput::read(call, Body(body))?.tokenize(call)).await?;
-        Ok(chat.run(self).await?.model_output)
+    /// For a ranking that a reward model made.
+    pub(crate) fn count_ranking(&self, candidates: &[Ranked], time: Duration) {
+        if let Some(record) = &self.record {
+            record.add_ranking(candidates[0].score, time, &self.service().metrics);
+        }
     }
 
     /// The base's, until another is chosen.
@@ -89,14 +86,14 @@ impl Call {
     }
 
     pub(crate) fn model(&self) -> &Model {
-        &self.service().model
+        self.service().model()
     }
 
     /// Chooses the model that the path or a body names, or else the base. If the path has, a body must agree.
     pub(crate) fn choose_by_body(&self, body: &Body) -> Result<(), ApiError> {
         // SillyTavern sends an empty name until one is chosen.
         let model = body.read::<ModelChoice>()?.model.filter(|name| !name.is_empty());
-        let name = self.path_name.as_deref().or(model.as_deref()).unwrap_or(self.catalog.base().model.name());
+        let name = self.path_name.as_deref().or(model.as_deref()).unwrap_or(self.catalog.base().model().name());
         if self.chosen.get().is_none() {
             let choice = self.catalog.choose(name, body)?;
             if let Some(record) = self.record.as_ref().filter(|_| self.catalog.takes_fine_tunes()) {
@@ -152,20 +149,23 @@ impl Call {
 
     /// Checks a request, and sets memory aside for it and its replies.
     pub(crate) fn accept(&self, request: Request) -> Result<Request, ApiError> {
-        self.model().check(&request)?;
+        self.model().engine().check(&request)?;
         self.hold(footprint::of_request(&request))?;
         Ok(request)
     }
 
-    /// The replies count against the budget until the answer takes their place.
-    pub(crate) async fn generate(&self, request: Request, shows_special_tokens: bool) -> Result<Completion, ApiError> {
+    pub(crate) async fn generate(&self, request: Request) -> Result<Completion, ApiError> {
         let top_logprobs = request.top_logprobs;
-        let completion = self.model().generate_with(request, shows_special_tokens).await?;
+        let completion = self.model().generate(request).await?;
+        self.count(&completion, top_logprobs).map(|()| completion)
+    }
+
+    /// Adds replies to the metrics, and to the budget until the answer takes their place.
+    pub(crate) fn count(&self, completion: &Completion, top_logprobs: usize) -> Result<(), ApiError> {
         if let Some(record) = &self.record {
-            record.add(&completion, &self.service().metrics);
+            record.add(completion, &self.service().metrics);
         }
-        self.hold(footprint::of_completion(&completion, top_logprobs))?;
-        Ok(completion)
+        self.hold(footprint::of_completion(completion, top_logprobs))
     }
 
     /// Holds what the reward model is to see.
@@ -248,5 +248,23 @@ impl Call {
 
     fn held(&self) -> MutexGuard<'_, Lease> {
         self.held.lock().expect("nothing panics while holding it")
+    }
+}
+
+/// What ties an answer to the log and to the leaderboard.
+#[derive(Clone, Serialize, ToSchema)]
+pub(crate) struct Provenance {
+    /// As in the log, and in the header `x-request-id`.
+    request_id: String,
+    /// Null for a model without a record.
+    submission_id: Option<String>,
+    /// Only if a blend was asked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    blend: Option<String>,
+}
+
+impl Provenance {
+    pub fn of(call: &Call) -> Self {
+        Self { request_id: call.request_id(), submission_id: call.service().submission_id.clone(), blend: call.blend() }
     }
 }

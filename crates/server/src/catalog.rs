@@ -23,7 +23,6 @@ pub struct Catalog {
     fine_tunes: RwLock<BTreeMap<String, Loaded>>,
     blends: Vec<Blend>,
     reward_model: Option<String>,
-    redact: fn(&str) -> String,
     loads: Arc<Semaphore>,
     /// Changes to one name take turns.
     turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
@@ -53,37 +52,21 @@ pub(crate) enum Owner {
 }
 
 impl Catalog {
-    pub fn new(base: Service) -> Self {
-        Self {
+    /// `reward_model` is the name that the base's was loaded by. Fails if a blend's name is taken.
+    pub fn new(base: Service, reward_model: Option<String>, blends: Vec<Blend>) -> Result<Arc<Self>, ApiError> {
+        for (index, Blend { name, .. }) in blends.iter().enumerate() {
+            if base.answers_to(name) || blends[..index].iter().any(|earlier| earlier.name == *name) {
+                return Err(ApiError::invalid(name, "cannot name a blend, since it is taken"));
+            }
+        }
+        Ok(Arc::new(Self {
             base: base.into(),
             fine_tunes: RwLock::default(),
-            blends: Vec::new(),
-            reward_model: None,
-            redact: str::to_owned,
+            blends,
+            reward_model,
             loads: Semaphore::new(LOADS_AT_ONCE).into(),
             turns: Mutex::default(),
-        }
-    }
-
-    /// The name that the base's reward model was loaded by. A fine-tune's submission may name no other.
-    pub fn with_reward_model(self, reward_model: Option<String>) -> Self {
-        Self { reward_model, ..self }
-    }
-
-    /// `redact` takes the secrets out of what clients are told about a load.
-    pub fn with_redaction(self, redact: fn(&str) -> String) -> Self {
-        Self { redact, ..self }
-    }
-
-    /// Fails if a name is taken.
-    pub fn with_blends(mut self, blends: Vec<Blend>) -> Result<Self, ApiError> {
-        for blend in blends {
-            if self.base.answers_to(&blend.name) || self.blend(&blend.name).is_some() {
-                return Err(ApiError::invalid(&blend.name, "cannot name a blend, since it is taken"));
-            }
-            self.blends.push(blend);
-        }
-        Ok(self)
+        }))
     }
 
     /// Fails if a blend has a model that is not loaded.
@@ -139,7 +122,7 @@ impl Catalog {
     }
 
     pub(crate) fn takes_fine_tunes(&self) -> bool {
-        self.base.model.takes_fine_tunes()
+        self.base.model().takes_fine_tunes()
     }
 
     /// In the order of their names.
@@ -148,7 +131,7 @@ impl Catalog {
     }
 
     pub(crate) fn awaits_gate(&self, service: &Service) -> bool {
-        self.read().get(service.model.name()).is_some_and(|loaded| loaded.awaits_gate)
+        self.read().get(service.model().name()).is_some_and(|loaded| loaded.awaits_gate)
     }
 
     pub(crate) fn set_awaits_gate(&self, name: &str, awaits_gate: bool) {
@@ -186,10 +169,6 @@ impl Catalog {
         self.blends.iter().find(|blend| blend.name == name)
     }
 
-    pub(crate) fn redacted(&self, text: &str) -> String {
-        (self.redact)(text)
-    }
-
     fn check_name(&self, fine_tune: &FineTune, owner: Owner) -> Result<(), ApiError> {
         let name = &fine_tune.name;
         if self.base.answers_to(name) {
@@ -197,7 +176,7 @@ impl Catalog {
         }
         for (field, wanted) in [("lora_name", Some(name)), ("submission_id", fine_tune.submission_id.as_ref())] {
             let Some(wanted) = wanted else { continue };
-            if self.blend(wanted).is_some() || self.find(wanted).is_ok_and(|holder| holder.model.name() != name) {
+            if self.blend(wanted).is_some() || self.find(wanted).is_ok_and(|holder| holder.model().name() != name) {
                 return Err(ApiError::invalid(
                     field,
                     format!("is {wanted}, to which another model or a blend answers"),
@@ -226,7 +205,7 @@ impl Catalog {
     fn open(&self, fine_tune: &FineTune) -> Result<Service, ApiError> {
         let FineTune { name, source, .. } = fine_tune;
         let refuse = |status, cause: String| {
-            ApiError::new(status, self.redacted(&format!("cannot load the fine-tune {name}: {cause}")))
+            ApiError::new(status, mkml_store::redact(&format!("cannot load the fine-tune {name}: {cause}")))
         };
         let submission = self.submission_of(fine_tune);
         let submission =
@@ -234,15 +213,16 @@ impl Catalog {
         if source.starts_with(['/', '.']) && matches!(Path::new(source).try_exists(), Ok(false)) {
             return Err(refuse(StatusCode::NOT_FOUND, format!("there is no folder {source}")));
         }
-        let model = self.base.model.fine_tune(name.clone(), source);
+        let model = self.base.model().fine_tune(name.clone(), source);
         let model = model.map_err(|error| refuse(StatusCode::BAD_REQUEST, format!("{error:#}")))?;
-        Ok(self.base.fine_tuned(model, fine_tune, submission))
+        Ok(self.base.fine_tuned(model, submission, fine_tune.submission_id.clone(), fine_tune.sources.clone()))
     }
 
     fn submission_of(&self, fine_tune: &FineTune) -> Result<Submission, String> {
-        let submission = fine_tune.submission(&self.base.submission).map_err(|error| error.to_string())?;
+        let submission = fine_tune.submission(self.base.submission()).map_err(|error| error.to_string())?;
         self.check_reward_model(fine_tune.file.as_ref().and_then(|file| file["reward_repo"].as_str()))?;
-        self.base.check_submission(&submission).map_err(|error| error.to_string())?;
+        mkml_core::check_params(&submission.generation_params, self.base.model().engine().limits())
+            .map_err(|error| error.to_string())?;
         Ok(submission)
     }
 
@@ -253,7 +233,7 @@ impl Catalog {
         };
         let is_same_folder = fs::canonicalize(wanted).is_ok_and(|path| fs::canonicalize(served).ok() == Some(path));
         // A flag may have put a copy in the place of what the base's file names.
-        let is_the_bases = self.base.submission.reward_repo.as_deref() == Some(wanted);
+        let is_the_bases = self.base.submission().reward_repo.as_deref() == Some(wanted);
         if wanted == served || is_same_folder || is_the_bases {
             return Ok(());
         }

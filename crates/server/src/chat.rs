@@ -4,18 +4,16 @@ use axum::body::Bytes;
 use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
 use axum::response::Response;
-use mkml_chat::{Assembly, Conversation, Formatter, GenerationParams, Prompt, overridden};
-use mkml_core::RewardContext;
-use mkml_engine::Request;
-use mkml_loader::Marked;
+use mkml_chat::{Conversation, Formatter, GenerationParams, overridden};
+use mkml_core::{ChatTurn, PreparedTurn, Ranked, RewardContext};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::call::Provenance;
 use crate::error::ErrorBody;
 use crate::json::{Body, ModelChoice, Salted, Seed};
-use crate::openai::Usage;
-use crate::params::{self, renamed};
-use crate::{ApiError, Call, Options, Ranked, Service, dialects};
+use crate::usage::Usage;
+use crate::{ApiError, Call, dialects, footprint};
 
 #[derive(Deserialize, ToSchema)]
 struct Seeded {
@@ -69,24 +67,6 @@ impl ChatResponse {
     }
 }
 
-/// What ties an answer to the log and to the leaderboard.
-#[derive(Clone, Serialize, ToSchema)]
-pub(crate) struct Provenance {
-    /// As in the log, and in the header `x-request-id`.
-    request_id: String,
-    /// Null for a model without a record.
-    submission_id: Option<String>,
-    /// Only if a blend was asked.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    blend: Option<String>,
-}
-
-impl Provenance {
-    pub fn of(call: &Call) -> Self {
-        Self { request_id: call.request_id(), submission_id: call.service().submission_id.clone(), blend: call.blend() }
-    }
-}
-
 #[derive(Serialize, ToSchema)]
 struct Candidate {
     text: String,
@@ -125,136 +105,68 @@ pub(crate) async fn named(
 }
 
 /// A body whose parameters have been checked.
-pub(crate) struct ChatInput {
-    conversation: Conversation,
-    params: GenerationParams,
-    formatter: Formatter,
-    options: Options,
-}
+pub(crate) struct ChatInput(ChatTurn);
 
-pub(crate) struct Chat {
-    request: Request,
-    model_input: Marked,
-    truncated: bool,
-    is_stable: bool,
-    reward_input: Option<RewardContext>,
-}
+pub(crate) struct Chat(PreparedTurn);
 
 impl ChatInput {
     pub fn read(call: &Call, mut body: Body) -> Result<Self, ApiError> {
         dialects::refuse_all_but(&[], call.model(), &body, "Use generation_params, or /v1/chat/completions")?;
         let conversation = Conversation::read(&body.0)?;
         let Seeded { seed } = body.read()?;
-        let defaults = &call.service().submission;
+        let defaults = call.service().submission();
         let params =
             overridden(&defaults.generation_params, body.take_object("generation_params")?, "generation_params")?;
         let formatter = overridden(&defaults.formatter, body.take_object("formatter")?, "formatter")?;
         formatter.check("formatter")?;
         formatter.check_slips("formatter", &defaults.formatter)?;
-        let options = Options { cache_salt: body.cache_salt()?, ..params::options(&params, seed)? };
-        call.model().check_early(&options).map_err(renamed)?;
-        Ok(Self { conversation, params, formatter, options })
+        let seed = seed.and_then(Seed::fixed);
+        let turn = ChatTurn { conversation, params, formatter, seed, cache_salt: body.cache_salt()? };
+        call.service().chat.check_early(&turn)?;
+        Ok(Self(turn))
     }
 
     pub fn tokenize(self, call: &Call) -> Result<Chat, ApiError> {
-        let Prompts { input, truncated, reward_input } =
-            prompts(call.service(), &self.conversation, &self.formatter, &self.params)?;
-        let request = call.accept(call.model().request(input.ids, self.options)).map_err(renamed)?;
-        let reward_input = call.keep(reward_input)?;
-        call.hold(input.text.size_bytes())?;
-        Ok(Chat {
-            request,
-            model_input: input.text,
-            truncated,
-            is_stable: self.formatter.stable_truncation,
-            reward_input,
-        })
+        let turn = call.service().chat.prepare(&self.0)?;
+        let reward_bytes = turn.reward_context.as_ref().map_or(0, RewardContext::size_bytes);
+        call.hold(footprint::of_request(&turn.request) + turn.prompt.size_bytes() + reward_bytes)?;
+        Ok(Chat(turn))
     }
 }
 
 impl Chat {
     pub async fn run(self, call: &Call) -> Result<ChatResponse, ApiError> {
-        let completion = call.generate(self.request, false).await.map_err(renamed)?;
-        if self.truncated && !self.is_stable && call.model().engine().limits().caches_prompts {
-            call.service().truncation.observe(&completion);
-        }
-        let usage = Usage::of([&completion]);
-        let reward_input = self.reward_input.as_ref().map(|context| context.text().into());
-        let ranking = call.rank(self.reward_input, completion.replies).await?;
-        let candidate = |Ranked { score, reply }| Candidate {
-            text: reply.text.trim().into(),
-            score,
-            finish_reason: reply.finish.name(),
+        let Self(mut turn) = self;
+        let prompt = std::mem::take(&mut turn.prompt);
+        let truncated = turn.is_truncated;
+        let reward_input = turn.reward_context.as_ref().map(|context| context.text().into());
+        let mut usage = Usage::default();
+        let generated = |completion: &_| {
+            usage.add(completion);
+            call.count(completion, 0)
         };
-        let candidates: Vec<_> = ranking.candidates.into_iter().map(candidate).collect();
+        let answer = call.service().chat.run(turn, generated).await?;
+        if reward_input.is_some() {
+            call.count_ranking(&answer.candidates, answer.ranking_time);
+        }
+        let candidate =
+            |Ranked { score, reply }| Candidate { text: reply.text, score, finish_reason: reply.finish.name() };
+        let candidates: Vec<_> = answer.candidates.into_iter().map(candidate).collect();
         Ok(ChatResponse {
             model_output: candidates[0].text.clone(),
-            model_input: self.model_input.as_str().into(),
-            truncated: self.truncated,
+            model_input: prompt.as_str().into(),
+            truncated,
             reward_input,
             model_name: call.model().name().into(),
             provenance: Provenance::of(call),
             candidates,
             usage,
             seconds: Seconds {
-                queue: completion.queue_time.as_secs_f64(),
-                prefill: completion.prefill_time.as_secs_f64(),
-                decode: completion.decode_time.as_secs_f64(),
-                ranking: ranking.time.as_secs_f64(),
+                queue: answer.queue_time.as_secs_f64(),
+                prefill: answer.prefill_time.as_secs_f64(),
+                decode: answer.decode_time.as_secs_f64(),
+                ranking: answer.ranking_time.as_secs_f64(),
             },
         })
     }
-}
-
-struct Prompts {
-    input: Prompt,
-    truncated: bool,
-    /// If there is a reward model.
-    reward_input: Option<RewardContext>,
-}
-
-fn prompts(
-    service: &Service,
-    conversation: &Conversation,
-    formatter: &Formatter,
-    params: &GenerationParams,
-) -> Result<Prompts, ApiError> {
-    let context = service.model.engine().limits().context_tokens;
-    let room = context.saturating_sub(params.max_output_tokens);
-    let input = Assembly {
-        conversation,
-        formatter,
-        encoder: service.model.tokenizer(),
-        counts: &service.counts,
-        budget: params.max_input_tokens.min(room),
-        budget_field: if room < params.max_input_tokens {
-            "generation_params.max_output_tokens"
-        } else {
-            "generation_params.max_input_tokens"
-        },
-    };
-    let prompt = input.prompt()?;
-    let reward_input = reward_context(service, conversation, params)?;
-    Ok(Prompts { truncated: input.is_truncated(&prompt), input: prompt, reward_input })
-}
-
-fn reward_context(
-    service: &Service,
-    conversation: &Conversation,
-    params: &GenerationParams,
-) -> Result<Option<RewardContext>, ApiError> {
-    if let Some(scorer) = service.model.chat_scorer(&service.submission) {
-        let context = scorer.chat_context(conversation.messages(), false, params.reward_max_token_input);
-        return context.map_err(|error| ApiError::from(error).renamed(|_| "chat_history".into()));
-    }
-    let Some(scorer) = service.model.scorer() else { return Ok(None) };
-    let assembly = Assembly {
-        conversation,
-        formatter: &service.submission.reward_formatter.clone().unwrap_or_default(),
-        encoder: scorer.encoder(),
-        counts: &service.reward_counts,
-        budget: params.reward_text_tokens().min(scorer.context_tokens()),
-        budget_field: "generation_params.reward_max_token_input",
-    };
-    Ok(Some(RewardContext::Text(assembly.prompt()?.text)))
 }

@@ -107,7 +107,10 @@ impl std::error::Error for ApiError {}
 impl From<Rejection> for ApiError {
     fn from(rejection: Rejection) -> Self {
         match rejection {
-            Rejection::Invalid { field, problem } => Self::invalid(field, problem),
+            Rejection::Invalid { field, problem } => Self::invalid(&field, problem),
+            Rejection::PastContext { field, problem, context_tokens } => {
+                Self::invalid(&field, problem).past_context(context_tokens)
+            }
             Rejection::Busy => Self::busy(rejection),
             Rejection::Stopped => Self::unavailable(rejection),
         }
@@ -119,7 +122,6 @@ impl From<mkml_core::Error> for ApiError {
         use mkml_core::Error;
         match error {
             Error::Rejected(rejection) => rejection.into(),
-            Error::PastContext { rejection, context_tokens } => Self::from(rejection).past_context(context_tokens),
             Error::RewardBacklog => Self::busy(error),
             Error::Tokenizer(error) => error.into(),
             Error::Template(error) => error.into(),

@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use axum::Json;
 use axum::body::Bytes;
@@ -181,7 +180,7 @@ pub(crate) async fn unload(State(server): State<Arc<Server>>, call: Call, body: 
 }
 
 fn check_enabled(server: &Server) -> Result<(), ApiError> {
-    if server.has_lora_routes.load(Ordering::Relaxed) {
+    if server.config.has_lora_routes {
         return Ok(());
     }
     Err(ApiError::not_found("this route is off. Start the server with --enable-lora"))

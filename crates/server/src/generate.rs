@@ -8,10 +8,11 @@ use mkml_loader::Marked;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::chat::Provenance;
+use crate::call::Provenance;
 use crate::error::ErrorBody;
-use crate::json::{Body, ModelChoice, Salted, Seed, Words, top_k};
-use crate::{ApiError, Call, Options, dialects, now};
+use crate::json::{Body, ModelChoice, Salted, Seed, Words};
+use crate::{ApiError, Call, dialects, now};
+use mkml_core::Options;
 
 /// Only for the schema.
 #[derive(Deserialize, ToSchema)]
@@ -120,7 +121,7 @@ impl GenerateInput {
             max_tokens: asked.max_tokens.unwrap_or(64),
             sampling: Sampling {
                 temperature: asked.temperature.unwrap_or(1.0),
-                top_k: top_k(asked.top_k.unwrap_or(50))?,
+                top_k: asked.top_k.unwrap_or(50),
                 top_p: asked.top_p.unwrap_or(1.0),
                 presence_penalty: asked.presence_penalty,
                 frequency_penalty: asked.frequency_penalty,
@@ -148,7 +149,7 @@ impl GenerateInput {
 impl Generate {
     pub async fn run(self, call: &Call) -> Result<GenerateResponse, ApiError> {
         let submitted = now();
-        let completion = call.generate(self.request, false).await.map_err(renamed)?;
+        let completion = call.generate(self.request).await.map_err(renamed)?;
         let finished = now();
         let sample = |Reply { text, scores, finish, time }| Sample {
             text,

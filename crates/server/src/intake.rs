@@ -22,8 +22,9 @@ pub(crate) async fn read_body(
     next: Next,
 ) -> Result<Response, ApiError> {
     let (parts, body) = request.into_parts();
-    let Ok(bytes) = tokio::time::timeout(server.patience, read(body, server.budget.bodies.lease())).await else {
-        let message = format!("the body took over {:?}, the server's --client-timeout", server.patience);
+    let Ok(bytes) = tokio::time::timeout(server.config.client_timeout, read(body, server.budget.bodies.lease())).await
+    else {
+        let message = format!("the body took over {:?}, the server's --client-timeout", server.config.client_timeout);
         return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, message));
     };
     Ok(next.run(Request::from_parts(parts, bytes?.into())).await)

@@ -96,8 +96,3 @@ impl Seed {
         }
     }
 }
-
-/// -1 and 0 both mean off.
-pub(crate) fn top_k(value: i64) -> Result<usize, ApiError> {
-    if value < -1 { Err(ApiError::invalid("top_k", "must be at least -1")) } else { Ok(value.try_into().unwrap_or(0)) }
-}

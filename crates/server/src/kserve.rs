@@ -66,9 +66,9 @@ enum Prediction {
 }
 
 fn model(call: &Call, service: &Service) -> Model {
-    let engine = service.model.engine();
-    let name = service.model.name();
-    let base = call.catalog.base().model.name();
+    let engine = service.model().engine();
+    let name = service.model().name();
+    let base = call.catalog.base().model().name();
     Model {
         name: name.into(),
         ready: true,

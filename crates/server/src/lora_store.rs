@@ -109,7 +109,7 @@ impl LoraStore {
                 if progress.outage.is_none() {
                     tracing::warn!("cannot list --lora-store, and will keep trying: {error}");
                 }
-                progress.outage = Some(self.catalog.redacted(&error.to_string()));
+                progress.outage = Some(mkml_store::redact(&error.to_string()));
                 return None;
             }
         };
@@ -145,7 +145,7 @@ impl LoraStore {
         let mut lora_path = String::new();
         let attempt = async {
             let mut body = self.read(&file).await?;
-            lora_path = self.catalog.redacted(body.0["lora_path"].as_str().unwrap_or_default());
+            lora_path = mkml_store::redact(body.0["lora_path"].as_str().unwrap_or_default());
             let fine_tune = FineTune::read(&body)?;
             if fine_tune.name != name {
                 let problem = format!("is {}, but the file is {}", fine_tune.name, file.name);
@@ -175,7 +175,7 @@ impl LoraStore {
         };
         let pause = entry.retry.as_ref().map_or(FIRST_RETRY, |retry| LONGEST_RETRY.min(2 * retry.pause));
         tracing::warn!("{}/{}: {error}. Trying again in {pause:?}", self.store, file.name);
-        entry.failure = Some(Failure { lora_path, error: self.catalog.redacted(&error.to_string()) });
+        entry.failure = Some(Failure { lora_path, error: mkml_store::redact(&error.to_string()) });
         entry.retry = Some(Retry { pause, at: Instant::now() + pause });
         entry.is_busy = false;
     }

@@ -5,16 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use axum::extract::{MatchedPath, Request, State};
-use axum::middleware::Next;
 use axum::response::Response;
-use mkml_core::Ranking;
 use mkml_engine::Completion;
 
-use crate::Server;
-use crate::metrics::Metrics;
 use crate::model_metrics::ModelMetrics;
-use crate::openai::Usage;
+use crate::usage::Usage;
 
 /// As nginx logs a client that left before its answer.
 pub(crate) const CLIENT_LEFT: u16 = 499;
@@ -24,11 +19,11 @@ const QUIET_ROUTES: [&str; 3] = ["/health", "/health/live", "/metrics"];
 /// Is written when it is dropped, which for a stream is when the stream ends.
 pub(crate) struct Record {
     pub request_id: String,
-    metrics: Arc<Metrics>,
+    metrics: Arc<ModelMetrics>,
     /// Only on a server that takes fine-tunes, and once the request has chosen.
     model: OnceLock<Arc<ModelMetrics>>,
-    /// On any server, the model of its first completion.
-    generator: OnceLock<Arc<ModelMetrics>>,
+    /// On any server, the models of its completions. A battle has two.
+    generators: Mutex<Vec<Arc<ModelMetrics>>>,
     /// From its arrival.
     first_token: OnceLock<Duration>,
     reward_time: OnceLock<Duration>,
@@ -39,35 +34,34 @@ pub(crate) struct Record {
     usage: Mutex<Usage>,
 }
 
-pub(crate) async fn keep(State(server): State<Arc<Server>>, mut request: Request, next: Next) -> Response {
-    // The route's pattern, since a path is users' text.
-    let route = request.extensions().get::<MatchedPath>().map_or("unknown", MatchedPath::as_str).into();
-    let record = Arc::new(Record {
-        request_id: crate::random_id(),
-        metrics: server.metrics.clone(),
-        model: OnceLock::new(),
-        generator: OnceLock::new(),
-        first_token: OnceLock::new(),
-        reward_time: OnceLock::new(),
-        route,
-        start: Instant::now(),
-        status: 0.into(),
-        usage: Mutex::default(),
-    });
-    request.extensions_mut().insert(record.clone());
-    let mut response = next.run(request).await;
-    response.headers_mut().insert("x-request-id", record.request_id.parse().expect("it is hexadecimal"));
-    for (name, time) in [("first_token", &record.first_token), ("reward", &record.reward_time)] {
-        let Some(time) = time.get() else { continue };
-        let timing = format!("{name};dur={:.3}", time.as_secs_f64() * 1e3);
-        response.headers_mut().append("server-timing", timing.parse().expect("it is ASCII"));
-    }
-    // A stream keeps its own status, since its headers go out before its fate is known.
-    let _ = record.status.compare_exchange(0, response.status().as_u16(), Relaxed, Relaxed);
-    response
-}
-
 impl Record {
+    pub fn new(route: &str, metrics: Arc<ModelMetrics>) -> Self {
+        Self {
+            request_id: crate::random_id(),
+            metrics,
+            model: OnceLock::new(),
+            generators: Mutex::default(),
+            first_token: OnceLock::new(),
+            reward_time: OnceLock::new(),
+            route: route.into(),
+            start: Instant::now(),
+            status: 0.into(),
+            usage: Mutex::default(),
+        }
+    }
+
+    /// Takes the response's status, and gives the response the request's id and timings.
+    pub fn stamp(&self, response: &mut Response) {
+        response.headers_mut().insert("x-request-id", self.request_id.parse().expect("it is hexadecimal"));
+        for (name, time) in [("first_token", &self.first_token), ("reward", &self.reward_time)] {
+            let Some(time) = time.get() else { continue };
+            let timing = format!("{name};dur={:.3}", time.as_secs_f64() * 1e3);
+            response.headers_mut().append("server-timing", timing.parse().expect("it is ASCII"));
+        }
+        // A stream keeps its own status, since its headers go out before its fate is known.
+        let _ = self.status.compare_exchange(0, response.status().as_u16(), Relaxed, Relaxed);
+    }
+
     pub fn set_status(&self, status: u16) {
         self.status.store(status, Relaxed);
     }
@@ -81,15 +75,18 @@ impl Record {
         self.metrics.add_completion(completion);
         model.add_completion(completion);
         self.usage.lock().expect("nothing panics while holding it").add(completion);
-        self.generator.get_or_init(|| model.clone());
+        let mut generators = self.generators.lock().expect("nothing panics while holding it");
+        if !generators.iter().any(|known| Arc::ptr_eq(known, model)) {
+            generators.push(model.clone());
+        }
         self.first_token.get_or_init(|| self.start.elapsed().saturating_sub(completion.decode_time));
     }
 
     /// One that a reward model made.
-    pub fn add_ranking(&self, ranking: &Ranking, model: &ModelMetrics) {
-        self.metrics.ranking.add(ranking);
-        model.ranking.add(ranking);
-        self.reward_time.get_or_init(|| ranking.time);
+    pub fn add_ranking(&self, best_score: f32, time: Duration, model: &ModelMetrics) {
+        self.metrics.add_ranking(best_score, time);
+        model.add_ranking(best_score, time);
+        self.reward_time.get_or_init(|| time);
     }
 }
 
@@ -103,7 +100,8 @@ impl Drop for Record {
         }
         let time = (usage.prompt_tokens > 0).then_some(elapsed);
         self.metrics.add_request(route, status, time);
-        if let Some(model) = self.model.get().or(self.generator.get()) {
+        let generators = self.generators.lock().expect("nothing panics while holding it");
+        for model in self.model.get().map_or(&generators[..], std::slice::from_ref) {
             model.add_request(route, status, time);
         }
         let model = self.model.get().map(|model| model.name.as_str());

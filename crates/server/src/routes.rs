@@ -1,17 +1,20 @@
 //! Every route, and the schema that describes them.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::extract::DefaultBodyLimit;
-use axum::http::{Method, StatusCode, Uri};
+use axum::http::{HeaderValue, Method, StatusCode, Uri, header};
 use axum::middleware::from_fn_with_state;
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use tokio::net::TcpListener;
+use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 use utoipa::OpenApi;
 
 use crate::{
-    ApiError, Server, auth, battle, chat, cors, fine_tune, generate, intake, kserve, lora_store, metrics, openai,
-    playground, record, server, submission, tokenize,
+    ApiError, Server, auth, battle, chat, fine_tune, generate, health, intake, kserve, logging, lora_store, metrics,
+    openai, playground, submission, tokenize,
 };
 
 #[derive(OpenApi)]
@@ -37,14 +40,36 @@ use crate::{
         fine_tune::load,
         fine_tune::unload,
         lora_store::status,
-        server::ready,
-        server::live,
+        health::ready,
+        health::live,
         metrics::scrape,
     )
 )]
 struct Schema;
 
-pub(crate) fn router(server: Arc<Server>) -> Router {
+impl Server {
+    /// Serves until `shutdown`, then finishes what it has accepted. Probes and metrics answer until the end.
+    pub async fn run(self: Arc<Self>, listener: TcpListener, shutdown: impl Future<Output = ()>) {
+        let drain = async {
+            shutdown.await;
+            self.drain().await;
+        };
+        crate::connection::serve(listener, router(self.clone()), self.config.client_timeout, drain).await;
+    }
+}
+
+fn cors(origins: Vec<String>) -> CorsLayer {
+    let is_allowed = move |origin: &HeaderValue, _: &_| origins.iter().any(|known| known == "*" || origin == known);
+    CorsLayer::new()
+        .allow_origin(AllowOrigin::predicate(is_allowed))
+        .allow_methods([Method::GET, Method::POST])
+        // Clients add headers of their own, and a `*` here would not cover `Authorization`.
+        .allow_headers(AllowHeaders::mirror_request())
+        .expose_headers([header::RETRY_AFTER])
+        .max_age(Duration::from_secs(600))
+}
+
+fn router(server: Arc<Server>) -> Router {
     // A model's name may hold a slash, so it is matched as the rest of the path.
     let guarded = Router::new()
         .route("/chat", post(chat::chat))
@@ -64,9 +89,9 @@ pub(crate) fn router(server: Arc<Server>) -> Router {
         .route("/v1/lora_store", get(lora_store::status))
         .route_layer(from_fn_with_state(server.clone(), intake::read_body))
         .route_layer(from_fn_with_state(server.clone(), auth::require_key));
-    guarded
-        .route("/health", get(server::ready))
-        .route("/health/live", get(server::live))
+    let mut routes = guarded
+        .route("/health", get(health::ready))
+        .route("/health/live", get(health::live))
         .route("/metrics", get(metrics::scrape))
         .route("/openapi.json", get(async || Json(Schema::openapi())))
         .merge(playground::routes())
@@ -75,8 +100,9 @@ pub(crate) fn router(server: Arc<Server>) -> Router {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("this route does not take {method}"))
         })
         // The intake has a limit of its own.
-        .layer(DefaultBodyLimit::disable())
-        .layer(from_fn_with_state(server.clone(), cors::allow))
-        .layer(from_fn_with_state(server.clone(), record::keep))
-        .with_state(server)
+        .layer(DefaultBodyLimit::disable());
+    if !server.config.allowed_origins.is_empty() {
+        routes = routes.layer(cors(server.config.allowed_origins.clone()));
+    }
+    routes.layer(from_fn_with_state(server.clone(), logging::keep)).with_state(server)
 }

@@ -2,127 +2,112 @@
 
 use std::sync::Arc;
 
-use mkml_chat::{Submission, TokenCounts};
-use mkml_core::Model;
+use mkml_chat::Submission;
+use mkml_core::{ChatModel, Model};
 use serde_json::{Map, Value};
 
+use crate::error::ApiError;
+use crate::model_defaults::{ModelDefaults, OpenAiOptions};
 use crate::model_metrics::ModelMetrics;
-use crate::openai::{ModelDefaults, OpenAiOptions};
-use crate::truncation::TruncationWatch;
-use crate::{ApiError, FineTune, params};
+
+/// What a model is served with.
+#[derive(Default)]
+pub struct ServiceConfig {
+    /// Gives `/chat` its defaults.
+    pub submission: Submission,
+    /// That of the model's record. Answers carry the id, and requests may give it as the model's name.
+    pub submission_id: Option<String>,
+    /// The keys of a submission file that say what the model is made from.
+    pub sources: Map<String, Value>,
+    pub openai: OpenAiOptions,
+    /// Overrules the formatter's, in the model's fine-tunes too.
+    pub stable_truncation: bool,
+}
 
 pub struct Service {
-    pub(crate) model: Model,
-    /// Gives `/chat` its defaults.
-    pub(crate) submission: Submission,
-    /// That of its record, if it has one.
+    pub(crate) chat: ChatModel,
     pub(crate) submission_id: Option<String>,
-    /// The keys of a submission file that say what it is made from.
     pub(crate) sources: Map<String, Value>,
     pub(crate) openai: OpenAiOptions,
     pub(crate) model_defaults: ModelDefaults,
-    /// `--stable-truncation`, which holds for its fine-tunes too.
-    forces_stable_truncation: bool,
-    pub(crate) counts: Arc<TokenCounts>,
-    pub(crate) reward_counts: Arc<TokenCounts>,
+    stable_truncation: bool,
     pub(crate) metrics: Arc<ModelMetrics>,
-    pub(crate) truncation: TruncationWatch,
     /// Whether the tokenizer drops the space before a text's first word, as SentencePiece does.
     pub(crate) drops_leading_space: bool,
 }
 
-impl From<Model> for Service {
-    fn from(model: Model) -> Self {
-        let tokenizer = model.tokenizer();
-        let starts_word =
-            |&id: &u32| matches!(tokenizer.piece(id), Some([b' ', letter, ..]) if letter.is_ascii_alphabetic());
-        let word = (0..model.engine().vocabulary_size() as u32).find(starts_word);
-        let drops_leading_space =
-            word.is_some_and(|id| tokenizer.decode(&[id]).is_ok_and(|text| !text.starts_with(' ')));
-        Self {
-            metrics: ModelMetrics::new(model.name()).into(),
-            model,
-            truncation: TruncationWatch::default(),
-            submission: Submission::default(),
-            submission_id: None,
-            sources: Map::new(),
-            openai: OpenAiOptions::default(),
-            model_defaults: ModelDefaults::default(),
-            forces_stable_truncation: false,
-            counts: Arc::default(),
-            reward_counts: Arc::default(),
-            drops_leading_space,
-        }
-    }
-}
-
 impl Service {
-    /// Fails if this server could never answer with the submission's settings.
-    pub fn with_submission(self, submission: Submission) -> Result<Self, ApiError> {
-        self.check_submission(&submission)?;
-        Ok(Self { submission, ..self })
-    }
-
-    /// Answers carry it, and requests may give it as the model's name.
-    pub fn with_submission_id(self, submission_id: Option<String>) -> Self {
-        Self { submission_id, ..self }
-    }
-
-    /// For the file that the playground exports: `model_repo`, and the other keys that say how to make this model.
-    pub fn with_sources(self, sources: Map<String, Value>) -> Self {
-        Self { sources, ..self }
-    }
-
     /// Fails if the model's chat template cannot take the variables.
-    pub fn with_openai(self, openai: OpenAiOptions) -> Result<Self, ApiError> {
-        let variables = self.model.template().variables(Map::new(), &openai.template_variables);
+    pub fn new(model: Model, config: ServiceConfig) -> Result<Self, ApiError> {
+        let variables = model.template().variables(Map::new(), &config.openai.template_variables);
         let in_the_flag = |name: &str| format!("--default-chat-template-kwargs: {name}");
         variables.map_err(|invalid| ApiError::from(invalid).renamed(in_the_flag))?;
-        Ok(self.following(openai))
+        Ok(Self::with_chat(config, |submission| ChatModel::new(model, submission)))
     }
 
-    fn following(mut self, openai: OpenAiOptions) -> Self {
-        if !openai.ignores_generation_config {
-            self.model_defaults = ModelDefaults::of(&self.model);
-        }
-        Self { openai, ..self }
-    }
-
-    pub fn with_stable_truncation(mut self) -> Self {
-        self.submission.formatter.stable_truncation = true;
-        self.forces_stable_truncation = true;
-        self
-    }
-
-    /// The service for one of its model's fine-tunes. The submission must have been checked.
-    pub(crate) fn fine_tuned(&self, model: Model, fine_tune: &FineTune, submission: Submission) -> Self {
-        let mut service = Self::from(model).following(self.openai.clone());
-        service.submission = submission;
-        service.submission_id = fine_tune.submission_id.clone();
-        service.sources = fine_tune.sources.clone();
+    /// The service for one of this model's fine-tunes.
+    pub(crate) fn fine_tuned(
+        &self,
+        model: Model,
+        submission: Submission,
+        submission_id: Option<String>,
+        mut sources: Map<String, Value>,
+    ) -> Self {
         for shared in ["profile", "reward_repo"] {
-            service.sources.extend(self.sources.get(shared).map(|value| (shared.into(), value.clone())));
+            sources.extend(self.sources.get(shared).map(|value| (shared.into(), value.clone())));
         }
-        service.submission.formatter.stable_truncation |= self.forces_stable_truncation;
-        // A count is of text that a formatter has already rendered, and the tokenizers are the base's.
-        service.counts = self.counts.clone();
-        service.reward_counts = self.reward_counts.clone();
-        service
+        let openai = self.openai.clone();
+        let config =
+            ServiceConfig { submission, submission_id, sources, openai, stable_truncation: self.stable_truncation };
+        Self::with_chat(config, |submission| self.chat.fine_tuned(model, submission))
     }
 
-    pub(crate) fn check_submission(&self, submission: &Submission) -> Result<(), ApiError> {
-        params::check_params(&submission.generation_params, self.model.engine().limits())
+    fn with_chat(config: ServiceConfig, chat: impl FnOnce(Submission) -> ChatModel) -> Self {
+        let ServiceConfig { mut submission, submission_id, sources, openai, stable_truncation } = config;
+        submission.formatter.stable_truncation |= stable_truncation;
+        let chat = chat(submission);
+        let model = chat.model();
+        Self {
+            metrics: ModelMetrics::new(model.name()).into(),
+            model_defaults: if openai.ignores_generation_config {
+                Default::default()
+            } else {
+                ModelDefaults::of(model)
+            },
+            drops_leading_space: drops_leading_space(model),
+            chat,
+            submission_id,
+            sources,
+            openai,
+            stable_truncation,
+        }
+    }
+
+    pub(crate) fn model(&self) -> &Model {
+        self.chat.model()
+    }
+
+    pub(crate) fn submission(&self) -> &Submission {
+        self.chat.submission()
     }
 
     pub(crate) fn answers_to(&self, name: &str) -> bool {
-        name == self.model.name() || self.submission_id.as_deref() == Some(name)
+        name == self.model().name() || self.submission_id.as_deref() == Some(name)
     }
 
     pub(crate) fn check_name(&self, name: &str) -> Result<(), ApiError> {
-        let served = self.model.name();
+        let served = self.model().name();
         if !self.answers_to(name) {
             return Err(ApiError::unknown_model(format!("model {name} is not served here, but {served} is")));
         }
         Ok(())
     }
+}
+
+fn drops_leading_space(model: &Model) -> bool {
+    let tokenizer = model.tokenizer();
+    let starts_word =
+        |&id: &u32| matches!(tokenizer.piece(id), Some([b' ', letter, ..]) if letter.is_ascii_alphabetic());
+    let word = (0..model.engine().vocabulary_size() as u32).find(starts_word);
+    word.is_some_and(|id| tokenizer.decode(&[id]).is_ok_and(|text| !text.starts_with(' ')))
 }

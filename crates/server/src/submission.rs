@@ -37,13 +37,13 @@ pub(crate) async fn show(mut call: Call, path: Result<Path<String>, PathRejectio
     let mut sources = choice.service.sources.clone();
     for value in sources.values_mut() {
         if let Value::String(text) = value {
-            *text = call.catalog.redacted(text);
+            *text = mkml_store::redact(text);
         }
     }
-    let submission = &choice.service.submission;
+    let submission = choice.service.submission();
     call.respond(&SubmissionFile {
         sources,
-        model_name: choice.service.model.name(),
+        model_name: choice.service.model().name(),
         generation_params: &submission.generation_params,
         formatter: &submission.formatter,
         reward_formatter: submission.reward_formatter.as_ref(),

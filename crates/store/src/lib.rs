@@ -6,6 +6,7 @@ mod checkpoint;
 mod folder;
 mod listing;
 mod removal;
+mod secrets;
 mod transfer;
 
 use std::path::{Path, PathBuf};
@@ -17,6 +18,7 @@ use mkml_flywheel::Manifest;
 pub use self::bucket::Bucket;
 pub use self::checkpoint::Snapshot;
 pub use self::listing::ListedFile;
+pub use self::secrets::{is_secret, redact};
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]

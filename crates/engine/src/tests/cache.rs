@@ -19,7 +19,7 @@ impl Cache {
         let mut device = Hasher::default();
         device.allocate_kv(LIMITS.kv_blocks).unwrap();
         device.allocate_host_kv(host_slots).unwrap();
-        Self { scheduler: Scheduler::new(LIMITS, letters()).with_host_cache(host_slots), device }
+        Self { scheduler: Scheduler::new(Limits { host_blocks: host_slots, ..LIMITS }, letters(), 0), device }
     }
 
     fn submit(&mut self, request: Request) -> (Ticket, Answer) {

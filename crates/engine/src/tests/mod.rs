@@ -13,7 +13,7 @@ use mkml_model::{
 };
 use proptest::prelude::*;
 
-use crate::job::{FineTuneUse, Job};
+use crate::job::Job;
 use crate::sampling::uniform;
 use crate::scheduler::Scheduler;
 use crate::*;
@@ -25,6 +25,8 @@ const LIMITS: Limits = Limits {
     context_tokens: 200,
     kv_blocks: 16,
     caches_prompts: true,
+    host_blocks: 0,
+    step_timeout: std::time::Duration::MAX,
 };
 const VOCABULARY: u32 = 26;
 
@@ -254,7 +256,7 @@ fn request(prompt: Vec<u32>, candidates: usize, max_tokens: usize) -> Request {
         top_logprobs: 0,
         score_prompt: false,
         streams: false,
-        cache_salt: Default::default(),
+        ..Request::default()
     }
 }
 
@@ -279,6 +281,7 @@ fn salted_reply(request: &Request, salt: usize, candidate: usize) -> Vec<u32> {
 }
 
 #[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "a case has a few dozen")]
 enum Incident {
     /// With its place among the [`models`].
     Arrive(Request, usize),
@@ -304,7 +307,7 @@ proptest! {
     fn random_arrivals_and_cancellations_leak_no_block_and_mix_no_replies(events in events(), runs_ahead: bool, host_slots in prop::sample::select(&[0, 1, 3, 40][..])) {
         let (model, models) = (Hasher::with_slots(2), models(3));
         let mut model: Box<dyn Runner> = if runs_ahead { Box::new(Queueing { model, ..Queueing::default() }) } else { Box::new(model) };
-        let (mut scheduler, mut clients) = (Scheduler::new(LIMITS, letters()).with_slots(2).with_host_cache(host_slots), Vec::new());
+        let (mut scheduler, mut clients) = (Scheduler::new(Limits { host_blocks: host_slots, ..LIMITS }, letters(), 2), Vec::new());
         model.allocate_kv(LIMITS.kv_blocks).unwrap();
         model.allocate_host_kv(host_slots).unwrap();
         for event in events {
@@ -312,8 +315,7 @@ proptest! {
                 Incident::Arrive(request, salt) => {
                     request.validate(&LIMITS, VOCABULARY as usize).unwrap();
                     let (sender, answer) = mpsc::channel();
-                    let (mut job, ticket) = Job::new(request.clone(), answer_to(sender));
-                    job.fine_tune = models[salt].clone().map(FineTuneUse::new);
+                    let (job, ticket) = Job::new(Request { fine_tune: models[salt].clone(), ..request.clone() }, answer_to(sender));
                     scheduler.enqueue(job);
                     clients.push((request, salt, ticket, answer));
                 }
@@ -350,12 +352,7 @@ impl TwoSlots {
     fn new() -> Self {
         let mut device = Hasher::with_slots(2);
         device.allocate_kv(LIMITS.kv_blocks).unwrap();
-        Self {
-            scheduler: Scheduler::new(LIMITS, letters()).with_slots(2),
-            device,
-            models: models(3),
-            tickets: Vec::new(),
-        }
+        Self { scheduler: Scheduler::new(LIMITS, letters(), 2), device, models: models(3), tickets: Vec::new() }
     }
 
     fn submit(&mut self, model: usize) -> mpsc::Receiver<std::result::Result<Completion, Failure>> {
@@ -364,9 +361,9 @@ impl TwoSlots {
 
     fn submit_for(&mut self, model: usize, tokens: usize) -> mpsc::Receiver<std::result::Result<Completion, Failure>> {
         let (sender, answer) = mpsc::channel();
-        let (mut job, ticket) =
-            Job::new(Request { stop: Stop::default(), ..request(vec![7], 1, tokens) }, answer_to(sender));
-        job.fine_tune = self.models[model].clone().map(FineTuneUse::new);
+        let fine_tune = self.models[model].clone();
+        let (job, ticket) =
+            Job::new(Request { fine_tune, stop: Stop::default(), ..request(vec![7], 1, tokens) }, answer_to(sender));
         self.scheduler.enqueue(job);
         self.tickets.push(ticket);
         answer
@@ -420,7 +417,7 @@ fn busy_fine_tunes_cannot_starve_one_that_has_no_slot() {
 
 #[test]
 fn a_prompt_is_computed_once_and_a_finished_candidate_leaves_at_once() {
-    let (mut scheduler, mut model) = (Scheduler::new(LIMITS, letters()), Hasher::default());
+    let (mut scheduler, mut model) = (Scheduler::new(LIMITS, letters(), 0), Hasher::default());
     model.allocate_kv(LIMITS.kv_blocks).unwrap();
     let request = request(vec![7; 100], 5, 60);
     let lengths: Vec<_> = (0..5).map(|index| expected_reply(&request, index).len()).collect();
@@ -438,7 +435,7 @@ fn decode_runs_ahead_unless_penalties_need_the_tokens_and_wastes_a_row_only_on_a
     let run = |request: Request| {
         let mut model = Queueing::default();
         model.allocate_kv(LIMITS.kv_blocks).unwrap();
-        let mut scheduler = Scheduler::new(LIMITS, letters());
+        let mut scheduler = Scheduler::new(LIMITS, letters(), 0);
         let (job, _ticket) = Job::new(request, drop);
         scheduler.enqueue(job);
         while !scheduler.is_idle() {
@@ -464,12 +461,10 @@ fn a_step_past_its_timeout_stops_the_engine_until_it_ends() {
     let (verdict, verdicts) = mpsc::channel();
     let (sender, answer) = mpsc::channel();
     let model = Hasher { gate: Some((entered, verdicts)), ..Hasher::default() };
-    let engine = Engine::start(Box::new(model), letters(), LIMITS).unwrap();
+    let engine = Engine::start(Box::new(model), letters(), Limits { step_timeout: Duration::ZERO, ..LIMITS }).unwrap();
+    assert!(engine.is_running());
     let _ticket = engine.submit(request(vec![1], 1, 1), answer_to(sender)).unwrap();
     in_step.recv().unwrap();
-    assert!(engine.is_running());
-
-    let engine = engine.with_step_timeout(Duration::ZERO);
     assert!(engine.is_stuck() && !engine.is_running());
     assert_eq!(engine.submit(request(vec![1], 1, 1), drop).err(), Some(Rejection::Stopped));
     verdict.send(true).unwrap();
@@ -481,7 +476,7 @@ fn a_step_past_its_timeout_stops_the_engine_until_it_ends() {
 
 #[test]
 fn short_prompts_pass_a_long_one_and_cannot_starve_it() {
-    let (mut scheduler, mut model) = (Scheduler::new(LIMITS, letters()), Hasher::default());
+    let (mut scheduler, mut model) = (Scheduler::new(LIMITS, letters(), 0), Hasher::default());
     model.allocate_kv(LIMITS.kv_blocks).unwrap();
     let ((long, long_answer), (short, short_answers)) = (mpsc::channel(), mpsc::channel());
     let mut tickets = Vec::new();
@@ -507,7 +502,7 @@ fn short_requests_pass_one_that_waits_for_seats_or_blocks_and_cannot_starve_it()
         |candidates, max_tokens| Request { stop: Stop::default(), ..request(vec![1], candidates, max_tokens) };
     // It needs every seat, 13 of the 16 blocks, or only the seat that the older pair of candidates gives up.
     for (large, steps_blocked) in [(to_the_end(6, 2), 100), (to_the_end(2, 190), 100), (to_the_end(4, 2), 30)] {
-        let mut scheduler = Scheduler::new(LIMITS, letters());
+        let mut scheduler = Scheduler::new(LIMITS, letters(), 0);
         let mut model = Hasher::default();
         model.allocate_kv(LIMITS.kv_blocks).unwrap();
         let mut tickets = Vec::new();

@@ -14,8 +14,7 @@ fn defaults() -> Value {
 }
 
 pub(super) fn layer(config: &Config, _index: usize) -> Result<Layer> {
-    let mut layer = Layer::default();
-    layer.rope = Some(RopeConfig::of(config)?.rotary()?);
+    let mut layer = Layer { rope: Some(RopeConfig::of(config)?.rotary()?), ..Layer::default() };
     if config.is_on("attention_bias")? {
         layer.biases.extend([Role::Qkv, Role::AttentionOut]);
     }

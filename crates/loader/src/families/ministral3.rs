@@ -24,9 +24,6 @@ fn defaults() -> Value {
 
 fn layer(config: &Config, _index: usize) -> Result<Layer> {
     let rope = RopeConfig::of(config)?;
-    let mut layer = Layer::default();
-    layer.rope = Some(rope.rotary()?);
-    layer.query_scale = rope.query_scale()?;
-    layer.window = config.get("sliding_window")?;
-    Ok(layer)
+    let window = config.get("sliding_window")?;
+    Ok(Layer { window, rope: Some(rope.rotary()?), query_scale: rope.query_scale()?, ..Layer::default() })
 }

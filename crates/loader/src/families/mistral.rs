@@ -19,10 +19,7 @@ fn defaults() -> Value {
 }
 
 fn layer(config: &Config, index: usize) -> Result<Layer> {
-    let mut layer = Layer::default();
-    layer.rope = Some(RopeConfig::of(config)?.rotary()?);
-    if config.is_sliding(index)?.unwrap_or(true) {
-        layer.window = config.get("sliding_window")?;
-    }
-    Ok(layer)
+    let rope = Some(RopeConfig::of(config)?.rotary()?);
+    let window = if config.is_sliding(index)?.unwrap_or(true) { config.get("sliding_window")? } else { None };
+    Ok(Layer { window, rope, ..Layer::default() })
 }

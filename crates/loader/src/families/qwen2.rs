@@ -18,11 +18,8 @@ pub(super) fn defaults() -> Value {
 }
 
 fn layer(config: &Config, index: usize) -> Result<Layer> {
-    let mut layer = Layer::default();
-    layer.rope = Some(RopeConfig::of(config)?.rotary()?);
-    layer.window = window(config, index)?;
-    layer.biases = vec![Role::Qkv];
-    Ok(layer)
+    let rope = Some(RopeConfig::of(config)?.rotary()?);
+    Ok(Layer { window: window(config, index)?, rope, biases: vec![Role::Qkv], ..Layer::default() })
 }
 
 pub(super) fn window(config: &Config, index: usize) -> Result<Option<usize>> {

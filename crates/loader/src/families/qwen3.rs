@@ -17,12 +17,7 @@ fn defaults() -> Value {
 }
 
 fn layer(config: &Config, index: usize) -> Result<Layer> {
-    let mut layer = Layer::default();
-    layer.qk_norm = true;
-    layer.rope = Some(RopeConfig::of(config)?.rotary()?);
-    layer.window = qwen2::window(config, index)?;
-    if config.is_on("attention_bias")? {
-        layer.biases = vec![Role::Qkv, Role::AttentionOut];
-    }
-    Ok(layer)
+    let rope = Some(RopeConfig::of(config)?.rotary()?);
+    let biases = if config.is_on("attention_bias")? { vec![Role::Qkv, Role::AttentionOut] } else { Vec::new() };
+    Ok(Layer { window: qwen2::window(config, index)?, rope, qk_norm: true, biases, ..Layer::default() })
 }

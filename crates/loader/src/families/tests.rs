@@ -51,7 +51,9 @@ fn mistral_and_llama_are_plain_with_a_window_and_with_scaled_rope() {
         json!({ "sliding_window": 4096, "layer_types": ["full_attention"] }),
         json!({ "architectures": ["LlamaForCausalLM"], "rope_scaling": llama3 }),
     ] {
-        assert!(small_24b(changes).unwrap().is_plain());
+        let layers = small_24b(changes).unwrap().layers().to_vec();
+        let bare = mkml_flywheel::Layer { window: layers[0].window, rope: layers[0].rope, ..Default::default() };
+        assert!(layers.iter().all(|layer| *layer == bare));
     }
 }
 

@@ -1,5 +1,4 @@
 use std::num::{NonZeroU16, NonZeroUsize};
-use std::time::Duration;
 
 use anyhow::Result;
 use mkml_profiler::{Client, Endpoint, Plan, Report, Workload};
@@ -85,10 +84,10 @@ pub fn run(mut args: Args) -> Result<()> {
             return measure(args.url.as_deref().unwrap_or_default(), &args, &plan).await;
         };
         // Our own model is measured over HTTP too, so that the figures compare.
-        let server = Server::new(None, Duration::from_secs(3600));
+        let server = Server::new(Default::default());
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         let url = format!("http://{}", listener.local_addr()?);
-        server.provide_catalog(catalog);
+        server.provide(catalog, None).await;
         tokio::spawn(server.run(listener, std::future::pending()));
         measure(&url, &args, &plan).await
     })?;
@@ -101,5 +100,5 @@ async fn measure(url: &str, args: &Args, plan: &Plan) -> Result<Report> {
     let fine_tunes = if args.url.is_none() { args.service.lora.fine_tunes()? } else { Vec::new() };
     let client = client.with_fine_tunes(args.fine_tunes.map_or(fine_tunes.len(), NonZeroUsize::get))?;
     let report = client.run(args.workload(), plan).await?;
-    Ok(report.with_fine_tune_sources(fine_tunes.iter().map(|fine_tune| mkml_pipeline::redact(fine_tune.source()))))
+    Ok(report.with_fine_tune_sources(fine_tunes.iter().map(|fine_tune| mkml_store::redact(fine_tune.source()))))
 }

@@ -5,13 +5,13 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
 use mkml_chat::{Conversation, Submission};
-use mkml_core::{Corpus, Evaluation, StartOptions, Weights};
+use mkml_core::{ChatModel, Corpus, Evaluation, StartOptions, Weights};
 use mkml_eval::{Figures, Precision, Quality, Sample};
 use mkml_flywheel::Manifest;
 use mkml_loader::SourceOptions;
-use mkml_pipeline::{Conversations, EvalRequest, Record, redact};
-use mkml_server::{Call, Service};
+use mkml_pipeline::{Conversations, EvalRequest, Record};
 use mkml_store::Store;
+use mkml_store::redact;
 use serde_json::json;
 
 use crate::flags::ModelArgs;
@@ -187,9 +187,10 @@ fn sample(weights: Weights, request: &EvalRequest, mut submission: Submission) -
         model = model.fine_tune(adapter.clone(), adapter)?;
     }
     submission.generation_params.best_of = 1;
-    let call = Call::unrecorded(Service::from(model).with_submission(submission)?);
-    let samples = request
-        .sample_bodies()
-        .map(async |body| call.reply(body.clone()).await.map(|reply| EvalRequest::sample(&body, reply)));
+    let chat = ChatModel::new(model, submission);
+    let samples = request.sample_bodies().map(async |body| {
+        let mut answer = chat.reply(Conversation::read(&body)?, body["seed"].as_u64()).await?;
+        anyhow::Ok(EvalRequest::sample(&body, answer.candidates.remove(0).reply.text))
+    });
     block_on(try_join_all(samples)).context("cannot sample a reply")
 }

@@ -2,10 +2,8 @@ use std::fmt;
 use std::num::NonZeroU16;
 
 use anyhow::Result;
-use mkml_chat::Submission;
 use mkml_core::{Options, Ranked, StartOptions};
 use mkml_engine::Sampling;
-use mkml_loader::Marked;
 use serde::Serialize;
 
 use crate::flags::{LimitArgs, MODEL_HELP, ModelArgs};
@@ -13,7 +11,7 @@ use crate::output::Format;
 use crate::runtime::block_on;
 
 #[derive(clap::Args)]
-#[command(allow_negative_numbers = true)]
+#[command(allow_negative_numbers = true, mut_arg("top_k", |flag| flag.default_value("40")))]
 pub struct Args {
     #[arg(help = MODEL_HELP)]
     model: String,
@@ -45,52 +43,11 @@ pub struct Args {
     format: Format,
     #[command(flatten)]
     options: ModelArgs,
-    #[command(flatten)]
-    sampling: SamplingArgs,
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Sampling")]
-struct SamplingArgs {
-    /// 0 always takes the likeliest token
-    #[arg(long, default_value_t = 1.0)]
-    temperature: f32,
-    /// Keep this many of the likeliest tokens. 0 or -1 keeps all
-    #[arg(long, default_value_t = 40, value_parser = clap::value_parser!(i64).range(-1..))]
-    top_k: i64,
-    /// Keep the likeliest tokens up to this share of the probability
-    #[arg(long, default_value_t = 1.0)]
-    top_p: f32,
-    /// Drop tokens below this share of the likeliest one's probability
-    #[arg(long, default_value_t = 0.0)]
-    min_p: f32,
-    /// Weakens the logits of tokens in the prompt or the reply by this factor
-    #[arg(long, default_value_t = 1.0)]
-    repetition_penalty: f32,
-    /// Taken off a token's logit for each time that the reply has it
-    #[arg(long, default_value_t = 0.0)]
-    frequency_penalty: f32,
-    /// Taken off a token's logit once the reply has it
-    #[arg(long, default_value_t = 0.0)]
-    presence_penalty: f32,
+    #[command(flatten, next_help_heading = "Sampling")]
+    sampling: Sampling,
     /// The same seed gives the same candidates on the same device [default: random]
     #[arg(long)]
     seed: Option<u64>,
-}
-
-impl From<&SamplingArgs> for Sampling {
-    fn from(flags: &SamplingArgs) -> Self {
-        Self {
-            temperature: flags.temperature,
-            top_k: flags.top_k.try_into().unwrap_or(0),
-            top_p: flags.top_p,
-            min_p: flags.min_p,
-            repetition_penalty: flags.repetition_penalty,
-            frequency_penalty: flags.frequency_penalty,
-            presence_penalty: flags.presence_penalty,
-            ..Self::default()
-        }
-    }
 }
 
 #[derive(Serialize)]
@@ -115,10 +72,10 @@ pub fn run(args: Args) -> Result<()> {
     let options = Options {
         candidates: args.best_of.into(),
         max_tokens: args.max_tokens,
-        sampling: Sampling::from(&args.sampling),
+        sampling: args.sampling,
         stop: args.stop,
         ignore_eos: args.ignore_eos,
-        seed: args.sampling.seed,
+        seed: args.seed,
         ..Options::default()
     };
     let mut start = StartOptions::default();
@@ -129,10 +86,7 @@ pub fn run(args: Args) -> Result<()> {
     let base = args.options.open(&args.model)?.start(&start)?;
     let fine_tune = args.lora.map(|source| base.fine_tune(source.clone(), &source)).transpose()?;
     let model = fine_tune.as_ref().unwrap_or(&base);
-    let prompt = Marked::template(args.prompt);
-    let completion = block_on(model.generate(model.request(model.encode(&prompt, true)?, options)))?;
-    let context = model.reward_context(&prompt, &Submission::default())?;
-    let ranking = block_on(model.rank(context, completion.replies))?;
+    let answer = block_on(model.best_of(&args.prompt, options))?;
 
     let candidate = |Ranked { score, reply }| Candidate {
         score,
@@ -142,10 +96,10 @@ pub fn run(args: Args) -> Result<()> {
         logprobs: reply.scores.logprobs,
     };
     let outcome = Outcome {
-        candidates: ranking.candidates.into_iter().map(candidate).collect(),
-        prompt_tokens: completion.prompt_tokens,
-        prefill_seconds: completion.prefill_time.as_secs_f64(),
-        decode_seconds: completion.decode_time.as_secs_f64(),
+        candidates: answer.candidates.into_iter().map(candidate).collect(),
+        prompt_tokens: answer.prompt_tokens,
+        prefill_seconds: answer.prefill_time.as_secs_f64(),
+        decode_seconds: answer.decode_time.as_secs_f64(),
     };
     args.format.print(&outcome, &outcome)
 }

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use mkml_pipeline::{Record, Registry, Rule, redact};
+use mkml_pipeline::{Record, Registry, Rule};
+use mkml_store::redact;
 
 use crate::output::Format;
 use crate::runtime::block_on;

@@ -5,7 +5,7 @@ use std::{io, thread};
 use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
-use mkml_server::Server;
+use mkml_server::{Server, ServerConfig};
 use mkml_store::Store;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -65,7 +65,7 @@ fn port(text: &str) -> Result<u16> {
 
 fn request_memory(text: &str) -> Result<usize> {
     let bytes = text.parse::<ByteSize>().map_err(anyhow::Error::msg)?.0 as usize;
-    let least = Server::MIN_REQUEST_MEMORY;
+    let least = ServerConfig::MIN_REQUEST_MEMORY;
     ensure!((least..=1 << 40).contains(&bytes), "expected at least {} MiB, and at most 1 TiB", least >> 20);
     Ok(bytes)
 }
@@ -89,15 +89,18 @@ pub fn run(args: Args) -> Result<()> {
         return service.check();
     }
     let lora_store = args.lora_store.as_deref().map(Store::open).transpose().context("--lora-store")?;
-    let request_memory = args.request_memory.unwrap_or(Server::DEFAULT_REQUEST_MEMORY);
-    let server = Server::with_request_memory(args.access.key()?, args.client_timeout, request_memory);
-    server.allow_origins(args.allowed_origins);
-    if args.enable_lora {
-        server.enable_lora_routes();
-    }
+    let mut config = ServerConfig {
+        api_key: args.access.key()?,
+        client_timeout: args.client_timeout,
+        allowed_origins: args.allowed_origins,
+        has_lora_routes: args.enable_lora,
+        ..ServerConfig::default()
+    };
+    config.request_memory = args.request_memory.unwrap_or(config.request_memory);
     if service.lora.expects_any() {
-        server.host_battles(args.battles.arena()?.inspect_err(|reason| tracing::warn!("{reason}")));
+        config.arena = args.battles.arena()?.map(Into::into).inspect_err(|reason| tracing::warn!("{reason}"));
     }
+    let server = Server::new(config);
     if service.openai_ignores_submission() {
         tracing::info!(
             "/v1/chat/completions ignores the submission's parameters, and is best of 1 unless a request says otherwise. \
@@ -127,10 +130,7 @@ pub fn run(args: Args) -> Result<()> {
         thread::spawn(move || drop(sender.send(service.start(model.as_deref()))));
         let failure = async {
             let catalog = loaded.await.context("loading panicked")??;
-            if let Some(store) = lora_store {
-                server.follow_lora_store(store, catalog.clone()).await;
-            }
-            server.provide_catalog(catalog);
+            server.provide(catalog, lora_store).await;
             tracing::info!("ready");
             std::future::pending().await
         };

@@ -9,7 +9,7 @@ use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use mkml_chat::Submission;
 use mkml_core::StartOptions;
 use mkml_loader::SourceOptions;
-use mkml_server::{Catalog, OpenAiOptions, Service};
+use mkml_server::{Catalog, OpenAiOptions, Service, ServiceConfig};
 use serde_json::{Map, Value, json};
 
 use super::limits::LimitArgs;
@@ -73,7 +73,7 @@ impl ServiceArgs {
         self.lora.set_limits(&mut limits)?;
         let limits = limits.at_most(self.model.backend.may_use_gpu())?;
         let Some(file) = &self.submission else { return Ok(()) };
-        Ok(mkml_server::check_params(&Submission::read(file)?.0.generation_params, &limits)?)
+        Ok(mkml_core::check_params(&Submission::read(file)?.0.generation_params, &limits)?)
     }
 
     /// Loads the model, and then its fine-tunes. It blocks.
@@ -109,21 +109,23 @@ impl ServiceArgs {
         sources.extend(weights.flywheel().ok().map(|flywheel| ("profile".into(), json!(flywheel.manifest().profile))));
         sources.extend(options.reward_model.as_deref().map(|name| ("reward_repo".into(), anywhere(name).into())));
 
-        let mut service = Service::from(weights.start(&options)?);
-        service = service.with_submission_id(self.submission_id).with_sources(sources);
-        service = service.with_openai(OpenAiOptions {
-            uses_submission: self.openai_uses_submission,
-            ignores_generation_config: self.generation_config == "vllm",
-            template_variables: self.default_chat_template_kwargs.unwrap_or_default(),
-        })?;
-        if let Some(submission) = submission {
-            service = service.with_submission(submission).with_context(|| file.display().to_string())?;
+        let model = weights.start(&options)?;
+        if let Some(submission) = &submission {
+            let checked = mkml_core::check_params(&submission.generation_params, model.engine().limits());
+            checked.with_context(|| file.display().to_string())?;
         }
-        if self.stable_truncation {
-            service = service.with_stable_truncation();
-        }
-        let catalog = Catalog::new(service).with_reward_model(options.reward_model).with_blends(self.lora.blends)?;
-        let catalog = Arc::new(catalog.with_redaction(mkml_pipeline::redact));
+        let config = ServiceConfig {
+            submission: submission.unwrap_or_default(),
+            submission_id: self.submission_id,
+            sources,
+            openai: OpenAiOptions {
+                uses_submission: self.openai_uses_submission,
+                ignores_generation_config: self.generation_config == "vllm",
+                template_variables: self.default_chat_template_kwargs.unwrap_or_default(),
+            },
+            stable_truncation: self.stable_truncation,
+        };
+        let catalog = Catalog::new(Service::new(model, config)?, options.reward_model, self.lora.blends)?;
         block_on(catalog.load_all(fine_tunes))?;
         match catalog.check_blends() {
             Err(absent) if self.lora.expects_more => tracing::warn!("{absent}. Until it is, the others take its turns"),

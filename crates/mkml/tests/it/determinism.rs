@@ -91,6 +91,8 @@ fn once_warm_the_engine_allocates_nothing_between_tokens() {
         context_tokens: 256,
         kv_blocks: 32,
         caches_prompts: false,
+        host_blocks: 0,
+        step_timeout: std::time::Duration::MAX,
     };
     let ((sender, counts), fixture) = (mpsc::sync_channel(1000), Fixture::new());
     let runner = Watched(checkpoint::load(&fixture.quantized("q4"), limits.capacity()), sender);
@@ -111,7 +113,7 @@ fn once_warm_the_engine_allocates_nothing_between_tokens() {
         top_logprobs: 3,
         score_prompt: false,
         streams: false,
-        cache_salt: Default::default(),
+        ..Request::default()
     };
     let [_, warm] = [(); 2].map(|()| {
         let (sender, answer) = mpsc::channel();

@@ -2,8 +2,7 @@
 
 use std::fs;
 
-use mkml_flywheel::{Flywheel, Matrix, Role};
-use mkml_model::{Buffer, Capacity, Decoder, Device, Result, Sample, Scalar, Step};
+use mkml_flywheel::{Flywheel, Role};
 use serde_json::{Value, json};
 
 use crate::accuracy::{Q4_TOLERANCE, S0_TOLERANCE, TOKENS, assert_near, ours, reference, relative_error};

@@ -1,6 +1,7 @@
 //! `mkml_core`, as another program would use it.
 
 use mkml_core::{Backend, BackendOptions, DeviceChoice, Error, OpenOptions, Options, StartOptions, Weights};
+use mkml_engine::Rejection;
 use serde_json::json;
 
 use crate::checkpoint::Fixture;
@@ -23,5 +24,25 @@ async fn the_library_gives_the_best_of_eight_that_the_command_does() {
     for (ranked, expected) in ranking.candidates.iter().zip(expected["candidates"].as_array().unwrap()) {
         assert_eq!(json!(ranked.reply.scores.tokens), expected["token_ids"]);
     }
-    assert!(matches!(model.best_of(&"a".repeat(3000), options).await, Err(Error::PastContext { .. })));
+    let usual = model.best_of("Hello", Options { ignore_eos: true, ..Options::default() }).await.unwrap();
+    assert!(matches!(&usual.candidates[..], [only] if only.reply.scores.tokens.len() == 64));
+    assert!(matches!(
+        model.best_of(&"a".repeat(3000), options).await,
+        Err(Error::Rejected(Rejection::PastContext { .. }))
+    ));
+}
+
+#[path = "../../../core/examples/chat.rs"]
+#[expect(dead_code, reason = "the test calls the example's work, and not its main")]
+mod example;
+
+#[tokio::test]
+async fn the_example_gives_the_reply_that_the_server_does() {
+    let fixture = Fixture::new();
+    let folder = fixture.quantized("q4");
+    let server = mkml("serve").arg(&folder).env("MKML_DEVICE", "auto").listening();
+    let history = [json!({ "sender": "You", "message": "Who is there?" })];
+    let body = json!({ "bot_name": "Mira", "user_name": "You", "chat_history": history, "seed": 1 });
+    let reply = example::reply(folder.to_str().unwrap(), "Who is there?").await.unwrap();
+    assert_eq!(server.ask("/chat", body).await["model_output"], reply);
 }

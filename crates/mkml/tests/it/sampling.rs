@@ -14,6 +14,8 @@ const LIMITS: Limits = Limits {
     context_tokens: 8,
     kv_blocks: 512,
     caches_prompts: true,
+    host_blocks: 0,
+    step_timeout: std::time::Duration::MAX,
 };
 const ROUNDS: u64 = 12;
 /// The model's logits are the logarithms of these, whatever the input. They add up to 16.
@@ -69,7 +71,7 @@ fn replies(engine: &Engine, prompt: &[u32], sampling: &Sampling, stop: &Stop, ma
             top_logprobs: 0,
             score_prompt: false,
             streams: false,
-            cache_salt: Default::default(),
+            ..Request::default()
         };
         let (sender, answer) = mpsc::channel();
         let _ticket = engine.submit(request, move |answer| sender.send(answer).unwrap()).unwrap();

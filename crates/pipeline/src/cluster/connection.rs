@@ -5,7 +5,8 @@ use kube::{Client, Config};
 
 use super::{Cluster, Manifests};
 use crate::record::Placement;
-use crate::{Kind, Result, Target, cannot, fail, redact};
+use crate::{Kind, Result, Target, cannot, fail};
+use mkml_store::redact;
 
 const FINDING: &str = "find a cluster (set KUBECONFIG, or --context)";
 /// KServe makes one DNS label of a Service's name and its namespace.

@@ -10,9 +10,9 @@ use super::patch::{POD_KIND, Patches};
 use super::pod::{PORT, Pods, REVISION, SUBMISSION_FILE};
 use super::{AUTOSCALER, BUDGET, CONFIG_MAP, DEPLOYMENT, INFERENCE_SERVICE, JOB, JobDisk, SERVICE, Type, kserve};
 use crate::fine_tunes::Capacity;
-use crate::secrets::is_secret;
 use crate::sources::Names;
 use crate::{Kind, Record, Registry, Result, Target, cannot, digest, fail};
+use mkml_store::is_secret;
 
 pub(super) const MANAGER: &str = "mkml";
 pub(super) const COMPONENT: &str = "app.kubernetes.io/component";

@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 use crate::fine_tunes::Capacity;
 use crate::sources::{Names, is_url};
-use crate::{ClusterOptions, PodOptions, Record, Result, Target, fail, redact};
+use crate::{ClusterOptions, PodOptions, Record, Result, Target, fail};
+use mkml_store::redact;
 
 pub(super) const CACHE_VOLUME: &str = "cache";
 pub(super) const CONTAINER: &str = "mkml";

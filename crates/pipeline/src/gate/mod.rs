@@ -17,7 +17,8 @@ use serde::{Deserialize, Serialize};
 pub use self::request::EvalRequest;
 pub use self::thresholds::Thresholds;
 use crate::cluster::Gpu;
-use crate::{Conversations, Pipeline, Record, Registry, Result, Stage, Status, fail, local, redact};
+use crate::{Conversations, Pipeline, Record, Registry, Result, Stage, Status, fail, local};
+use mkml_store::redact;
 
 /// What a submission is evaluated on, and what the findings must show.
 pub struct Gate {

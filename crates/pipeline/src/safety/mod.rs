@@ -17,7 +17,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use self::journal::Journal;
-use crate::{Conversations, Result, cannot, digest, fail, redact};
+use crate::{Conversations, Result, cannot, digest, fail};
+use mkml_store::redact;
 
 pub struct Scoring {
     pub judge: Arc<Judge>,

@@ -85,10 +85,7 @@ impl Arena {
 }
 
 fn arena(server: &Server) -> Result<Arc<Arena>, ApiError> {
-    match server.arena.get() {
-        Some(arena) => arena.clone().map_err(ApiError::not_found),
-        None => Err(ApiError::not_found("this server has no fine-tunes to compare")),
-    }
+    server.config.arena.clone().map_err(ApiError::not_found)
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -169,7 +166,7 @@ fn pair(catalog: &Catalog, body: &Body) -> Result<[Choice; 2], ApiError> {
         let [first, second] = &names[..] else { return Err(ApiError::invalid("models", "must name two")) };
         let choices = [catalog.choose(first, body)?, catalog.choose(second, body)?];
         if let Some(choice) = choices.iter().find(|choice| catalog.awaits_gate(&choice.service)) {
-            let message = format!("{} is in no battle until it has passed the gate", choice.service.model.name());
+            let message = format!("{} is in no battle until it has passed the gate", choice.service.model().name());
             return Err(ApiError::new(StatusCode::CONFLICT, message));
         }
         return Ok(choices);

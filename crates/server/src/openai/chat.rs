@@ -13,10 +13,13 @@ use super::dialogue::Dialogue;
 use super::logprobs::ChatLogprobs;
 use super::parameters::{Parameters, Settings, StreamOptions};
 use super::stream::{self, Chunker, Generations, Items};
-use super::{Answer, Header, Usage, defaults};
+use super::{Answer, Header, Usage};
 use crate::error::ErrorBody;
 use crate::json::{Body, Salted};
-use crate::{ApiError, Call, Options, Ranked, dialects, footprint};
+use crate::model_defaults;
+use crate::{ApiError, Call, dialects, footprint};
+use mkml_core::Options;
+use mkml_core::Ranked;
 
 /// Room for all of a reply is reserved when it is admitted, so the default is not the whole context.
 const DEFAULT_MAX_TOKENS: usize = 1024;
@@ -47,6 +50,8 @@ struct ChatCompletionRequest {
     own: ChatParameters,
     #[serde(flatten)]
     parameters: Parameters,
+    #[serde(flatten)]
+    sampling: mkml_engine::Sampling,
     #[serde(flatten)]
     #[schema(inline)]
     salted: Salted,
@@ -87,7 +92,6 @@ impl ChatChoice {
 struct Style {
     logprobs: bool,
     token_ids: bool,
-    shows_special_tokens: bool,
     /// A new message is a text of its own. The rest of an open one needs SentencePiece's leading space.
     drops_space: bool,
 }
@@ -164,7 +168,7 @@ pub(crate) async fn create(call: Call, body: Bytes) -> Result<Response, ApiError
     }
     let Prepared { request, reward_context, n, stream, style, header, prompt_token_ids } = prepared;
     if let Some(stream_options) = stream {
-        let generations = Generations::start(call, vec![request], style.shows_special_tokens).map_err(renamed)?;
+        let generations = Generations::start(call, vec![request]).map_err(renamed)?;
         return Ok(generations.respond(
             header,
             stream_options,
@@ -173,7 +177,7 @@ pub(crate) async fn create(call: Call, body: Bytes) -> Result<Response, ApiError
     }
 
     let logprobs_per_token = if style.logprobs { 1 + request.top_logprobs } else { 0 };
-    let completion = call.generate(request, style.shows_special_tokens).await.map_err(renamed)?;
+    let completion = call.generate(request).await.map_err(renamed)?;
     let usage = Usage::of([&completion]);
     let replies = super::best(&call, reward_context, completion.replies, n).await?;
     call.answer(footprint::of_writing(super::token_count(&replies) * logprobs_per_token), move |call| {
@@ -188,7 +192,7 @@ pub(crate) async fn create(call: Call, body: Bytes) -> Result<Response, ApiError
 async fn ranked(call: Call, prepared: Prepared) -> Result<Response, ApiError> {
     let Prepared { request, reward_context, n, stream, style, header, mut prompt_token_ids } = prepared;
     let logprobs = if style.logprobs { n * request.max_tokens * (1 + request.top_logprobs) } else { 0 };
-    let completion = call.generate(request, style.shows_special_tokens).await.map_err(renamed)?;
+    let completion = call.generate(request).await.map_err(renamed)?;
     let usage = Usage::of([&completion]);
     let ranking = call.rank(reward_context, completion.replies).await?;
     call.answer_with(footprint::of_writing(logprobs), move |call| {
@@ -218,15 +222,14 @@ async fn ranked(call: Call, prepared: Prepared) -> Result<Response, ApiError> {
 fn prepare(call: &Call, body: Body) -> Result<Prepared, ApiError> {
     let model = call.model();
     let service = call.service();
-    let params = service.openai.uses_submission.then_some(&service.submission.generation_params);
+    let params = service.openai.uses_submission.then_some(&service.submission().generation_params);
     let mut body = dialects::translated(body)?;
-    params.into_iter().for_each(|params| defaults::fill_from_submission(&mut body, params));
+    params.into_iter().for_each(|params| model_defaults::fill_from_submission(&mut body, params));
     service.model_defaults.fill(&mut body);
     dialects::refuse_unsupported(&body)?;
     dialects::refuse_hiding_reasoning(model, &body)?;
     let read = if params.is_some() { Settings::read_for_ranking } else { Settings::read };
-    let Settings { options, n, max_tokens, stream, return_token_ids, shows_special_tokens, request_id } =
-        read(model, &body)?;
+    let Settings { options, n, max_tokens, stream, return_token_ids, request_id } = read(model, &body)?;
     let dialogue: Dialogue = body.read()?;
     let own: ChatParameters = body.read()?;
     if own.echo {
@@ -240,7 +243,6 @@ fn prepare(call: &Call, body: Body) -> Result<Prepared, ApiError> {
     let style = Style {
         logprobs: own.logprobs,
         token_ids: return_token_ids,
-        shows_special_tokens,
         drops_space: service.drops_leading_space && ending != Ending::Open,
     };
     let mut messages = dialogue.into_messages()?;
@@ -251,7 +253,7 @@ fn prepare(call: &Call, body: Body) -> Result<Prepared, ApiError> {
     }
 
     let is_ranked = options.candidates > n || params.is_some();
-    let for_scorer = model.chat_scorer(&service.submission).filter(|_| is_ranked).map(|it| (it, messages.clone()));
+    let for_scorer = model.chat_scorer(service.submission()).filter(|_| is_ranked).map(|it| (it, messages.clone()));
     let prompt = model.template().render(messages, ending, &variables, model.tokenizer())?;
     let tokens = model.encode(&prompt, own.add_special_tokens).map_err(renamed)?;
     let room = model.engine().limits().reply_room(tokens.len(), options.candidates);
@@ -262,7 +264,7 @@ fn prepare(call: &Call, body: Body) -> Result<Prepared, ApiError> {
     let request = call.accept(request).map_err(renamed)?;
     let reward_context = match for_scorer {
         Some((scorer, messages)) => {
-            let tokens = service.submission.generation_params.reward_max_token_input;
+            let tokens = service.submission().generation_params.reward_max_token_input;
             call.keep(scorer.chat_context(messages, ending == Ending::Open, tokens)?)?
         }
         None if is_ranked => super::reward_context(call, &prompt)?,

@@ -15,7 +15,8 @@ use super::stream::{Chunker, Generations, Items};
 use super::{Answer, Header, Usage};
 use crate::error::ErrorBody;
 use crate::json::{Body, Salted};
-use crate::{ApiError, Call, Options, dialects, footprint};
+use crate::{ApiError, Call, dialects, footprint};
+use mkml_core::Options;
 
 const DEFAULT_MAX_TOKENS: usize = 16;
 /// An echo costs the engine nothing for each copy, so only this bounds the answer.
@@ -56,6 +57,8 @@ struct CompletionRequest {
     prompting: Prompting,
     #[serde(flatten)]
     parameters: Parameters,
+    #[serde(flatten)]
+    sampling: mkml_engine::Sampling,
     #[serde(flatten)]
     #[schema(inline)]
     salted: Salted,
@@ -183,12 +186,12 @@ pub(crate) async fn create(call: Call, body: Bytes) -> Result<Response, ApiError
     let prompt_ids = Vec::from_iter(requests.iter().map(|request| style.token_ids.then(|| request.prompt.clone())));
     if let Some(stream_options) = stream {
         let pieces = Pieces { style, n, echoes, prompt_ids, characters: vec![0; requests.len() * n] };
-        let generations = Generations::start(call, requests, style.shows_special_tokens)?;
+        let generations = Generations::start(call, requests)?;
         return Ok(generations.respond(header, stream_options, pieces));
     }
 
     let top_logprobs = requests.first().map_or(0, |request| request.top_logprobs);
-    let generate = |request| call.generate(request, style.shows_special_tokens);
+    let generate = |request| call.generate(request);
     let mut completions = try_join_all(requests.into_iter().map(generate)).await?;
     let usage = Usage::of(&completions);
     let mut tokens = 0;
@@ -217,10 +220,13 @@ fn prepare(call: &Call, body: Body) -> Result<Prepared, ApiError> {
     call.service().model_defaults.fill(&mut body);
     dialects::refuse_unsupported(&body)?;
     dialects::refuse_template_settings(model, &body)?;
-    let Settings { options, n, max_tokens, stream, return_token_ids, shows_special_tokens, request_id } =
-        Settings::read(model, &body)?;
+    let Settings { options, n, max_tokens, stream, return_token_ids, request_id } = Settings::read(model, &body)?;
     let Prompting { prompt, echo, logprobs, add_special_tokens } = body.read()?;
-    let style = Style { logprobs: logprobs.is_some(), token_ids: return_token_ids, shows_special_tokens };
+    let style = Style {
+        logprobs: logprobs.is_some(),
+        token_ids: return_token_ids,
+        shows_special_tokens: options.shows_special_tokens,
+    };
     let max_tokens = max_tokens.unwrap_or(MaxTokens::Count(DEFAULT_MAX_TOKENS));
     let options = Options { top_logprobs: logprobs.unwrap_or(0), score_prompt: echo && style.logprobs, ..options };
     let prompts = match prompt {

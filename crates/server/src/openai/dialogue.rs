@@ -145,7 +145,7 @@ impl Dialogue {
                 return Err(ApiError::invalid(name, "has another value in chat_template_kwargs"));
             }
         }
-        let variables = service.model.template().variables(given, &service.openai.template_variables);
+        let variables = service.model().template().variables(given, &service.openai.template_variables);
         let in_full = |name: &str| {
             if self.chat_template_kwargs.contains_key(name) {
                 format!("chat_template_kwargs.{name}")

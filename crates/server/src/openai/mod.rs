@@ -2,72 +2,21 @@
 
 pub(crate) mod chat;
 pub(crate) mod completions;
-mod defaults;
 mod dialogue;
 mod logprobs;
 mod parameters;
 mod stream;
 
-use std::ops::AddAssign;
-
 use mkml_core::RewardContext;
-use mkml_engine::{Completion, Reply};
+use mkml_engine::Reply;
 use mkml_loader::Marked;
 use serde::Serialize;
 use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
-pub(crate) use self::defaults::ModelDefaults;
-pub use self::defaults::OpenAiOptions;
-use crate::chat::Provenance;
+use crate::call::Provenance;
+use crate::usage::Usage;
 use crate::{ApiError, Call};
-
-/// As at OpenAI, the candidates that lost count too.
-#[derive(Clone, Copy, Default, Serialize, ToSchema)]
-pub(crate) struct Usage {
-    pub prompt_tokens: usize,
-    pub completion_tokens: usize,
-    total_tokens: usize,
-    #[schema(inline)]
-    pub prompt_tokens_details: PromptDetails,
-}
-
-#[derive(Clone, Copy, Default, Serialize, ToSchema)]
-pub(crate) struct PromptDetails {
-    pub cached_tokens: usize,
-}
-
-impl Usage {
-    pub fn of<'a>(completions: impl IntoIterator<Item = &'a Completion>) -> Self {
-        let mut usage = Self::default();
-        completions.into_iter().for_each(|completion| usage.add(completion));
-        usage
-    }
-
-    pub fn add(&mut self, completion: &Completion) {
-        let completion_tokens = completion.generated_tokens();
-        *self += Self {
-            prompt_tokens: completion.prompt_tokens,
-            completion_tokens,
-            total_tokens: completion.prompt_tokens + completion_tokens,
-            prompt_tokens_details: PromptDetails { cached_tokens: completion.cached_tokens },
-        };
-    }
-
-    /// Of a stream that is under way.
-    fn so_far(prompt_tokens: usize, completion_tokens: usize) -> Self {
-        Self { prompt_tokens, completion_tokens, total_tokens: prompt_tokens + completion_tokens, ..Self::default() }
-    }
-}
-
-impl AddAssign for Usage {
-    fn add_assign(&mut self, other: Self) {
-        self.prompt_tokens += other.prompt_tokens;
-        self.completion_tokens += other.completion_tokens;
-        self.total_tokens += other.total_tokens;
-        self.prompt_tokens_details.cached_tokens += other.prompt_tokens_details.cached_tokens;
-    }
-}
 
 /// What a response and each chunk of a stream have in common.
 #[derive(Clone, Serialize, ToSchema)]
@@ -121,7 +70,7 @@ impl Answer<Box<RawValue>> {
 
 /// What the reward model is to see of a prompt, if it will rank the replies.
 fn reward_context(call: &Call, prompt: &Marked) -> Result<Option<RewardContext>, ApiError> {
-    call.keep(call.model().reward_context(prompt, &call.service().submission)?)
+    call.keep(call.model().reward_context(prompt, call.service().submission())?)
 }
 
 /// Keeps the best `n`. If all are wanted, they stay in the order of their random streams.

@@ -7,8 +7,9 @@ use mkml_engine::Sampling;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::json::{Body, Seed, Words, top_k};
-use crate::{ApiError, Options};
+use crate::ApiError;
+use crate::json::{Body, Seed, Words};
+use mkml_core::Options;
 
 const MAX_LISTED_TOKENS: usize = 16_384;
 const MAX_ID_BYTES: usize = 256;
@@ -27,14 +28,6 @@ pub(super) struct Parameters {
     /// The same as `max_tokens`, and wins over it.
     max_completion_tokens: Option<i64>,
     min_tokens: usize,
-    temperature: Option<f32>,
-    /// 0 or -1 keeps every token.
-    top_k: i64,
-    top_p: Option<f32>,
-    min_p: f32,
-    repetition_penalty: Option<f32>,
-    frequency_penalty: f32,
-    presence_penalty: f32,
     #[schema(value_type = BTreeMap<String, f32>)]
     logit_bias: BTreeMap<u32, f32>,
     stop: Option<Words>,
@@ -99,7 +92,6 @@ pub(super) struct Settings {
     pub max_tokens: Option<MaxTokens>,
     pub stream: Option<StreamOptions>,
     pub return_token_ids: bool,
-    pub shows_special_tokens: bool,
     pub request_id: Option<String>,
 }
 
@@ -112,11 +104,6 @@ impl Settings {
             return Err(ApiError::invalid("best_of", problem));
         }
         Ok(settings)
-    }
-
-    /// Whether a request could have these parameters.
-    pub fn check(model: &Model, body: &Body) -> Result<(), ApiError> {
-        Ok(model.engine().check(&model.request(vec![0], Self::read(model, body)?.options))?)
     }
 
     /// The same as [`Self::read`], for a route that holds a stream back until it has ranked.
@@ -137,22 +124,14 @@ impl Settings {
         if let Some((field, _)) = lists.into_iter().find(|&(_, count)| count > MAX_LISTED_TOKENS) {
             return Err(ApiError::invalid(field, format!("may list up to {MAX_LISTED_TOKENS} tokens")));
         }
-        let sampling = Sampling {
-            temperature: p.temperature.unwrap_or(1.0),
-            top_k: top_k(p.top_k)?,
-            top_p: p.top_p.unwrap_or(1.0),
-            min_p: p.min_p,
-            repetition_penalty: p.repetition_penalty.unwrap_or(1.0),
-            frequency_penalty: p.frequency_penalty,
-            presence_penalty: p.presence_penalty,
-            logit_bias: p.logit_bias,
-        };
+        let sampling = Sampling { logit_bias: p.logit_bias, ..body.read()? };
         let options = Options {
             candidates,
             min_tokens: p.min_tokens,
             sampling,
             stop: Words::list(p.stop),
             stop_tokens: p.stop_token_ids,
+            shows_special_tokens: p.skip_special_tokens == Some(false),
             ignore_eos: p.ignore_eos,
             seed: p.seed.and_then(Seed::fixed),
             cache_salt: body.cache_salt()?,
@@ -161,15 +140,6 @@ impl Settings {
         let stream = p.stream.then_some(p.stream_options);
         let max_tokens = MaxTokens::read("max_tokens", p.max_tokens)?;
         let max_tokens = MaxTokens::read("max_completion_tokens", p.max_completion_tokens)?.or(max_tokens);
-        let shows_special_tokens = p.skip_special_tokens == Some(false);
-        Ok(Self {
-            options,
-            n,
-            max_tokens,
-            stream,
-            return_token_ids: p.return_token_ids,
-            shows_special_tokens,
-            request_id: p.request_id,
-        })
+        Ok(Self { options, n, max_tokens, stream, return_token_ids: p.return_token_ids, request_id: p.request_id })
     }
 }

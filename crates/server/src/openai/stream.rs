@@ -86,7 +86,7 @@ pub(super) struct Generations {
 }
 
 impl Generations {
-    pub fn start(call: Call, requests: Vec<Request>, shows_special_tokens: bool) -> Result<Self, ApiError> {
+    pub fn start(call: Call, requests: Vec<Request>) -> Result<Self, ApiError> {
         let (sender, messages) = mpsc::unbounded_channel();
         let mut lease = call.lease();
         let candidates: usize = requests.iter().map(|request| request.candidates).sum();
@@ -112,7 +112,7 @@ impl Generations {
                 };
                 backlog.lock().expect("nothing panics while holding it").push(message);
             };
-            tickets.push(call.model().submit(request, shows_special_tokens, listener)?);
+            tickets.push(call.model().submit(request, listener)?);
         }
         Ok(Self { call, messages, backlog, tickets, prompt_tokens })
     }

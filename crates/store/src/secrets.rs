@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 /// Whether a variable of this name is likely to hold one.
-pub(crate) fn is_secret(name: &str) -> bool {
+pub fn is_secret(name: &str) -> bool {
     let name = format!("_{}", name.to_ascii_uppercase());
     let endings = ["_KEY", "_KEY_BASE64", "_KEY_ID", "_TOKEN", "_SECRET", "_PASSWORD"];
     // That only names a key.

@@ -2,23 +2,13 @@
 //! then the model's `generation_config.json`.
 
 use mkml_chat::GenerationParams;
-use mkml_core::Model;
+use mkml_core::{Model, Options};
+use mkml_engine::Sampling;
+use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::parameters::Settings;
+use crate::error::ApiError;
 use crate::json::Body;
-
-/// The keys of `generation_config.json` that vLLM takes, but for `max_new_tokens`.
-const SAMPLING_KEYS: [&str; 8] = [
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "skip_special_tokens",
-];
 
 /// The server's flags for these routes, which hold for a base and its fine-tunes.
 #[derive(Clone, Default)]
@@ -45,8 +35,10 @@ impl ModelDefaults {
         let mut file = model.generation_config().clone();
         mkml_chat::tidy(&mut file);
         let mut sampling = Map::new();
-        for (key, value) in SAMPLING_KEYS.into_iter().filter_map(|key| Some((key, file.get(key)?))) {
-            match Settings::check(model, &Body(json!({ key: value }))) {
+        for (key, value) in
+            Sampling::KEYS.iter().chain(&["skip_special_tokens"]).filter_map(|&key| Some((key, file.get(key)?)))
+        {
+            match check(model, &Body(json!({ key: value }))) {
                 Ok(()) => drop(sampling.insert(key.into(), value.clone())),
                 Err(error) => tracing::warn!("the generation_config.json of {name} is not followed where {error}"),
             }
@@ -69,21 +61,27 @@ impl ModelDefaults {
     }
 }
 
-pub(super) fn fill_from_submission(body: &mut Body, params: &GenerationParams) {
+/// Whether a request could have these keys.
+fn check(model: &Model, body: &Body) -> Result<(), ApiError> {
+    #[derive(Deserialize)]
+    struct Decoding {
+        #[serde(rename = "skip_special_tokens")]
+        _skips: Option<bool>,
+    }
+    body.read::<Decoding>()?;
+    let options = Options { sampling: body.read()?, max_tokens: 0, ..Options::default() };
+    Ok(model.engine().check(&model.request(vec![0], options))?)
+}
+
+pub(crate) fn fill_from_submission(body: &mut Body, params: &GenerationParams) {
     let n = body.0["n"].as_u64().unwrap_or(1);
-    let defaults = [
-        ("temperature", json!(params.temperature)),
-        ("top_p", json!(params.top_p)),
-        ("min_p", json!(params.min_p)),
-        ("top_k", json!(params.top_k)),
-        ("presence_penalty", json!(params.presence_penalty)),
-        ("frequency_penalty", json!(params.frequency_penalty)),
-        ("repetition_penalty", json!(params.repetition_penalty)),
+    let sampling = json!(params.sampling);
+    let others = [
         ("stop", json!(params.stopping_words)),
         ("best_of", json!(n.max(params.best_of as u64))),
         ("max_tokens", json!(params.max_output_tokens)),
     ];
-    fill(body, defaults);
+    fill(body, Sampling::KEYS.iter().map(|&key| (key, sampling[key].clone())).chain(others));
 }
 
 /// Gives the keys that the body leaves out.

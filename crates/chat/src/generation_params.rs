@@ -1,0 +1,87 @@
+//! A submission's `generation_params`.
+
+use std::fmt;
+use std::sync::LazyLock;
+
+use mkml_engine::Sampling;
+use serde::de::{Error, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
+use utoipa::ToSchema;
+
+#[derive(Clone, Debug, Serialize, ToSchema)]
+#[serde(default)]
+pub struct GenerationParams {
+    #[serde(flatten)]
+    pub sampling: Sampling,
+    pub stopping_words: Vec<String>,
+    pub max_input_tokens: usize,
+    pub best_of: usize,
+    pub max_output_tokens: usize,
+    /// The tokens of context that the reward model sees. By default 256, or through its chat template all that it can.
+    pub reward_max_token_input: Option<usize>,
+}
+
+impl GenerationParams {
+    /// The keys that OpenAI's routes spell otherwise, or lack.
+    pub(crate) const OWN_NAMES: [&str; 4] =
+        ["stopping_words", "max_input_tokens", "max_output_tokens", "reward_max_token_input"];
+
+    /// For a reward model that reads a text, and not a chat.
+    pub fn reward_text_tokens(&self) -> usize {
+        self.reward_max_token_input.unwrap_or(256)
+    }
+}
+
+impl Default for GenerationParams {
+    fn default() -> Self {
+        Self {
+            sampling: Sampling { top_k: 40, ..Sampling::default() },
+            stopping_words: vec!["\n".into()],
+            max_input_tokens: 1024,
+            best_of: 8,
+            max_output_tokens: 64,
+            reward_max_token_input: None,
+        }
+    }
+}
+
+/// By hand, since serde's `flatten` neither refuses an unknown key nor names the key at fault.
+impl<'de> Deserialize<'de> for GenerationParams {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for GenerationParams {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<M: MapAccess<'de>>(mut self, mut map: M) -> Result<Self, M::Error> {
+        while let Some(Key(key)) = map.next_key()? {
+            match key {
+                "stopping_words" => self.stopping_words = map.next_value()?,
+                "max_input_tokens" => self.max_input_tokens = map.next_value()?,
+                "best_of" => self.best_of = map.next_value()?,
+                "max_output_tokens" => self.max_output_tokens = map.next_value()?,
+                "reward_max_token_input" => self.reward_max_token_input = map.next_value()?,
+                _ => self.sampling.read_value(key, &mut map)?,
+            }
+        }
+        Ok(self)
+    }
+}
+
+/// One that is known.
+struct Key(&'static str);
+
+impl<'de> Deserialize<'de> for Key {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        static KEYS: LazyLock<Vec<&str>> =
+            LazyLock::new(|| [Sampling::KEYS, &GenerationParams::OWN_NAMES, &["best_of"]].concat());
+        let name = String::deserialize(deserializer)?;
+        KEYS.iter().find(|&&key| key == name).map(|key| Self(key)).ok_or_else(|| Error::unknown_field(&name, &KEYS))
+    }
+}
