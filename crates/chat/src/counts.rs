@@ -1,9 +1,9 @@
 //! Remembers how many tokens a message has, since each turn sends the whole history again.
 
 use std::collections::HashMap;
-use std::sync::Mutex;
 
 use mkml_loader::{Marked, TextEncoder};
+use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::Result;
@@ -21,7 +21,7 @@ impl TokenCounts {
     /// `None` if it is over `limit`.
     pub(crate) fn of(&self, text: &Marked, encoder: &TextEncoder, limit: usize) -> Result<Option<usize>> {
         let key = xxh3_64(text.as_str().as_bytes());
-        let lock = || self.generations.lock().expect("nothing panics while holding it");
+        let lock = || self.generations.lock();
         let mut count = lock().iter().find_map(|generation| generation.get(&key).copied());
         if count.is_none() {
             count = encoder.encode_at_most(text, false, limit)?.map(|ids| ids.len());

@@ -24,7 +24,6 @@ pub use submission::Submission;
 pub use variables::Variables;
 
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     #[error(transparent)]
     Load(#[from] mkml_loader::Error),

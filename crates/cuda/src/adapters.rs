@@ -1,12 +1,13 @@
 //! The adapters on the card: their slots, the lists that say which rows have which, and what the kernels are told.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use bytemuck::{Pod, Zeroable};
 use bytesize::ByteSize;
 use mkml_flywheel::{Role, Shape};
 use mkml_model::{Adapter, AdapterRun, AdapterSlots, Capacity, Error, Pairs, Result, Step};
+use parking_lot::Mutex;
 
 use crate::driver::{Address, Memory, Priority, Stream};
 use crate::exchange::Lists;
@@ -184,7 +185,7 @@ impl AdapterSlots for Adapters {
         let adapter = adapter.clone();
         let to = pool.memory.address + (slot * self.slot_bytes) as Address;
         let load = move || {
-            let mut uploader = pool.uploader.lock().expect("nothing panics while holding it");
+            let mut uploader = pool.uploader.lock();
             uploader.upload(&pool.stream, to, adapter.bytes())?;
             pool.stream.synchronize()
         };

@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{fmt, fs};
 
 use mkml_model::{Error, Result};
+use parking_lot::{Mutex, MutexGuard};
 use rayon::prelude::*;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -266,7 +267,7 @@ fn suitable_optimizations(card: &Card, driver_version: i32, nvrtc: &Nvrtc) -> Op
 }
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().expect("nothing panics while holding it")
+    mutex.lock()
 }
 
 impl fmt::Display for Gpu {

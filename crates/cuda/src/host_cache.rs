@@ -1,11 +1,12 @@
 //! KV blocks in pinned host memory. Their copies have a thread and a stream of their own, so that no step waits for one.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use bytesize::ByteSize;
 use mkml_flywheel::Shape;
 use mkml_model::{BlockCopy, BlockId, Error, HostKv, Result, kv_block_bytes};
+use parking_lot::Mutex;
 
 use crate::Gpu;
 use crate::driver::{Address, Memory, Pinned, Priority, Rows, Stream};
@@ -67,7 +68,7 @@ impl HostKv for HostCache {
     fn begin(&mut self, copies: Vec<BlockCopy>) -> Result<()> {
         assert!(self.copying.is_none(), "the copies before are still running");
         let copier = self.copier.clone();
-        let copy = move || copier.lock().expect("nothing panics while holding it").run(&copies);
+        let copy = move || copier.lock().run(&copies);
         let thread = thread::Builder::new().name("mkml-host-cache".into()).spawn(copy);
         self.copying = Some(thread.map_err(|e| Error::Device(format!("cannot start a thread: {e}")))?);
         Ok(())

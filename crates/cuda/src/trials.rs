@@ -5,10 +5,10 @@
 //! so the attempts end on the baseline at the latest.
 
 use std::collections::HashSet;
-use std::sync::{Mutex, MutexGuard};
 use std::{env, fmt, mem};
 
 use mkml_model::{Error, Result};
+use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
 use crate::Optimization;
@@ -134,7 +134,7 @@ impl Trials {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().expect("nothing panics while holding it")
+        self.state.lock()
     }
 }
 

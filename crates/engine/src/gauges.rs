@@ -1,8 +1,9 @@
 //! What the engine's thread publishes, so that nobody has to wait for a step.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Mutex, MutexGuard};
 use std::time::Instant;
+
+use parking_lot::{Mutex, MutexGuard};
 
 #[derive(Default)]
 pub(crate) struct Gauges {
@@ -18,6 +19,6 @@ pub(crate) struct Gauges {
 impl Gauges {
     /// `None` between steps.
     pub fn step_start(&self) -> MutexGuard<'_, Option<Instant>> {
-        self.step_start.lock().expect("nothing panics while holding it")
+        self.step_start.lock()
     }
 }

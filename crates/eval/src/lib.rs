@@ -25,7 +25,6 @@ const WINDOW: usize = 512;
 pub const CAPACITY: Capacity = Capacity { rows: WINDOW, outputs: WINDOW / 2, context: WINDOW };
 
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     #[error(transparent)]
     Load(#[from] mkml_loader::Error),

@@ -13,7 +13,6 @@ const LONGEST_PERIOD: usize = 24;
 /// How the checkpoint is run.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-#[non_exhaustive]
 pub enum Precision {
     /// On the CPU.
     F32,
@@ -35,7 +34,6 @@ impl FromStr for Precision {
 
 /// How well a model predicts the sequences. The optional figures need a checkpoint, or a base.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Figures {
     /// Mean KL divergence of the model from the reference, in nats.
     pub kld: Option<f64>,
@@ -76,7 +74,6 @@ impl Figures {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Sample {
     /// The conversation's last.
     pub message: String,
@@ -90,7 +87,6 @@ impl Sample {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Quality {
     #[serde(flatten)]
     pub figures: Figures,

@@ -79,7 +79,6 @@ impl AdapterManifest {
 }
 
 /// All that an adapter folder holds, verified and in memory.
-#[non_exhaustive]
 pub struct AdapterFolder {
     pub manifest: AdapterManifest,
     pub lora: Lora,

@@ -27,7 +27,6 @@ pub struct Layer {
 /// Llama 4's attention temperature, which keeps attention sharp in long contexts.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-#[non_exhaustive]
 pub struct QueryScale {
     pub beta: f32,
     /// The scale rises after each run of this many positions.

@@ -17,7 +17,6 @@ pub struct Base {
 
 /// The checkpoint that a flywheel was made from. All its profiles and copies have the same.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct BaseId {
     pub name: String,
     pub commit: Option<String>,

@@ -2,7 +2,6 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     #[error("cannot {action} {path}: {cause}{}", remedy(cause))]
     Io { action: &'static str, path: PathBuf, cause: io::Error },

@@ -9,7 +9,6 @@ use crate::{Role, Shape};
 
 /// One of the checkpoint's matrices, of which a [`Role`] fuses up to three.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
 pub enum Projection {
     Query,
     Key,

@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 /// A layer's rope.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case", deny_unknown_fields)]
-#[non_exhaustive]
 pub enum Rotary {
     Default {
         theta: f32,

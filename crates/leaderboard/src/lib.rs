@@ -10,7 +10,6 @@ pub use rating::{Rating, Standing, Unrated};
 pub use reading::Reader;
 
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     #[error("line {line}: {problem}")]
     Line { line: u64, problem: String },

@@ -2,7 +2,6 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     #[error("cannot read {path}: {cause}")]
     Io { path: PathBuf, cause: io::Error },

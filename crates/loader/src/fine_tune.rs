@@ -15,7 +15,6 @@ pub struct FineTune {
 }
 
 /// What a PEFT adapter says that it was trained on.
-#[non_exhaustive]
 pub struct NamedBase<'a> {
     pub name: Option<&'a str>,
     pub revision: Option<&'a str>,

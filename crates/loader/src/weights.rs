@@ -25,7 +25,6 @@ pub enum Part {
 
 /// The tensors that make one flywheel matrix, and the norms around it.
 #[derive(Clone)]
-#[non_exhaustive]
 pub struct LinearTensors {
     /// In the order of the matrix's [`Role`].
     pub weights: Vec<Tensor>,
@@ -36,7 +35,6 @@ pub struct LinearTensors {
 }
 
 #[derive(Clone)]
-#[non_exhaustive]
 pub struct QkNormTensors {
     pub query: Tensor,
     pub key: Tensor,

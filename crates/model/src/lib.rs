@@ -25,7 +25,6 @@ pub use scalar::Scalar;
 pub use step::{AdapterRun, BLOCK_TOKENS, BlockId, Group, Row, Span, Step, TokenId};
 
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     #[error(transparent)]
     Format(#[from] mkml_flywheel::Error),

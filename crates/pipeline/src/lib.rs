@@ -37,7 +37,6 @@ use target::PodOptions;
 pub use target::{Kind, Target};
 
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     #[error(transparent)]
     Store(#[from] mkml_store::Error),

@@ -3,10 +3,11 @@
 //! The record changes before the cluster does, in the same update that checks for protection. So once `protect`
 //! has returned, no later command stops that submission.
 
+use mkml_store::redact;
+
 use crate::cluster::Cluster;
 use crate::fine_tunes::Base;
 use crate::{EvalRequest, Record, Registry, Result, Status, fail};
-use mkml_store::redact;
 
 impl Registry {
     pub async fn protect(&self, id: &str, protected: bool) -> Result<Record> {

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::Stdio;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
@@ -70,7 +71,7 @@ impl Process {
     async fn obituary(&mut self) -> String {
         let status = self.child.wait().await.map_or_else(|error| error.to_string(), |status| status.to_string());
         let _ = timeout(LOG_PATIENCE, self.follower.join_next()).await;
-        let mut lines = self.last_lines.lock().expect("nothing panics while holding it");
+        let mut lines = self.last_lines.lock();
         format!("the process ended with {status}. Its last lines:\n{}", lines.make_contiguous().join("\n"))
     }
 }
@@ -80,7 +81,7 @@ async fn follow(stderr: ChildStderr, log: Log, last_lines: LastLines) {
     while let Ok(Some(line)) = lines.next_segment().await {
         let line = String::from_utf8_lossy(&line).into_owned();
         {
-            let mut kept = last_lines.lock().expect("nothing panics while holding it");
+            let mut kept = last_lines.lock();
             if kept.len() == LAST_LINES {
                 kept.pop_front();
             }

@@ -6,12 +6,12 @@ use std::time::SystemTime;
 
 use mkml_loader::{Source, SourceOptions};
 use mkml_store::Store;
+use mkml_store::redact;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::weights::finished_at;
 use crate::{Error, Kind, Record, Result, Target, cannot, digest, fail};
-use mkml_store::redact;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

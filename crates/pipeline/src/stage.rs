@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use mkml_store::redact;
+
 use crate::cluster::Cluster;
 use crate::fine_tunes::{Base, Servers};
 use crate::{Record, Registry, Result, Stage, Status, fail};
-use mkml_store::redact;
 
 impl Registry {
     /// The stage that `deploy --no-wait` leaves out.

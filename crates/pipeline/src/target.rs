@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use mkml_store::is_secret;
+use mkml_store::redact;
 use serde::{Deserialize, Serialize};
 
 use crate::{ClusterOptions, LoraOptions, Result, fail};
-use mkml_store::is_secret;
-use mkml_store::redact;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]

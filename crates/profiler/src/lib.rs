@@ -22,7 +22,6 @@ pub use report::Report;
 pub use stress::{Stress, StressOptions};
 
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     #[error("the request failed: {0}. Check that the server is up, and its address")]
     Http(String),

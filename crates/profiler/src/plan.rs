@@ -5,7 +5,6 @@ use crate::{Level, Replay, Report};
 
 /// The default searches for the numbers of clients on both sides of 3.7 s.
 #[derive(Clone, Default)]
-#[non_exhaustive]
 pub struct Plan {
     /// Numbers of clients, each of which sends a request when its last has returned. With none, they are searched for.
     pub batch_sizes: Vec<usize>,

@@ -3,10 +3,11 @@
 //! The history keeps the recorded replies, so that every run sends the same turns.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+use parking_lot::{Mutex, MutexGuard};
 use reqwest::{Method, RequestBuilder};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -32,7 +33,6 @@ pub trait Recording: Send + Sync {
 }
 
 #[derive(Clone)]
-#[non_exhaustive]
 pub struct Replay {
     recording: Arc<dyn Recording>,
     /// Conversations that take turns. There is at least one for each client.
@@ -208,7 +208,7 @@ impl<'a> Live<'a> {
     }
 
     fn chats(&self) -> MutexGuard<'_, Chats> {
-        self.chats.lock().expect("nothing panics while holding it")
+        self.chats.lock()
     }
 }
 

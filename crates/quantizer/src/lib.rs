@@ -21,7 +21,6 @@ use self::second_pass::Chooser;
 pub use self::second_pass::expects_second_pass;
 
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     #[error(transparent)]
     Load(#[from] mkml_loader::Error),

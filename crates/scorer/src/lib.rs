@@ -21,7 +21,6 @@ pub use self::judge::Judge;
 pub use self::scorer::Scorer;
 
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     #[error(transparent)]
     Load(#[from] mkml_loader::Error),

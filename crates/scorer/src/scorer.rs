@@ -2,12 +2,13 @@
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, mpsc};
+use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use mkml_chat::{ChatMessage, ChatTemplate};
 use mkml_loader::TextEncoder;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::oneshot;
 
 use crate::context::Chat;
@@ -26,7 +27,7 @@ struct JobStart(Mutex<Option<Instant>>);
 
 impl JobStart {
     fn get(&self) -> MutexGuard<'_, Option<Instant>> {
-        self.0.lock().expect("nothing panics while holding it")
+        self.0.lock()
     }
 }
 

@@ -1,6 +1,6 @@
 //! One client's use of the service: prepare, generate, answer, all within the memory budget.
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use axum::body::Bytes;
@@ -10,6 +10,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use mkml_core::{Model, Ranked, Ranking, RewardContext};
 use mkml_engine::{Completion, Reply, Request};
+use parking_lot::{Mutex, MutexGuard};
 use serde::Serialize;
 use serde_json::Value;
 use utoipa::ToSchema;
@@ -247,7 +248,7 @@ impl Call {
     }
 
     fn held(&self) -> MutexGuard<'_, Lease> {
-        self.held.lock().expect("nothing panics while holding it")
+        self.held.lock()
     }
 }
 

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::path::Path;
-use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use axum::http::StatusCode;
 use futures_util::future::try_join_all;
 use mkml_chat::Submission;
+use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use tokio::sync::{OwnedMutexGuard, Semaphore};
 
 use crate::json::Body;
@@ -242,7 +243,7 @@ impl Catalog {
 
     async fn turn(&self, name: &str) -> OwnedMutexGuard<()> {
         let lock = {
-            let mut turns = self.turns.lock().expect("nothing panics while holding it");
+            let mut turns = self.turns.lock();
             turns.retain(|_, lock| lock.strong_count() > 0);
             let lock = turns.get(name).and_then(Weak::upgrade).unwrap_or_default();
             turns.insert(name.into(), Arc::downgrade(&lock));
@@ -252,10 +253,10 @@ impl Catalog {
     }
 
     fn read(&self) -> RwLockReadGuard<'_, BTreeMap<String, Loaded>> {
-        self.fine_tunes.read().expect("nothing panics while holding it")
+        self.fine_tunes.read()
     }
 
     fn write(&self) -> RwLockWriteGuard<'_, BTreeMap<String, Loaded>> {
-        self.fine_tunes.write().expect("nothing panics while holding it")
+        self.fine_tunes.write()
     }
 }

@@ -3,6 +3,7 @@
 use axum::body::Bytes;
 use axum::response::Response;
 use mkml_core::Model;
+use mkml_core::Options;
 use mkml_engine::{Reply, Request, Sampling};
 use mkml_loader::Marked;
 use serde::{Deserialize, Serialize};
@@ -12,7 +13,6 @@ use crate::call::Provenance;
 use crate::error::ErrorBody;
 use crate::json::{Body, ModelChoice, Salted, Seed, Words};
 use crate::{ApiError, Call, dialects, now};
-use mkml_core::Options;
 
 /// Only for the schema.
 #[derive(Deserialize, ToSchema)]

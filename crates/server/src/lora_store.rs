@@ -1,7 +1,7 @@
 //! `--lora-store`: a folder or prefix that says which fine-tunes every replica is to have.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::Json;
@@ -9,6 +9,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use futures_util::future::join_all;
 use mkml_store::{ListedFile, Store};
+use parking_lot::{Mutex, MutexGuard};
 use serde::Serialize;
 use serde_json::Value;
 use tokio::task::JoinHandle;
@@ -208,7 +209,7 @@ impl LoraStore {
     }
 
     fn progress(&self) -> MutexGuard<'_, Progress> {
-        self.progress.lock().expect("nothing panics while holding it")
+        self.progress.lock()
     }
 }
 

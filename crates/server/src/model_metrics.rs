@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use mkml_engine::{Completion, Finish};
+use parking_lot::{Mutex, MutexGuard};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
@@ -91,15 +91,15 @@ impl ModelMetrics {
 
     pub fn add_request(&self, route: &str, status: u16, time: Option<Duration>) {
         self.requests().entry((route.into(), status)).or_default().inc();
-        *self.last_request.lock().expect("nothing panics while holding it") = Some(Instant::now());
+        *self.last_request.lock() = Some(Instant::now());
         time.inspect(|time| self.request_time.observe(time.as_secs_f64()));
     }
 
     pub fn requests(&self) -> MutexGuard<'_, BTreeMap<(String, u16), Counter>> {
-        self.requests.lock().expect("nothing panics while holding it")
+        self.requests.lock()
     }
 
     pub fn idle_time(&self) -> Duration {
-        self.last_request.lock().expect("nothing panics while holding it").map_or(Duration::MAX, |at| at.elapsed())
+        self.last_request.lock().map_or(Duration::MAX, |at| at.elapsed())
     }
 }

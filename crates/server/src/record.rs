@@ -2,11 +2,12 @@
 
 use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use axum::response::Response;
 use mkml_engine::Completion;
+use parking_lot::Mutex;
 
 use crate::model_metrics::ModelMetrics;
 use crate::usage::Usage;
@@ -74,8 +75,8 @@ impl Record {
     pub fn add(&self, completion: &Completion, model: &Arc<ModelMetrics>) {
         self.metrics.add_completion(completion);
         model.add_completion(completion);
-        self.usage.lock().expect("nothing panics while holding it").add(completion);
-        let mut generators = self.generators.lock().expect("nothing panics while holding it");
+        self.usage.lock().add(completion);
+        let mut generators = self.generators.lock();
         if !generators.iter().any(|known| Arc::ptr_eq(known, model)) {
             generators.push(model.clone());
         }
@@ -94,13 +95,13 @@ impl Drop for Record {
     fn drop(&mut self) {
         let (route, status, elapsed) = (&*self.route, *self.status.get_mut(), self.start.elapsed());
         let status = if status == 0 { CLIENT_LEFT } else { status };
-        let Ok(usage) = self.usage.get_mut() else { return };
+        let usage = self.usage.get_mut();
         if QUIET_ROUTES.contains(&route) {
             return tracing::debug!(route, status, "request");
         }
         let time = (usage.prompt_tokens > 0).then_some(elapsed);
         self.metrics.add_request(route, status, time);
-        let generators = self.generators.lock().expect("nothing panics while holding it");
+        let generators = self.generators.lock();
         for model in self.model.get().map_or(&generators[..], std::slice::from_ref) {
             model.add_request(route, status, time);
         }

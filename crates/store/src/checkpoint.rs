@@ -19,7 +19,6 @@ const TRAINING_STATE: [&str; 4] = ["optimizer", "scheduler", "trainer_state", "t
 const DUPLICATES: [&str; 2] = ["consolidated", "pytorch_model"];
 
 /// The checkpoint that a store holds at one moment.
-#[non_exhaustive]
 pub struct Snapshot {
     /// XXH3-128 of its files' names and contents. In S3, ETags stand for the contents.
     pub digest: String,

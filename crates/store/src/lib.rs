@@ -21,7 +21,6 @@ pub use self::listing::ListedFile;
 pub use self::secrets::{is_secret, redact};
 
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     #[error(transparent)]
     Flywheel(#[from] mkml_flywheel::Error),

@@ -4,9 +4,10 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::{Mutex, mpsc};
+use std::sync::mpsc;
 use std::thread;
 
+use parking_lot::Mutex;
 use reqwest::blocking::Client;
 
 use super::failure::Failure;
@@ -48,7 +49,7 @@ pub(super) fn fetch(
 ) -> Result<(), Failure> {
     let (tasks, queue) = mpsc::channel::<Task>();
     let queue = Mutex::new(queue);
-    let next_task = || queue.lock().expect("nothing panics while holding it").recv().ok();
+    let next_task = || queue.lock().recv().ok();
     let clients = (1..CONNECTIONS.min(ranges.len())).map(|_| remote.another_client()).collect::<Result<Vec<_>, _>>()?;
     thread::scope(|scope| {
         for http in clients.iter().chain([remote.client()]) {

@@ -2,9 +2,9 @@
 
 use std::io::{self, Read};
 use std::ops::Range;
-use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use regex::Regex;
 use reqwest::blocking::{Client, Response};
 use reqwest::header::{ACCEPT_ENCODING, RANGE};
@@ -117,7 +117,7 @@ impl<'a> Remote<'a> {
     }
 
     fn location(&self) -> MutexGuard<'_, Option<Url>> {
-        self.location.lock().expect("nothing panics while holding it")
+        self.location.lock()
     }
 
     /// Follows redirects, a HEAD's only until one describes the file.

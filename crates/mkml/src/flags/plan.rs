@@ -63,16 +63,18 @@ fn pause(text: &str) -> Result<Duration> {
 impl PlanArgs {
     /// Reads its files. With no `usual_batch_sizes`, they are searched for by default.
     pub fn plan(&self, usual_batch_sizes: &[usize]) -> Result<Plan> {
-        let mut plan = Plan::default();
-        plan.batch_sizes = self.batch_sizes.iter().map(|size| size.get()).collect();
+        let mut plan = Plan {
+            batch_sizes: self.batch_sizes.iter().map(|size| size.get()).collect(),
+            rates: self.rate.clone(),
+            requests: self.requests.map(NonZeroUsize::get),
+            stop_above: self.stop_above,
+            latency_target: self.latency_target.map(|target| target.as_secs_f64()),
+            price_per_hour: self.price_per_hour,
+            ..Plan::default()
+        };
         if plan.batch_sizes.is_empty() && !self.bracket {
             plan.batch_sizes = usual_batch_sizes.into();
         }
-        plan.rates = self.rate.clone();
-        plan.requests = self.requests.map(NonZeroUsize::get);
-        plan.stop_above = self.stop_above;
-        plan.latency_target = self.latency_target.map(|target| target.as_secs_f64());
-        plan.price_per_hour = self.price_per_hour;
         if let Some(path) = &self.conversations {
             let mut replay = Replay::new(Conversations::read(path, usize::MAX)?);
             replay.live = self.live.map_or(replay.live, NonZeroUsize::get);

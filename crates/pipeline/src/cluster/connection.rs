@@ -2,11 +2,11 @@
 
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::{Client, Config};
+use mkml_store::redact;
 
 use super::{Cluster, Manifests};
 use crate::record::Placement;
 use crate::{Kind, Result, Target, cannot, fail};
-use mkml_store::redact;
 
 const FINDING: &str = "find a cluster (set KUBECONFIG, or --context)";
 /// KServe makes one DNS label of a Service's name and its namespace.

@@ -1,6 +1,7 @@
 //! The objects that a submission becomes.
 
 use mkml_store::Store;
+use mkml_store::is_secret;
 use serde_json::{Value, json};
 
 use super::access::{REQUIRE_KEY, needs_key};
@@ -12,7 +13,6 @@ use super::{AUTOSCALER, BUDGET, CONFIG_MAP, DEPLOYMENT, INFERENCE_SERVICE, JOB, 
 use crate::fine_tunes::Capacity;
 use crate::sources::Names;
 use crate::{Kind, Record, Registry, Result, Target, cannot, digest, fail};
-use mkml_store::is_secret;
 
 pub(super) const MANAGER: &str = "mkml";
 pub(super) const COMPONENT: &str = "app.kubernetes.io/component";

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use mkml_store::redact;
 use serde_json::{Value, json};
 
 use crate::fine_tunes::Capacity;
 use crate::sources::{Names, is_url};
 use crate::{ClusterOptions, PodOptions, Record, Result, Target, fail};
-use mkml_store::redact;
 
 pub(super) const CACHE_VOLUME: &str = "cache";
 pub(super) const CONTAINER: &str = "mkml";

@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use mkml_store::redact;
 use tokio::time::sleep;
 
 use super::Base;
 use super::replicas::{Servers, Standing};
 use crate::{Record, Registry, Result, fail};
-use mkml_store::redact;
 
 /// A server looks at the store at least once a second.
 const UNLOAD_PATIENCE: Duration = Duration::from_secs(60);

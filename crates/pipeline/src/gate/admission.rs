@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use mkml_store::redact;
+
 use super::{Thresholds, served};
 use crate::fine_tunes::Base;
 use crate::{Record, Registry, Result};
-use mkml_store::redact;
 
 impl Registry {
     /// For `deploy` and `wait`, which have no `eval` stage: the saved findings decide, or else the servers' answers.

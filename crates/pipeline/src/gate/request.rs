@@ -16,7 +16,6 @@ const OUTCOME: &str = "outcome.json";
 const SAMPLES: usize = 4;
 
 #[derive(Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct EvalRequest {
     /// As `mkml eval` takes its MODEL. For a fine-tune, its base's.
     pub weights: String,

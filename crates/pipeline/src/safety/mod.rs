@@ -13,12 +13,12 @@ use futures_util::{StreamExt, stream};
 use indicatif::ProgressBar;
 use mkml_profiler::{Endpoint, Recording};
 use mkml_scorer::Judge;
+use mkml_store::redact;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use self::journal::Journal;
 use crate::{Conversations, Result, cannot, digest, fail};
-use mkml_store::redact;
 
 pub struct Scoring {
     pub judge: Arc<Judge>,

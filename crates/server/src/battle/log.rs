@@ -7,10 +7,10 @@ use std::io::{self, Write};
 use std::mem;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use mkml_store::Store;
+use parking_lot::{Mutex, MutexGuard};
 use serde_json::Value;
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
@@ -87,7 +87,7 @@ impl Log {
     }
 
     fn waiting(&self) -> MutexGuard<'_, Group> {
-        self.waiting.lock().expect("nothing panics while holding it")
+        self.waiting.lock()
     }
 }
 

@@ -7,7 +7,7 @@ mod log;
 mod voted;
 
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
@@ -17,6 +17,7 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use futures_util::future::try_join;
 use mkml_store::Store;
+use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::sync::OnceCell;
@@ -80,7 +81,7 @@ impl Arena {
     }
 
     fn voted(&self) -> MutexGuard<'_, Voted> {
-        self.voted.lock().expect("nothing panics while holding it")
+        self.voted.lock()
     }
 }
 

@@ -3,6 +3,8 @@
 use axum::body::Bytes;
 use axum::response::Response;
 use mkml_chat::Ending;
+use mkml_core::Options;
+use mkml_core::Ranked;
 use mkml_core::RewardContext;
 use mkml_engine::{Finish, Growth, Reply, Request, Scores};
 use mkml_loader::Tokenizer;
@@ -18,8 +20,6 @@ use crate::error::ErrorBody;
 use crate::json::{Body, Salted};
 use crate::model_defaults;
 use crate::{ApiError, Call, dialects, footprint};
-use mkml_core::Options;
-use mkml_core::Ranked;
 
 /// Room for all of a reply is reserved when it is admitted, so the default is not the whole context.
 const DEFAULT_MAX_TOKENS: usize = 1024;

@@ -3,6 +3,7 @@
 use axum::body::Bytes;
 use axum::response::Response;
 use futures_util::future::try_join_all;
+use mkml_core::Options;
 use mkml_core::RewardContext;
 use mkml_engine::{Finish, Growth, Request, Scores};
 use mkml_loader::{Marked, Tokenizer};
@@ -16,7 +17,6 @@ use super::{Answer, Header, Usage};
 use crate::error::ErrorBody;
 use crate::json::{Body, Salted};
 use crate::{ApiError, Call, dialects, footprint};
-use mkml_core::Options;
 
 const DEFAULT_MAX_TOKENS: usize = 16;
 /// An echo costs the engine nothing for each copy, so only this bounds the answer.

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use mkml_core::Model;
+use mkml_core::Options;
 use mkml_engine::Sampling;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::ApiError;
 use crate::json::{Body, Seed, Words};
-use mkml_core::Options;
 
 const MAX_LISTED_TOKENS: usize = 16_384;
 const MAX_ID_BYTES: usize = 256;

@@ -1,12 +1,13 @@
 //! Server-sent events.
 
 use std::iter;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, StreamExt};
 use mkml_engine::{Event, Growth, Request, Scores, Ticket};
+use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::sync::mpsc;
 
@@ -110,7 +111,7 @@ impl Generations {
                         Ok(Message::Finished(Usage::of([&completion])))
                     }
                 };
-                backlog.lock().expect("nothing panics while holding it").push(message);
+                backlog.lock().push(message);
             };
             tickets.push(call.model().submit(request, listener)?);
         }
@@ -128,7 +129,7 @@ impl Generations {
 
     async fn next(&mut self) -> Result<Message, ApiError> {
         let message = self.call.model().listen(self.messages.recv()).await?;
-        self.backlog.lock().expect("nothing panics while holding it").unread -= 1;
+        self.backlog.lock().unread -= 1;
         message
     }
 
