@@ -16,6 +16,13 @@ use crate::commands::Command;
 
 fn main() -> ExitCode {
     let command = Command::parse();
+    if std::env::var_os("MKML_END_WITH_STDIN").is_some() {
+        // The `submit` that started this process holds the other end of the pipe.
+        std::thread::spawn(|| {
+            let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
+            std::process::exit(1)
+        });
+    }
     logging::init(command.log_style());
     let outcome = command.run();
     if let Err(error) = &outcome {

@@ -89,7 +89,7 @@ impl SubjectArgs {
     }
 
     pub async fn registry(&self) -> Result<Registry> {
-        Ok(self.store.open().await?.with_api_key(self.key.api_key()))
+        self.store.open().await
     }
 
     pub async fn service<'a>(&self, registry: &'a Registry) -> Result<Service<'a>> {

@@ -1,6 +1,6 @@
 //! Gathers battles from files, standard input and the store, and finds the submissions that they name.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -36,8 +36,12 @@ impl BattleLogs {
         }
         if places.is_empty() {
             logs.add_store(&registry.votes_without_a_record()).await?;
-            for record in registry.all().await?.iter().filter(|record| !record.is_fine_tune()) {
-                logs.add_store(&registry.votes(&record.submission_id)).await?;
+            // A fine-tune's votes are with its base.
+            let records = registry.all().await?;
+            for id in
+                BTreeSet::from_iter(records.iter().map(|record| record.base_id().unwrap_or(&record.submission_id)))
+            {
+                logs.add_store(&registry.votes(id)).await?;
             }
         }
         if logs.0.repeats() > 0 {
@@ -110,21 +114,4 @@ fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
         items.push(format!("and {more} more"));
     }
     items.join(", ")
-}
-
-impl Registry {
-    /// Where a base's servers keep them.
-    fn votes(&self, id: &str) -> Store {
-        self.folder(id).child("battles")
-    }
-
-    /// Where a server that no command started keeps them. No submission can have this folder's name.
-    pub fn votes_without_a_record(&self) -> Store {
-        self.folder("_battles")
-    }
-
-    /// Tells a server so. The slash marks a folder that is not there yet.
-    pub(crate) fn battle_log_variable(&self, id: &str) -> (&'static str, String) {
-        ("MKML_BATTLE_LOG", format!("{}/", self.votes(id)))
-    }
 }

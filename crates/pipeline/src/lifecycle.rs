@@ -1,87 +1,117 @@
-//! Protecting, deactivating and tearing down.
+//! Waiting for, protecting, deactivating and tearing down a submission.
 //!
 //! The record changes before the cluster does, in the same update that checks for protection. So once `protect`
 //! has returned, no later command stops that submission.
 
+use std::time::{Duration, Instant};
+
 use mkml_store::redact;
 
 use crate::cluster::Cluster;
-use crate::fine_tunes::Base;
-use crate::{EvalRequest, Record, Registry, Result, Status, fail};
+use crate::fine_tunes::{Base, remove_entries};
+use crate::gate::admit_if_sound;
+use crate::serving::await_servers;
+use crate::sites::await_pods;
+use crate::stage::Stages;
+use crate::turns::{Manner, in_turn};
+use crate::weights::{discard_own_weights, release_weights};
+use crate::{Error, EvalRequest, Record, Registry, Result, Stage, Status, fail};
 
-impl Registry {
-    pub async fn protect(&self, id: &str, protected: bool) -> Result<Record> {
-        self.update(id, |record| {
-            if protected && matches!(record.state, Status::Torndown | Status::Failed) {
-                return fail(format!("{id} is {}, so there is nothing to protect", record.state));
+/// The stage that `deploy --no-wait` leaves out.
+pub async fn wait(registry: &Registry, api_key: Option<&str>, id: &str, timeout: Duration) -> Result<Record> {
+    let work = async {
+        let start = Instant::now();
+        let record = registry.find(id).await?;
+        let is_running = matches!(record.state(), Status::Pending | Status::Deployed);
+        let mut stages = Stages { registry, api_key, id: id.into(), cluster: None };
+        if let Some(base) = Base::of(registry, api_key, &record).await? {
+            if !is_running || !record.has_finished(Stage::Deploy) {
+                return fail(format!("{id} is not being loaded. Run `mkml deploy` first"));
             }
-            record.protected = protected;
-            Ok(())
-        })
-        .await
-    }
-
-    /// Scales it to zero, or unloads it if it is a fine-tune, and keeps its weights.
-    pub async fn deactivate(&self, record: &Record) -> Result<Record> {
-        let id = &record.submission_id;
-        if !matches!(record.state, Status::Deployed | Status::Inactive) {
-            return fail(format!("{id} is {}, and only what is deployed can be deactivated", record.state));
+            base.check_replicas().await?;
+            stages.attempt(Stage::Ready, base.await_loaded(timeout)).await?;
+            admit_if_sound(registry, api_key, id, &base, timeout).await?;
+        } else {
+            let Some(placement) = record.placement.as_ref().filter(|_| is_running) else {
+                return fail(format!("{id} is not starting on a cluster. Run `mkml deploy` first"));
+            };
+            let cluster = Cluster::holding(id, placement).await?;
+            stages.cluster = Some(cluster.clone());
+            stages.attempt(Stage::Ready, await_pods(&stages, &record, &cluster, timeout)).await?;
         }
-        self.stop(record, Status::Inactive, false, async |cluster| cluster.scale_to_zero().await).await
-    }
-
-    /// Leaves only its record and its votes. `cluster_is_gone` leaves out the cluster's part.
-    pub async fn tear_down(&self, record: &Record, keep_weights: bool, cluster_is_gone: bool) -> Result<Record> {
-        let id = &record.submission_id;
-        if cluster_is_gone {
-            let stays = |record: &Record| record.protected || !record.fine_tunes.is_empty();
-            self.note(id, |record| record.placement = record.placement.take().filter(|_| stays(record))).await?;
-        }
-        let stopped =
-            self.stop(record, Status::Torndown, cluster_is_gone, async |cluster| cluster.remove().await).await?;
-        if record.capacity.is_some() {
-            self.remove_entries(id).await?;
-        }
-        EvalRequest::remove(&self.eval_folder(id)).await?;
-        if !keep_weights {
-            self.release_weights(&stopped).await?;
-        }
-        self.note(id, |record| record.placement = None).await
-    }
-
-    async fn stop(
-        &self,
-        record: &Record,
-        state: Status,
-        cluster_is_gone: bool,
-        act: impl AsyncFn(Cluster) -> Result<()>,
-    ) -> Result<Record> {
-        let id = &record.submission_id;
-        let stopped = self.update(id, |record| {
-            if record.protected {
-                return fail(format!("{id} is protected. `mkml protect --off {id}` lifts that"));
-            }
-            if record.state != state {
-                record.check_has_no_fine_tunes()?;
-            }
-            record.stop(state);
-            Ok(())
-        });
-        let stopped = stopped.await?;
-        let stopping = async {
-            if let Some(base) = Base::of(self, &stopped).await? {
-                return base.withdraw(&stopped, cluster_is_gone).await;
-            }
-            self.await_servers(&stopped).await?;
-            let Some(placement) = &stopped.placement else { return Ok(()) };
-            act(Cluster::holding(id, placement).await?).await
+        let ready = |record: &mut Record| {
+            record.finish();
+            record.seconds.entry(Stage::Ready).or_insert(start.elapsed().as_secs_f64());
         };
-        if let Err(error) = stopping.await {
-            // It may still be running, and billed.
-            let failure = Some(redact(&format!("it could not be made {state}: {error}")));
-            self.note(id, |newest| (newest.state, newest.failure) = (record.state, failure.clone())).await?;
-            return Err(error);
+        registry.note(id, ready).await
+    };
+    in_turn(registry, id, Manner::Yielding, work).await
+}
+
+pub async fn protect(registry: &Registry, id: &str, protected: bool) -> Result<Record> {
+    registry.update(id, |record| record.protect(protected)).await
+}
+
+/// Scales the submission to zero, or unloads a fine-tune, and keeps the weights.
+pub async fn deactivate(registry: &Registry, api_key: Option<&str>, id: &str) -> Result<Record> {
+    let stopping = stop(registry, api_key, id, Status::Inactive, false);
+    in_turn(registry, id, Manner::Steadfast, stopping).await
+}
+
+/// Leaves only the record and the votes. `cluster_is_gone` leaves out the cluster's part.
+pub async fn tear_down(
+    registry: &Registry,
+    api_key: Option<&str>,
+    id: &str,
+    keep_weights: bool,
+    cluster_is_gone: bool,
+) -> Result<Record> {
+    // A teardown that would be refused ends no other command.
+    registry.find(id).await?.stop(Status::Torndown)?;
+    let work = async {
+        let stop = || stop(registry, api_key, id, Status::Torndown, cluster_is_gone);
+        let stopped = match stop().await {
+            // The record cannot be written until the weights have made room.
+            Err(Error::Store(error)) if error.is_disk_full() && !keep_weights => {
+                discard_own_weights(registry, &registry.find(id).await?).await?;
+                stop().await?
+            }
+            stopped => stopped?,
+        };
+        if stopped.capacity.is_some() {
+            remove_entries(registry, id).await?;
         }
-        self.find(id).await
+        EvalRequest::remove(&registry.eval_folder(id)).await?;
+        if !keep_weights {
+            release_weights(registry, &stopped).await?;
+        }
+        registry.note(id, |record| record.placement = None).await
+    };
+    in_turn(registry, id, Manner::Urgent, work).await
+}
+
+async fn stop(
+    registry: &Registry,
+    api_key: Option<&str>,
+    id: &str,
+    state: Status,
+    cluster_is_gone: bool,
+) -> Result<Record> {
+    let earlier = registry.find(id).await?.state();
+    let stopped = registry.update(id, |record| record.stop(state)).await?;
+    let stopping = async {
+        if let Some(base) = Base::of(registry, api_key, &stopped).await? {
+            return base.withdraw(&stopped, cluster_is_gone).await;
+        }
+        await_servers(registry, &stopped).await?;
+        let Some(placement) = stopped.placement.as_ref().filter(|_| !cluster_is_gone) else { return Ok(()) };
+        let cluster = Cluster::holding(id, placement).await?;
+        if state == Status::Torndown { cluster.remove().await } else { cluster.scale_to_zero().await }
+    };
+    if let Err(error) = stopping.await {
+        let failure = redact(&format!("it could not be made {state}: {error}"));
+        registry.note(id, |record| record.undo_stop(earlier, &failure)).await?;
+        return Err(error);
     }
+    registry.find(id).await
 }

@@ -15,9 +15,9 @@ use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
-use crate::fine_tunes::Capacity;
-use crate::weights::Shared;
-use crate::{Record, Result, Stage, cannot, fail};
+use crate::record::{Capacity, Shared};
+use crate::sources::{check_finished_weights, check_reward_model, is_from_a_folder};
+use crate::{Record, Registry, Result, Stage, cannot, fail};
 
 const LAST_LINES: usize = 10;
 /// For the rest of its log, once a child has ended.
@@ -57,6 +57,10 @@ impl Process {
             command.envs([ONLY_WARNINGS]);
         }
         command.args(arguments).envs(variables).env_remove(Capacity::VARIABLE);
+        if arguments[0] != "serve" {
+            // So that no child writes to the store once this process has gone. A server drains instead.
+            command.env("MKML_END_WITH_STDIN", "1");
+        }
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
         let mut child = command.spawn().map_err(cannot(format_args!("start mkml {}", arguments[0])))?;
         let stdin = child.stdin.take();
@@ -102,7 +106,7 @@ pub(crate) async fn quantize(record: &Record, out: Option<&PathBuf>, variables: 
     let mut arguments = record.quantize_arguments();
     arguments.extend(out.map(|out| format!("--out={}", out.display())));
     // The cache knows a folder by its files' sizes and times, which a copy of other weights may keep.
-    if out.is_none() && record.is_from_a_folder() && !record.seconds.contains_key(&Stage::Quantize) {
+    if out.is_none() && is_from_a_folder(record) && !record.has_finished(Stage::Quantize) {
         arguments.push("--force".into());
     }
     arguments.push("--json".into());
@@ -154,6 +158,14 @@ pub(crate) struct Server {
 }
 
 impl Server {
+    /// The `model` for [`Self::start`], of a submission that runs whole.
+    pub fn model_of(registry: &Registry, record: &Record) -> Result<Vec<String>> {
+        let mut arguments = vec![registry.weights(record)?.to_string()];
+        let lora_store = registry.lora_store(&record.submission_id);
+        arguments.extend(record.capacity.iter().flat_map(|capacity| capacity.flags(&lora_store)));
+        Ok(arguments)
+    }
+
     /// Returns once it listens, which is before it is ready. `model` is its weights, and any flags for fine-tunes.
     pub async fn start(
         record: &Record,
@@ -162,9 +174,9 @@ impl Server {
         variables: &Variables,
         log: Log,
     ) -> Result<Self> {
-        record.check_reward_model().await?;
+        check_reward_model(record).await?;
         if let Some(Shared::At(location)) = &record.weights {
-            record.check_finished_weights(location).await?;
+            check_finished_weights(record, location).await?;
         }
         let mut variables = variables.clone();
         variables.extend(record.reward_variables());

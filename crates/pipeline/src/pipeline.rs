@@ -1,378 +1,239 @@
 //! Runs a submission's stages in order, and leaves out those that are finished.
 
-use std::time::Instant;
-
-use mkml_flywheel::Flywheel;
-use mkml_profiler::StressOptions;
+use mkml_flywheel::Manifest;
+use mkml_profiler::{Plan, StressOptions};
 use mkml_store::Store;
 
-use crate::cluster::{Cluster, JobDisk};
-use crate::fine_tunes::{Base, Capacity, Servers};
-use crate::local::{self, Log, Server};
-use crate::rollback::Rollback;
-use crate::service::Link;
-use crate::weights::Shared;
-use crate::{Gate, Kind, Manifests, Record, Registry, Result, Scoring, Service, Stage, Status, Target, fail};
+use crate::fine_tunes::Base;
+use crate::gate::{Evaluation, Gate, admit_if_sound};
+use crate::link::Link;
+use crate::local::Log;
+use crate::record::{Capacity, Rollback, Shared};
+use crate::run::{Run, Site};
+use crate::serving::Served;
+use crate::sites::{InPods, Local};
+use crate::sources::{check_finished_weights, check_variables};
+use crate::stage::Stages;
+use crate::turns::{Manner, in_turn};
+use crate::versions::version_for;
+use crate::weights::{claim_weights, find_weights};
+use crate::{Kind, Record, Registry, Result, Scoring, Service, Stage, Status, Target, fail};
 
-/// What to do with a service once it is ready.
+/// What `submit` asks of a submission, beyond running.
 pub struct Checks {
+    pub gate: Option<Gate>,
     pub stress: StressOptions,
     pub profile: bool,
     pub scoring: Option<Scoring>,
-    pub api_key: Option<String>,
 }
 
-pub struct Pipeline<'a> {
-    pub(crate) registry: &'a Registry,
-    pub(crate) target: &'a Target,
-    /// As it was when this run began.
-    pub(crate) record: Record,
-    /// Absent for the local target, and for a fine-tune.
-    pub(crate) cluster: Option<(Cluster, Manifests)>,
-    /// Only for a fine-tune.
-    pub(crate) base: Option<Base<'a>>,
+/// How far a command takes a submission.
+#[derive(Clone, Copy)]
+enum Goal<'a> {
+    Applied,
+    Ready,
+    /// A local server that stays, on this port.
+    Served(u16),
+    Checked(&'a Checks),
 }
 
-impl<'a> Pipeline<'a> {
-    /// Checks all that it can before it writes the record.
-    ///
-    /// A record from a file becomes the version that its sources are now. One from the store stays what it is.
-    pub async fn begin(registry: &'a Registry, target: &'a Target, fresh: &Record) -> Result<Self> {
-        target.variables()?;
-        let is_from_file = fresh.is_from_file;
-        if !is_from_file {
-            fresh.check_variables(target)?;
-        }
-        let mut fresh = if is_from_file { registry.version_for(fresh, target).await? } else { fresh.clone() };
-        registry.find_weights(&mut fresh, target).await?;
-        let fresh = &fresh;
-        let id = &fresh.submission_id;
-        if let Some(base) = Base::of(registry, fresh).await? {
-            return Self::begin_fine_tune(registry, target, fresh, base, is_from_file).await;
-        }
-        let capacity = Capacity::of(fresh, target)?;
-        if let Some(capacity) = capacity {
-            registry.check_takes_adapters(fresh).await?;
-            tracing::info!("{id} takes {capacity}");
-        }
-        let mut cluster = None;
-        if target.kind != Kind::Local {
-            let mut manifests = Manifests::new(registry, target, fresh)?;
-            manifests.check(fresh, !registry.has_weights(fresh).await?).await?;
-            manifests.job_disk = JobDisk::of(registry, fresh).await;
-            cluster = Some((Cluster::chosen(id, target, &manifests).await?, manifests));
-        }
-        let record = Self::enter(registry, fresh, is_from_file).await?;
-        let placement = cluster.as_ref().map(|(cluster, _)| cluster.placement.clone());
-        let is_applied = match cluster.as_ref().filter(|_| record.state == Status::Deployed) {
-            // An error comes again in the template stage, which records it.
-            Some((cluster, manifests)) => cluster.has_applied(manifests).await.unwrap_or(false),
-            None => cluster.is_none(),
-        };
-        let is_update = record.state == Status::Deployed && !is_applied;
-        let rollback = match &cluster {
-            Some((cluster, _)) if is_update => Rollback::prepare(&record, cluster).await?,
-            _ => None,
-        };
-        let restart = |record: &mut Record| {
-            record.set_capacity(capacity)?;
-            let places =
-                [&record.placement, &placement].map(|at| at.as_ref().map(|at| (at.target, &at.server, &at.namespace)));
-            if let Some(old) = record.placement.as_ref().filter(|_| places[0] != places[1]) {
-                return fail(format!("{id} is already at {}. Tear it down first, or choose another --id", old.url));
-            }
-            if let Some(lease) = record.servers.first() {
-                if placement.is_some() {
-                    return fail(format!("{id} is already at {lease}. Deactivate it first, or choose another --id"));
-                }
-                if record.state != Status::Deployed {
-                    return fail(format!("the server of {id} at {lease} is stopping. Try again once it has"));
-                }
-            }
-            if record.state == Status::Torndown {
-                record.seconds.retain(|&stage, _| stage <= Stage::Upload);
-            }
-            // What was served locally is not live on a cluster.
-            if record.state != Status::Deployed || places[0] != places[1] {
-                record.state = Status::Pending;
-            }
-            if is_update {
-                record.rollback = rollback.clone();
-            }
-            if !is_applied {
-                record.seconds.retain(|stage, _| !(Stage::Template..=Stage::Stress).contains(stage));
-            }
-            // Other pods may have other hardware.
-            if record.placement.as_ref().map(|at| &at.revision) != placement.as_ref().map(|at| &at.revision) {
-                (_, record.profile) = (record.seconds.remove(&Stage::Profile), None);
-            }
-            (record.placement, record.failure) = (placement.clone(), None);
-            Ok(())
-        };
-        tracing::info!("submission {id}, in {}", registry.folder(id));
-        Ok(Self { record: registry.update(id, restart).await?, registry, target, cluster, base: None })
+/// Every stage. A local server is stopped at the end.
+pub async fn submit(registry: &Registry, target: &Target, record: &Record, checks: &Checks) -> Result<Record> {
+    Ok(pursue(registry, target, record, Goal::Checked(checks)).await?.0)
+}
+
+/// Up to a ready service on a cluster or a loaded fine-tune, or without `wait` up to applying it.
+pub async fn deploy(registry: &Registry, target: &Target, record: &Record, wait: bool) -> Result<Record> {
+    Ok(pursue(registry, target, record, if wait { Goal::Ready } else { Goal::Applied }).await?.0)
+}
+
+/// Serves here until `stop`, or until another command deactivates the submission or tears it down.
+pub async fn serve(
+    registry: &Registry,
+    target: &Target,
+    record: &Record,
+    port: u16,
+    stop: impl Future<Output = ()>,
+) -> Result<Record> {
+    tokio::pin!(stop);
+    let (record, served) = tokio::select! {
+        started = pursue(registry, target, record, Goal::Served(port)) => started?,
+        () = &mut stop => return fail("interrupted. Run it again to go on"),
+    };
+    match served {
+        Some(served) => served.keep_up(registry, &record.submission_id, stop).await,
+        None => Ok(record),
     }
+}
 
-    async fn begin_fine_tune(
-        registry: &'a Registry,
-        target: &'a Target,
-        fresh: &Record,
-        base: Base<'a>,
-        is_from_file: bool,
-    ) -> Result<Self> {
-        let id = &fresh.submission_id;
+/// A record from a file becomes the version that its sources are now. One from the store stays what it is.
+async fn pursue(
+    registry: &Registry,
+    target: &Target,
+    given: &Record,
+    goal: Goal<'_>,
+) -> Result<(Record, Option<Served>)> {
+    target.variables()?;
+    let version = match given.is_from_file {
+        true => version_for(registry, given, target).await?,
+        false => check_variables(given, target).map(|()| given.clone())?,
+    };
+    let id = &version.submission_id;
+    let work = async {
+        // Another command may have had its turn since the record was read.
+        let stored = registry.read(id).await?.filter(|stored| stored.has_settings_of(&version));
+        stored.iter().try_for_each(|stored| stored.check(&version.sources))?;
+        let mut fresh = stored.unwrap_or_else(|| version.clone());
+        fresh.is_from_file = given.is_from_file;
+        find_weights(registry, &mut fresh, target).await?;
+        let served = begin(registry, target, &fresh, goal).await?;
+        Ok((registry.find(id).await?, served))
+    };
+    in_turn(registry, id, Manner::Yielding, work).await
+}
+
+/// Chooses the site, and checks all that can be checked before the record is written.
+async fn begin(registry: &Registry, target: &Target, fresh: &Record, goal: Goal<'_>) -> Result<Option<Served>> {
+    let id = &fresh.submission_id;
+    let api_key = target.api_key.as_deref();
+    let run = |record, cluster| {
+        tracing::info!("submission {id}, in {}", registry.folder(id));
+        Run { registry, target, record, stages: Stages { registry, api_key, id: id.clone(), cluster } }
+    };
+    if let Some(base) = Base::of(registry, api_key, fresh).await? {
         base.check(fresh, target).await?;
         base.check_replicas().await?;
-        Self::enter(registry, fresh, is_from_file).await?;
-        let restart = |record: &mut Record| {
-            if record.state == Status::Torndown {
-                record.seconds.retain(|&stage, _| stage <= Stage::Upload);
-                record.profile = None;
-            }
-            if record.state != Status::Deployed {
-                record.state = Status::Pending;
-                record.seconds.retain(|stage, _| !(Stage::Deploy..=Stage::Stress).contains(stage));
-            }
-            record.failure = None;
-        };
-        let record = registry.note(id, restart).await?;
-        tracing::info!("submission {id}, in {}", registry.folder(id));
-        Ok(Self { record, registry, target, cluster: None, base: Some(base) })
+        enter(registry, fresh).await?;
+        run_stages(&run(registry.note(id, Record::restart_on_base).await?, None), &base, goal).await?;
+        if let Goal::Ready = goal {
+            admit_if_sound(registry, api_key, id, &base, target.timeout()).await?;
+        }
+        return Ok(None);
     }
 
-    async fn enter(registry: &Registry, fresh: &Record, is_from_file: bool) -> Result<Record> {
-        let record = registry.claim_weights(registry.enter(fresh).await?, fresh).await?;
-        if is_from_file {
-            registry.make_current(&record).await?;
-        }
-        Ok(record)
+    let capacity = Capacity::of(fresh, target)?;
+    if let Some(capacity) = capacity {
+        // A server would refuse too, but only once it had replaced one that works.
+        registry.manifest(fresh).await?.iter().try_for_each(Manifest::check_takes_adapters)?;
+        tracing::info!("{id} takes {capacity}");
+    }
+    if target.kind == Kind::Local {
+        enter(registry, fresh).await?;
+        let restart =
+            |record: &mut Record| record.set_capacity(capacity).and_then(|()| record.restart(None, true, None));
+        return run_stages(&run(registry.update(id, restart).await?, None), &Local, goal).await;
     }
 
-    /// Every stage, though `eval` only with a gate. A local server is stopped at the end.
-    pub async fn submit(&self, gate: Option<&Gate>, checks: &Checks) -> Result<Record> {
-        let wanted =
-            [(Stage::Stress, true), (Stage::Profile, checks.profile), (Stage::Score, checks.scoring.is_some())];
-        let due: Vec<_> = wanted.into_iter().filter(|&(stage, wanted)| wanted && self.is_due(stage)).collect();
-        let late_eval = match gate {
-            Some(gate) => self.prepare_through(gate).await?,
-            None => self.prepare_without_gate().await.map(|()| None)?,
-        };
-        if self.outlives_command() || !due.is_empty() || late_eval.is_some() {
-            let mut service = Service::new(
-                self.registry,
-                self.record.clone(),
-                self.start(0, Log::Hidden).await?,
-                checks.api_key.clone(),
-            )?;
-            if let Some((gate, request)) = gate.zip(late_eval) {
-                self.evaluate_late(gate, &request, service.endpoint()).await?;
-            }
-            for (stage, _) in due {
-                let check = async {
-                    match (stage, &checks.scoring) {
-                        (Stage::Stress, _) => Ok(service.stress(checks.stress).await?.check()?),
-                        (Stage::Score, Some(scoring)) => service.score(scoring).await.map(drop),
-                        _ => service.profile().await.map(drop),
-                    }
-                };
-                self.attempt(stage, check).await?;
-            }
-        }
-        self.finish().await
+    let pods = InPods::plan(registry, target, fresh).await?;
+    let record = enter(registry, fresh).await?;
+    let is_live = record.state() == Status::Deployed;
+    // An error comes again in the template stage, which records it.
+    let is_applied = is_live && pods.cluster.has_applied(&pods.manifests).await.unwrap_or(false);
+    let rollback = if is_live && !is_applied { Rollback::prepare(&record, &pods.cluster).await? } else { None };
+    let restart = |record: &mut Record| {
+        record.set_capacity(capacity)?;
+        record.restart(Some(&pods.cluster.placement), is_applied, rollback.as_ref())
+    };
+    run_stages(&run(registry.update(id, restart).await?, Some(pods.cluster.clone())), &pods, goal).await
+}
+
+async fn enter(registry: &Registry, fresh: &Record) -> Result<Record> {
+    let record = claim_weights(registry, registry.enter(fresh).await?, fresh).await?;
+    if fresh.is_from_file {
+        registry.make_current(&record).await?;
+    }
+    Ok(record)
+}
+
+/// The stages, in their order.
+async fn run_stages<S: Site>(run: &Run<'_>, site: &S, goal: Goal<'_>) -> Result<Option<Served>> {
+    let checks = if let Goal::Checked(checks) = goal { Some(checks) } else { None };
+    if let Goal::Served(port) = goal {
+        check_port(run, port)?;
+    }
+    // First, so that a mistake in the objects costs no Job.
+    site.validate(run).await?;
+
+    let evaluation = match checks.and_then(|checks| checks.gate.as_ref()) {
+        Some(gate) => Some(Evaluation::plan(run, site, gate).await?),
+        None => None,
+    };
+    let weights = provide_weights(run, site);
+    let late_evaluation = match evaluation {
+        Some(evaluation) => evaluation.before_deploying(weights).await?,
+        None => weights.await.map(|()| None)?,
+    };
+    if checks.is_some_and(|checks| checks.gate.is_none()) {
+        // `--no-eval` waives the gate.
+        site.take_verdict(run, true).await?;
     }
 
-    /// Up to a ready service on a cluster or a loaded fine-tune, or without `wait` up to applying it.
-    pub async fn deploy(&self, wait: bool) -> Result<Record> {
-        self.prepare().await?;
-        if !wait {
-            self.apply().await?;
-            return self.registry.find(self.id()).await;
-        }
-        self.start(0, Log::Hidden).await?;
-        if let Some(base) = &self.base {
-            self.registry.admit_if_sound(self.id(), base, self.target.timeout()).await?;
-        }
-        self.finish().await
-    }
-
-    /// Serves here until `stop`, or until another command deactivates it or tears it down.
-    pub async fn serve(&self, port: u16, stop: impl Future<Output = ()>) -> Result<Record> {
-        for lease in &self.record.servers {
-            if lease.occupies(port) {
-                return fail(format!("{} is already served at {lease}. For a second server, give --port", self.id()));
+    match goal {
+        Goal::Applied => return site.apply(run).await.map(|()| None),
+        Goal::Ready => drop(site.start(run, 0, Log::Hidden).await?),
+        Goal::Served(port) => {
+            if let Link::Local(server) = site.start(run, port, Log::Shown).await? {
+                return Served::enrol(run.registry, run.id(), *server).await.map(Some);
             }
-            tracing::info!("{} is already served at {lease}, so this is one more server", self.id());
         }
-        let started = async {
-            self.prepare().await?;
-            self.start(port, Log::Shown).await
-        };
-        tokio::pin!(stop);
-        let link = tokio::select! {
-            link = started => link?,
-            () = &mut stop => return fail("interrupted. Run it again to go on"),
-        };
-        match link {
-            Link::Local(mut server) => self.registry.keep_serving(self.id(), &mut server, stop).await,
-            Link::Running(_) | Link::Cluster(_) => self.finish().await,
-        }
-    }
-
-    /// The objects are validated first, so that a mistake in them costs no Job.
-    pub(crate) async fn prepare(&self) -> Result<()> {
-        if let Some((cluster, manifests)) = self.cluster.as_ref().filter(|_| self.is_due(Stage::Template)) {
-            self.stage(Stage::Template, cluster.validate(manifests)).await?;
-        }
-        let weights = self.registry.weights(&self.record)?;
-        let variables = self.target.variables()?;
-        if let Some(shared) = &self.record.weights {
-            return self.share(shared).await;
-        }
-        if self.registry.has_weights(&self.record).await? {
-            if !self.record.sources.is_empty() && !self.record.seconds.contains_key(&Stage::Quantize) {
-                // A Job outlives an interrupted command, and nobody has checked what it read.
-                return self.quantize(async { Ok(()) }).await;
-            }
-            tracing::info!("{}: finished already", Stage::Quantize);
-            return self.hold_weights().await;
-        }
-        if let Some(base) = &self.base {
-            return self.quantize(base.make_adapter(&self.record, self.target)).await;
-        }
-        match (&self.cluster, &weights) {
-            (Some((cluster, manifests)), Store::Bucket(_)) => {
-                self.quantize(cluster.quantize(manifests, self.target.timeout())).await
-            }
-            (Some(_), Store::Folder(_)) => {
-                tracing::warn!("pods cannot read {weights}, so each will quantize as it starts. Use --store s3://…");
-                self.record.check_model(self.target).await
-            }
-            (None, Store::Folder(out)) => {
-                self.quantize(local::quantize(&self.record, Some(out), &variables)).await.map(drop)
-            }
-            (None, Store::Bucket(bucket)) => {
-                let folder = self.quantize(local::quantize(&self.record, None, &variables)).await?;
-                self.stage(Stage::Upload, async { Ok(bucket.upload(&Flywheel::open(&folder)?, false).await?) }).await
+        Goal::Checked(checks) => {
+            let stress = run.is_due(Stage::Stress);
+            let profile = checks.profile && run.is_due(Stage::Profile);
+            let scoring = checks.scoring.as_ref().filter(|_| run.is_due(Stage::Score));
+            if S::OUTLIVES_COMMAND || late_evaluation.is_some() || stress || profile || scoring.is_some() {
+                let link = site.start(run, 0, Log::Hidden).await?;
+                let mut service = Service::new(run.registry, run.record.clone(), link, run.target.api_key.clone())?;
+                if let Some(evaluation) = late_evaluation {
+                    evaluation.once_ready(service.endpoint()).await?;
+                }
+                if stress {
+                    run.stages
+                        .attempt(Stage::Stress, async { Ok(service.stress(checks.stress).await?.check()?) })
+                        .await?;
+                }
+                if profile {
+                    run.stages.attempt(Stage::Profile, service.profile(&Plan::default())).await?;
+                }
+                if let Some(scoring) = scoring {
+                    run.stages.attempt(Stage::Score, service.score(scoring)).await?;
+                }
             }
         }
     }
+    run.registry.note(run.id(), Record::finish).await.map(|_| None)
+}
 
-    async fn share(&self, shared: &Shared) -> Result<()> {
-        match shared {
-            Shared::Of(owner) => tracing::info!("{}: finished already, for {owner}", Stage::Quantize),
-            Shared::At(location) => {
-                self.record.check_finished_weights(location).await?;
-                tracing::info!("{}: finished already, in {location}", Stage::Quantize);
-            }
+fn check_port(run: &Run, port: u16) -> Result<()> {
+    for lease in &run.record.servers {
+        if lease.occupies(port) {
+            return fail(format!("{} is already served at {lease}. For a second server, give --port", run.id()));
         }
-        self.hold_weights().await
+        tracing::info!("{} is already served at {lease}, so this is one more server", run.id());
     }
+    Ok(())
+}
 
-    /// For weights that this run did not make. The stage's time is what marks them as in use.
-    async fn hold_weights(&self) -> Result<()> {
-        self.registry.note(self.id(), |record| _ = record.seconds.entry(Stage::Quantize).or_insert(0.0)).await.map(drop)
-    }
-
-    /// The sources are checked afterwards, since a trainer may write to them meanwhile.
-    async fn quantize<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let checked = async {
-            let value = work.await?;
-            if let Err(change) = self.record.check_model(self.target).await {
-                self.registry.discard_own_weights(&self.registry.find(self.id()).await?).await?;
-                return Err(change);
-            }
-            Ok(value)
-        };
-        self.stage(Stage::Quantize, checked).await
-    }
-
-    async fn apply(&self) -> Result<()> {
-        if let Some(base) = &self.base {
-            // On a rerun too, since it costs nothing and mends an entry that was lost.
-            return self.stage(Stage::Deploy, base.publish()).await;
+async fn provide_weights(run: &Run<'_>, site: &impl Site) -> Result<()> {
+    let Run { registry, record, .. } = run;
+    match &record.weights {
+        Some(Shared::Of(owner)) => tracing::info!("{}: finished already, for {owner}", Stage::Quantize),
+        Some(Shared::At(location)) => {
+            check_finished_weights(record, location).await?;
+            tracing::info!("{}: finished already, in {location}", Stage::Quantize);
         }
-        let Some((cluster, manifests)) = self.cluster.as_ref().filter(|_| self.is_due(Stage::Deploy)) else {
-            return Ok(());
-        };
-        let deploy = async {
-            self.record.check_reward_model().await?;
-            cluster.deploy(manifests).await
-        };
-        self.stage(Stage::Deploy, deploy).await
-    }
-
-    async fn start(&self, port: u16, log: Log) -> Result<Link> {
-        if let Some(base) = &self.base {
-            self.apply().await?;
-            self.stage(Stage::Ready, base.await_loaded(self.target.timeout())).await?;
-            return base.link().await;
-        }
-        let Some((cluster, manifests)) = &self.cluster else {
-            let mut variables = self.target.variables()?;
-            variables.extend(self.registry.api_key().map(|key| ("MKML_API_KEY".into(), key.into())));
-            let (name, votes) = self.registry.battle_log_variable(self.id());
-            let has_battles = self.record.capacity.is_some() || self.target.has_own_fine_tunes()?;
-            if has_battles && std::env::var_os(name).is_none() {
-                variables.entry(name.into()).or_insert(votes);
+        None if !registry.has_weights(record).await? => {
+            // A deletion may have been cut short. In S3, files without a manifest may be a Job's, which is still at work.
+            let own = registry.own_weights(run.id());
+            if matches!(own, Store::Folder(_)) || own.read(Manifest::FILE).await?.is_some() {
+                own.remove_weights(mkml_loader::Companions::NAMES).await?;
             }
-            let model = self.registry.model_arguments(&self.record)?;
-            let starting = Server::start(&self.record, model, port, &variables, log);
-            let mut server = self.stage(Stage::Deploy, starting).await?;
-            self.stage(Stage::Ready, server.ready()).await?;
-            self.registry.check_fine_tunes(&self.record, Servers::Child(&server.url)).await?;
-            return Ok(Link::Local(server.into()));
-        };
-        self.apply().await?;
-        let link = Link::Cluster(cluster.tunnel().await?);
-        if self.is_due(Stage::Ready) {
-            let ready = async {
-                self.registry.await_pods(&self.record, cluster, self.target.timeout()).await?;
-                if manifests.needs_key { link.check_key(self.registry.api_key()).await } else { Ok(()) }
-            };
-            self.stage(Stage::Ready, ready).await?;
-        } else if manifests.needs_key {
-            link.check_key(self.registry.api_key()).await?;
+            return site.make_weights(run).await;
         }
-        Ok(link)
-    }
-
-    async fn finish(&self) -> Result<Record> {
-        let finish = |record: &mut Record| {
-            // Otherwise another command serves it, or has deactivated it or torn it down meanwhile.
-            if record.state == Status::Pending {
-                record.state = if self.outlives_command() { Status::Deployed } else { Status::Inactive };
-            }
-            if record.placement == self.record.placement {
-                record.rollback = None;
-            }
-        };
-        self.registry.note(self.id(), finish).await
-    }
-
-    fn outlives_command(&self) -> bool {
-        self.cluster.is_some() || self.base.is_some()
-    }
-
-    pub(crate) fn id(&self) -> &str {
-        &self.record.submission_id
-    }
-
-    fn is_due(&self, stage: Stage) -> bool {
-        let is_finished = self.record.seconds.contains_key(&stage);
-        if is_finished {
-            tracing::info!("{stage}: finished already");
+        // A Job outlives an interrupted command, and nobody has checked what that Job read.
+        None if !record.sources.is_empty() && !record.has_finished(Stage::Quantize) => {
+            return run.quantize(async { Ok(()) }).await;
         }
-        !is_finished
+        None => tracing::info!("{}: finished already", Stage::Quantize),
     }
-
-    async fn stage<T>(&self, stage: Stage, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let start = Instant::now();
-        let value = self.attempt(stage, work).await?;
-        let seconds = start.elapsed().as_secs_f64();
-        self.registry.note(self.id(), |record| _ = record.seconds.insert(stage, seconds)).await.map(|_| value)
-    }
-
-    pub(crate) async fn attempt<T>(&self, stage: Stage, work: impl Future<Output = Result<T>>) -> Result<T> {
-        self.registry.attempt(self.id(), self.cluster.as_ref().map(|(cluster, _)| cluster), stage, work).await
-    }
+    registry.note(run.id(), Record::hold_weights).await.map(drop)
 }

@@ -3,12 +3,15 @@
 use std::path::Path;
 
 use futures_util::{StreamExt, stream};
+use mkml_flywheel::Manifest;
 use mkml_store::Store;
 
-use crate::record::{check_id, id_for, id_stem};
+use crate::record::{Shared, check_id, id_for, id_stem};
 use crate::{Error, Kind, Record, Result, Status, fail};
 
 const FILE: &str = "record.json";
+/// Beside the first version's record, once there are more: the id of the one that was submitted last.
+const CURRENT: &str = "current";
 const READS_AT_ONCE: usize = 32;
 
 pub struct Registry {
@@ -16,12 +19,11 @@ pub struct Registry {
     target: Option<Kind>,
     namespace: Option<String>,
     base: Option<String>,
-    api_key: Option<String>,
 }
 
 impl Registry {
     pub fn open(location: &Path) -> Result<Self> {
-        Ok(Self { store: Store::open(location)?, target: None, namespace: None, base: None, api_key: None })
+        Ok(Self { store: Store::open(location)?, target: None, namespace: None, base: None })
     }
 
     /// Hides the submissions that are on another target, or in another namespace.
@@ -34,21 +36,12 @@ impl Registry {
         Self { base: Some(base.submission_id.clone()), ..self }
     }
 
-    /// The key with which a base's servers are asked which fine-tunes they have loaded.
-    pub fn with_api_key(self, api_key: Option<String>) -> Self {
-        Self { api_key, ..self }
-    }
-
-    pub(crate) fn api_key(&self) -> Option<&str> {
-        self.api_key.as_deref()
-    }
-
     pub async fn all(&self) -> Result<Vec<Record>> {
         let mut ids = self.store.children().await?;
         ids.sort();
         let records: Vec<_> = stream::iter(&ids).map(|id| self.read(id)).buffered(READS_AT_ONCE).collect().await;
         let readable = |record: Result<Option<Record>>| match record {
-            Err(Error::Other(damage)) => {
+            Err(Error::Unreadable(damage)) => {
                 tracing::warn!("{damage}. It is left out");
                 None
             }
@@ -80,7 +73,7 @@ impl Registry {
 
     /// A file may have been submitted whole, and onto any number of bases. What has failed or gone gives way.
     async fn id_of_file(&self, file: &str) -> Result<String> {
-        let submission = Record::for_file(file.as_ref(), None)?.submission;
+        let submission = Record::for_file(file.as_ref(), None, None)?.submission;
         let first = id_for(&submission, self.base.as_deref());
         if self.base.is_some() {
             return self.current(&first).await;
@@ -93,14 +86,14 @@ impl Registry {
         for id in firsts {
             let record = match self.read(&id).await {
                 // A damaged record hides no other.
-                Err(Error::Other(_)) => None,
+                Err(Error::Unreadable(_)) => None,
                 record => record?,
             };
             if record.is_some_and(|record| record.is_fine_tune() && id == id_for(&submission, record.base_id())) {
                 found.extend(self.read(&self.current(&id).await?).await?);
             }
         }
-        let standing = |record: &Record| match record.state {
+        let standing = |record: &Record| match record.state() {
             _ if !self.shows(record) => 0,
             Status::Torndown => 1,
             Status::Failed => 2,
@@ -108,7 +101,7 @@ impl Registry {
         };
         let best = found.iter().map(standing).max();
         found.retain(|record| Some(standing(record)) == best);
-        if found.len() > 1 && self.shows(&found[0]) && found[0].state != Status::Torndown {
+        if found.len() > 1 && self.shows(&found[0]) && found[0].state() != Status::Torndown {
             let describe = |record: &Record| match record.base_id() {
                 Some(base) => format!("{} onto {base}", record.submission_id),
                 None => format!("{} whole", record.submission_id),
@@ -184,12 +177,66 @@ impl Registry {
         self.folder(id).child("fine-tunes")
     }
 
-    /// What tells a local server what to load.
-    pub(crate) fn model_arguments(&self, record: &Record) -> Result<Vec<String>> {
+    /// A fine-tune's are its adapter.
+    pub(crate) fn weights(&self, record: &Record) -> Result<Store> {
+        Ok(match &record.weights {
+            None => self.own_weights(&record.submission_id),
+            Some(Shared::Of(owner)) => self.own_weights(owner),
+            Some(Shared::At(location)) => Store::open(Path::new(location))?,
+        })
+    }
+
+    pub(crate) fn own_weights(&self, id: &str) -> Store {
+        self.folder(id).child("weights")
+    }
+
+    pub(crate) async fn has_weights(&self, record: &Record) -> Result<bool> {
+        let weights = self.weights(record)?;
+        Ok(weights.holds_model().await? || weights.holds_adapter().await?)
+    }
+
+    pub(crate) async fn manifest(&self, record: &Record) -> Result<Option<Manifest>> {
+        let weights = self.weights(record)?;
+        let Some(content) = weights.read(Manifest::FILE).await? else { return Ok(None) };
+        Ok(Some(Manifest::parse(&content, Path::new(&format!("{weights}/{}", Manifest::FILE)))?))
+    }
+
+    pub(crate) fn eval_folder(&self, id: &str) -> Store {
+        self.folder(id).child("eval")
+    }
+
+    /// The version that a submission's file stands for.
+    pub(crate) async fn current(&self, first: &str) -> Result<String> {
+        let content = self.folder(first).read(CURRENT).await?;
+        Ok(content.map_or_else(|| first.into(), |id| String::from_utf8_lossy(&id).into()))
+    }
+
+    pub(crate) async fn make_current(&self, record: &Record) -> Result<()> {
         let id = &record.submission_id;
-        let mut arguments = vec![self.weights(record)?.to_string()];
-        arguments.extend(record.capacity.iter().flat_map(|capacity| capacity.flags(&self.lora_store(id))));
-        Ok(arguments)
+        let first = record.version_of.as_ref().unwrap_or(id);
+        if self.current(first).await? != *id {
+            self.folder(first).update(CURRENT, |_| Ok::<_, Error>(id.clone().into_bytes())).await?;
+        }
+        Ok(())
+    }
+
+    /// Where a base's servers keep their votes.
+    pub(crate) fn votes(&self, id: &str) -> Store {
+        self.folder(id).child("battles")
+    }
+
+    /// Where a server that no command started keeps its votes. No submission can have this folder's name.
+    pub fn votes_without_a_record(&self) -> Store {
+        self.folder("_battles")
+    }
+
+    /// Tells a server so. The slash marks a folder that is not there yet.
+    pub(crate) fn battle_log_variable(&self, id: &str) -> (&'static str, String) {
+        ("MKML_BATTLE_LOG", format!("{}/", self.votes(id)))
+    }
+
+    pub(crate) fn root(&self) -> &Store {
+        &self.store
     }
 
     pub(crate) async fn read(&self, id: &str) -> Result<Option<Record>> {

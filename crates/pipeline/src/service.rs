@@ -5,33 +5,11 @@ use std::time::{Duration, Instant};
 
 use mkml_profiler::{Client, Endpoint, Plan, Report, Stress, StressOptions, Workload};
 
-use crate::cluster::{Cluster, Tunnel};
+use crate::cluster::Cluster;
 use crate::fine_tunes::Base;
+use crate::link::Link;
 use crate::local::{Log, Server};
 use crate::{Conversations, Record, Registry, Result, Safety, Scoring, Stage, Status, Target, fail};
-
-pub(crate) enum Link {
-    Local(Box<Server>),
-    /// The address of a local server that another command keeps up.
-    Running(String),
-    Cluster(Tunnel),
-}
-
-impl Link {
-    pub fn endpoint(&self, api_key: Option<&str>) -> Result<Endpoint> {
-        let url = match self {
-            Self::Local(server) => &server.url,
-            Self::Running(url) => url,
-            Self::Cluster(tunnel) => &tunnel.url,
-        };
-        Ok(Endpoint::new(url, api_key.map(Into::into))?)
-    }
-
-    /// Confirms that the servers want a key, and take this one.
-    pub async fn check_key(&self, api_key: Option<&str>) -> Result<()> {
-        Ok(self.endpoint(api_key)?.check_key().await?)
-    }
-}
 
 /// Each check saves its result in the record.
 pub struct Service<'a> {
@@ -42,15 +20,19 @@ pub struct Service<'a> {
 }
 
 impl<'a> Service<'a> {
-    /// A local submission is started, and runs until this is dropped. A fine-tune that is live is reached where it is.
+    /// Reaches the servers that run. Without any, a local one is started, and runs until this is dropped.
     pub async fn reach(registry: &'a Registry, record: Record, api_key: Option<String>) -> Result<Self> {
         let id = &record.submission_id;
-        if let Some(base) = Base::of(registry, &record).await? {
+        if let Some(base) = Base::of(registry, api_key.as_deref(), &record).await? {
             let link = base.reach(&record).await?;
             return Self::new(registry, record, link, api_key);
         }
+        if let Some(lease) = record.servers.iter().find(|lease| lease.is_here() && record.state() == Status::Deployed) {
+            let link = Link::Running(lease.url.clone());
+            return Self::new(registry, record, link, api_key);
+        }
         let link = match &record.placement {
-            Some(placement) if record.state == Status::Deployed => {
+            Some(placement) if record.state() == Status::Deployed => {
                 let cluster = Cluster::holding(id, placement).await?;
                 if record.rollback.is_some() {
                     // The result is saved as the update's, so the earlier pods must be out of reach.
@@ -59,12 +41,12 @@ impl<'a> Service<'a> {
                 Link::Cluster(cluster.tunnel().await?)
             }
             None if record.keeps_weights() && registry.has_weights(&record).await? => {
-                let model = registry.model_arguments(&record)?;
+                let model = Server::model_of(registry, &record)?;
                 let mut server = Server::start(&record, model, 0, &BTreeMap::new(), Log::Hidden).await?;
                 server.ready().await?;
                 Link::Local(server.into())
             }
-            _ => return fail(format!("{id} is {}. Run `mkml deploy` first", record.state)),
+            _ => return fail(format!("{id} is {}. Run `mkml deploy` first", record.state())),
         };
         Self::new(registry, record, link, api_key)
     }
@@ -89,13 +71,8 @@ impl<'a> Service<'a> {
         self.save(Stage::Stress, seconds, |record| record.stress = Some(stress.clone())).await.map(|()| stress)
     }
 
-    /// At the submission's own sizes.
-    pub async fn profile(&mut self) -> Result<Report> {
-        self.profile_by(&Plan::default()).await
-    }
-
-    /// Only the [usual](Plan::is_usual) plan's result is saved, since records are compared by it.
-    pub async fn profile_by(&mut self, plan: &Plan) -> Result<Report> {
+    /// At the submission's own sizes. Only the [usual](Plan::is_usual) plan's result is saved, since records are compared by it.
+    pub async fn profile(&mut self, plan: &Plan) -> Result<Report> {
         let (start, params) = (Instant::now(), self.record.settings()?.generation_params);
         let measure = async {
             let client = Client::connect(self.endpoint.clone()).await?;

@@ -1,56 +1,17 @@
 //! What a submission is made from: its model, its reward model and their bases, each at a commit or by content.
 
-use std::collections::BTreeMap;
 use std::path::Path;
-use std::time::SystemTime;
 
+use mkml_flywheel::Manifest;
 use mkml_loader::{Source, SourceOptions};
 use mkml_store::Store;
 use mkml_store::redact;
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::weights::finished_at;
+use crate::record::{Pin, Role, Sources};
 use crate::{Error, Kind, Record, Result, Target, cannot, digest, fail};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Role {
-    Model,
-    Base,
-    RewardModel,
-    RewardBase,
-}
-
-impl Role {
-    pub fn noun(self) -> &'static str {
-        match self {
-            Self::Model => "model",
-            Self::Base => "base",
-            Self::RewardModel => "reward model",
-            Self::RewardBase => "reward model's base",
-        }
-    }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Pin {
-    pub name: String,
-    /// Of a hub repo.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub commit: Option<String>,
-    /// Of a folder or an S3 prefix.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    content: Option<String>,
-    #[serde(skip)]
-    pub modified: Option<SystemTime>,
-}
-
 impl Pin {
-    pub fn version(&self) -> &str {
-        self.commit.as_deref().or(self.content.as_deref()).unwrap_or_default()
-    }
-
     async fn of(name: &str, revision: Option<String>) -> Result<Self> {
         if is_url(name) {
             return Self::of_files(name).await;
@@ -65,16 +26,6 @@ impl Pin {
         let snapshot = Store::open(Path::new(name))?.snapshot().await?;
         Ok(Self { name: name.into(), commit: None, content: Some(snapshot.digest), modified: Some(snapshot.modified) })
     }
-}
-
-/// A source that could not be read from here is absent.
-pub(crate) type Sources = BTreeMap<Role, Pin>;
-
-/// The first that both have, in different versions.
-pub(crate) fn changed(old: &Sources, new: &Sources) -> Option<Role> {
-    old.iter()
-        .find(|(role, old)| new.get(role).is_some_and(|new| new.version() != old.version()))
-        .map(|(&role, _)| role)
 }
 
 /// The names that quantizing and serving will go by.
@@ -140,68 +91,44 @@ impl Names {
     }
 }
 
-impl Record {
-    pub(crate) fn commit(&self, role: Role) -> Option<&str> {
-        self.sources.get(&role)?.commit.as_deref()
+/// The pin would overrule such a variable.
+pub(crate) fn check_variables(record: &Record, target: &Target) -> Result<()> {
+    let Some(pin) = record.sources.get(&Role::RewardModel) else { return Ok(()) };
+    if target.variables()?.get("MKML_REWARD_MODEL").is_some_and(|given| *given != pin.name) {
+        let id = &record.submission_id;
+        return fail(format!("{id} pins MKML_REWARD_MODEL to {}. Submit the file, for a new version", pin.name));
     }
+    Ok(())
+}
 
-    /// A reward model is read at every start, so a server is told which one.
-    pub(crate) fn reward_variables(&self) -> BTreeMap<String, String> {
-        let Some(pin) = self.sources.get(&Role::RewardModel) else { return BTreeMap::new() };
-        let mut variables = BTreeMap::from([("MKML_REWARD_MODEL".into(), pin.name.clone())]);
-        variables.extend(pin.commit.clone().map(|commit| ("MKML_REWARD_REVISION".into(), commit)));
-        variables
-    }
+/// Whether its model or its base is a folder.
+pub(crate) fn is_from_a_folder(record: &Record) -> bool {
+    let mut pins = [Role::Model, Role::Base].into_iter().filter_map(|role| record.sources.get(&role));
+    pins.any(|pin| pin.content.is_some() && !is_url(&pin.name))
+}
 
-    /// The pin would overrule such a variable.
-    pub(crate) fn check_variables(&self, target: &Target) -> Result<()> {
-        let Some(pin) = self.sources.get(&Role::RewardModel) else { return Ok(()) };
-        if target.variables()?.get("MKML_REWARD_MODEL").is_some_and(|given| *given != pin.name) {
-            let id = &self.submission_id;
-            return fail(format!("{id} pins MKML_REWARD_MODEL to {}. Submit the file, for a new version", pin.name));
-        }
-        Ok(())
-    }
+/// Only a repo can be asked for an earlier version. The rest is checked.
+pub(crate) async fn check_model(record: &Record, target: &Target) -> Result<()> {
+    check_sources(record, &Names { revision: record.commit(Role::Model).map(Into::into), ..Names::of(record, target)? })
+        .await
+}
 
-    /// Whether its model or its base is a folder.
-    pub(crate) fn is_from_a_folder(&self) -> bool {
-        let mut pins = [Role::Model, Role::Base].into_iter().filter_map(|role| self.sources.get(&role));
-        pins.any(|pin| pin.content.is_some() && !is_url(&pin.name))
+pub(crate) async fn check_sources(record: &Record, names: &Names) -> Result<()> {
+    if !record.sources.contains_key(&Role::Model) {
+        return Ok(());
     }
+    record.check(&names.resolve_model().await)
+}
 
-    /// Only a repo can be asked for an earlier version. The rest is checked.
-    pub(crate) async fn check_model(&self, target: &Target) -> Result<()> {
-        self.check_sources(&Names { revision: self.commit(Role::Model).map(Into::into), ..Names::of(self, target)? })
-            .await
-    }
+/// Weights outside the store may have been replaced.
+pub(crate) async fn check_finished_weights(record: &Record, location: &str) -> Result<()> {
+    record.check(&resolve(location, SourceOptions::default(), Role::Model, None).await)
+}
 
-    pub(crate) async fn check_sources(&self, names: &Names) -> Result<()> {
-        if !self.sources.contains_key(&Role::Model) {
-            return Ok(());
-        }
-        self.check(&names.resolve_model().await)
-    }
-
-    /// Weights outside the store may have been replaced.
-    pub(crate) async fn check_finished_weights(&self, location: &str) -> Result<()> {
-        self.check(&resolve(location, SourceOptions::default(), Role::Model, None).await)
-    }
-
-    pub(crate) async fn check_reward_model(&self) -> Result<()> {
-        let Some(pin) = self.sources.get(&Role::RewardModel) else { return Ok(()) };
-        let options = SourceOptions { revision: pin.commit.clone(), ..SourceOptions::default() };
-        self.check(&resolve(&pin.name, options, Role::RewardModel, Some(Role::RewardBase)).await)
-    }
-
-    pub(crate) fn check(&self, now: &Sources) -> Result<()> {
-        let Some(role) = changed(&self.sources, now) else { return Ok(()) };
-        fail(format!(
-            "the {} {} has changed since {} was submitted. Submit the file again, for a new version",
-            role.noun(),
-            now[&role].name,
-            self.submission_id
-        ))
-    }
+pub(crate) async fn check_reward_model(record: &Record) -> Result<()> {
+    let Some(pin) = record.sources.get(&Role::RewardModel) else { return Ok(()) };
+    let options = SourceOptions { revision: pin.commit.clone(), ..SourceOptions::default() };
+    record.check(&resolve(&pin.name, options, Role::RewardModel, Some(Role::RewardBase)).await)
 }
 
 /// Downloads no weights. Without `base_role`, an adapter's base is not looked for.
@@ -231,6 +158,15 @@ async fn resolve(name: &str, options: SourceOptions, role: Role, base_role: Opti
         tracing::warn!("cannot tell whether the {} has changed: {}", unknown.noun(), redact(&error.to_string()));
     }
     sources
+}
+
+/// The manifest's bytes, if `name` is a flywheel folder or prefix.
+pub(crate) async fn finished_at(name: &str) -> Result<Option<Vec<u8>>> {
+    let store = Store::open(Path::new(name))?;
+    if matches!(&store, Store::Folder(path) if !path.is_dir()) {
+        return Ok(None);
+    }
+    Ok(store.read(Manifest::FILE).await?)
 }
 
 pub(crate) fn is_url(name: &str) -> bool {

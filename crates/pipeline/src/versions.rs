@@ -2,100 +2,82 @@
 
 use mkml_flywheel::Manifest;
 
-use crate::record::MAX_ID_BYTES;
-use crate::sources::{Names, Role, Sources, changed};
-use crate::{Error, Record, Registry, Result, Target, digest};
+use crate::record::{MAX_ID_BYTES, Role, Sources, changed};
+use crate::sources::Names;
+use crate::{Record, Registry, Result, Target, digest};
 
-/// Beside the first version's record, once there are more: the id of the one that was submitted last.
-const CURRENT: &str = "current";
+/// `fresh`, pinned to its sources as they are now, under the id of that version.
+pub(crate) async fn version_for(registry: &Registry, fresh: &Record, target: &Target) -> Result<Record> {
+    let given = registry.read(&fresh.submission_id).await?;
+    if given.as_ref().is_some_and(|given| !given.has_settings_of(fresh)) {
+        // `enter` refuses it.
+        return Ok(fresh.clone());
+    }
+    let mut pinned = fresh.clone();
+    let names = Names::of(fresh, target)?;
+    pinned.sources = names.resolve().await;
+    let Some(given) = given else { return Ok(pinned) };
 
-impl Registry {
-    /// `fresh`, pinned to its sources as they are now, under the id of that version.
-    pub(crate) async fn version_for(&self, fresh: &Record, target: &Target) -> Result<Record> {
-        let given = self.read(&fresh.submission_id).await?;
-        if given.as_ref().is_some_and(|given| !given.has_settings_of(fresh)) {
-            // `enter` refuses it.
-            return Ok(fresh.clone());
-        }
-        let mut pinned = fresh.clone();
-        let names = Names::of(fresh, target)?;
-        pinned.sources = names.resolve().await;
-        let Some(given) = given else { return Ok(pinned) };
-
-        let first = given.version_of.clone().unwrap_or_else(|| given.submission_id.clone());
-        let current = self.read(&self.current(&first).await?).await?.unwrap_or(given);
-        let swap = has_other_reward_model(&current, &names, &pinned.sources).then_some(Role::RewardModel);
-        let Some(role) = self.change_since(&current, &pinned.sources).await?.or(swap) else {
-            return self.keep(current, pinned.sources).await;
-        };
-        let change = format!("the {} has changed since {} was submitted", role.noun(), current.submission_id);
-        let mut number = 1;
-        loop {
-            let id = version_id(&first, number);
-            match self.read(&id).await? {
-                None => {
-                    tracing::warn!("{change}, so this is a new version, {id}. The earlier one stays as it is");
-                    // The earlier one keeps the name too, on the servers that they share.
-                    if let Some(onto) = pinned.onto.as_mut().filter(|_| number > 1) {
-                        onto.name = format!("{}-v{number}", onto.name);
-                    }
-                    return Ok(Record { submission_id: id, version_of: Some(first), ..pinned });
+    let first = given.version_of.clone().unwrap_or_else(|| given.submission_id.clone());
+    let current = registry.read(&registry.current(&first).await?).await?.unwrap_or(given);
+    let swap = has_other_reward_model(&current, &names, &pinned.sources).then_some(Role::RewardModel);
+    let Some(role) = change_since(registry, &current, &pinned.sources).await?.or(swap) else {
+        return keep(registry, current, pinned.sources).await;
+    };
+    let change = format!("the {} has changed since {} was submitted", role.noun(), current.submission_id);
+    let mut number = 1;
+    loop {
+        let id = version_id(&first, number);
+        match registry.read(&id).await? {
+            None => {
+                tracing::warn!("{change}, so this is a new version, {id}. The earlier one stays as it is");
+                // The earlier one keeps the name too, on the servers that they share.
+                if let Some(onto) = pinned.onto.as_mut().filter(|_| number > 1) {
+                    onto.name = format!("{}-v{number}", onto.name);
                 }
-                Some(earlier) if is_same(&earlier, &pinned) => {
-                    tracing::warn!("{change}, back to what {id} was made from, so this is that version");
-                    return Ok(earlier);
-                }
-                Some(_) => number += 1,
+                pinned.submission_id = id;
+                pinned.version_of = Some(first);
+                return Ok(pinned);
             }
+            Some(earlier) if is_same(&earlier, &pinned) => {
+                tracing::warn!("{change}, back to what {id} was made from, so this is that version");
+                return Ok(earlier);
+            }
+            Some(_) => number += 1,
         }
     }
+}
 
-    /// The version that a submission's file stands for.
-    pub(crate) async fn current(&self, first: &str) -> Result<String> {
-        let content = self.folder(first).read(CURRENT).await?;
-        Ok(content.map_or_else(|| first.into(), |id| String::from_utf8_lossy(&id).into()))
+/// Where the record has no pin, the weights tell what they can: their commit, and when they were written.
+async fn change_since(registry: &Registry, record: &Record, now: &Sources) -> Result<Option<Role>> {
+    let change = changed(&record.sources, now);
+    if change.is_some() || now.keys().all(|role| record.sources.contains_key(role)) {
+        return Ok(change);
     }
+    let Some(manifest) = registry.manifest(record).await? else { return Ok(None) };
+    let commit = manifest.source.commit;
+    let written = registry.weights(record)?.modified(Manifest::FILE).await?;
+    let mut unpinned = now.iter().filter(|(role, _)| !record.sources.contains_key(role));
+    let newer = unpinned.find(|&(&role, pin)| {
+        (role == Role::Model && pin.commit != commit) || pin.modified.is_some_and(|modified| modified > written)
+    });
+    Ok(newer.map(|(&role, _)| role))
+}
 
-    pub(crate) async fn make_current(&self, record: &Record) -> Result<()> {
-        let id = &record.submission_id;
-        let first = record.version_of.as_ref().unwrap_or(id);
-        if self.current(first).await? != *id {
-            self.folder(first).update(CURRENT, |_| Ok::<_, Error>(id.clone().into_bytes())).await?;
-        }
-        Ok(())
+/// A record takes the pins that it lacks only while nothing that was made without them is left.
+async fn keep(registry: &Registry, mut record: Record, now: Sources) -> Result<Record> {
+    let id = record.submission_id.clone();
+    let Some(role) = now.keys().find(|role| !record.sources.contains_key(role)) else { return Ok(record) };
+    if record.placement.is_some() || registry.has_weights(&record).await? {
+        let noun = role.noun();
+        tracing::warn!("{id} does not pin its {noun}, so a change may go unseen. Another --id starts afresh");
+        return Ok(record);
     }
-
-    /// Where the record has no pin, the weights tell what they can: their commit, and when they were written.
-    async fn change_since(&self, record: &Record, now: &Sources) -> Result<Option<Role>> {
-        let change = changed(&record.sources, now);
-        if change.is_some() || now.keys().all(|role| record.sources.contains_key(role)) {
-            return Ok(change);
-        }
-        let Some(manifest) = self.manifest(record).await? else { return Ok(None) };
-        let commit = manifest.source.commit;
-        let written = self.weights(record)?.modified(Manifest::FILE).await?;
-        let mut unpinned = now.iter().filter(|(role, _)| !record.sources.contains_key(role));
-        let newer = unpinned.find(|&(&role, pin)| {
-            (role == Role::Model && pin.commit != commit) || pin.modified.is_some_and(|modified| modified > written)
-        });
-        Ok(newer.map(|(&role, _)| role))
+    if record.stress.is_some() {
+        tracing::warn!("{id} did not pin its {}, so it may have been another when it last served", role.noun());
     }
-
-    /// A record takes the pins that it lacks only while nothing that was made without them is left.
-    async fn keep(&self, mut record: Record, now: Sources) -> Result<Record> {
-        let id = record.submission_id.clone();
-        let Some(role) = now.keys().find(|role| !record.sources.contains_key(role)) else { return Ok(record) };
-        if record.placement.is_some() || self.has_weights(&record).await? {
-            let noun = role.noun();
-            tracing::warn!("{id} does not pin its {noun}, so a change may go unseen. Another --id starts afresh");
-            return Ok(record);
-        }
-        if record.stress.is_some() {
-            tracing::warn!("{id} did not pin its {}, so it may have been another when it last served", role.noun());
-        }
-        record.sources.extend(now);
-        self.note(&id, |stored| stored.sources = record.sources.clone()).await
-    }
+    record.sources.extend(now);
+    registry.note(&id, |stored| stored.sources = record.sources.clone()).await
 }
 
 /// A variable can add a reward model, drop one or name one that cannot be read here, and no two pins show that.

@@ -39,8 +39,9 @@ pub fn lock(folder: &Path) -> Result<File> {
 /// Readers see the old content or the new. The caller holds the folder's lock.
 pub fn replace(file: &Path, content: &[u8]) -> Result<()> {
     let partial = file.with_added_extension("partial");
-    let mut out = File::create(&partial)?;
-    out.write_all(content)?;
-    out.sync_all()?;
-    fs::rename(partial, file)
+    let written = File::create(&partial).and_then(|mut out| out.write_all(content).and_then(|()| out.sync_all()));
+    if written.is_err() {
+        let _ = fs::remove_file(&partial);
+    }
+    written.and_then(|()| fs::rename(partial, file))
 }

@@ -8,6 +8,7 @@ mod listing;
 mod removal;
 mod secrets;
 mod transfer;
+mod turn;
 
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -19,6 +20,7 @@ pub use self::bucket::Bucket;
 pub use self::checkpoint::Snapshot;
 pub use self::listing::ListedFile;
 pub use self::secrets::{is_secret, redact};
+pub use self::turn::Turn;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -30,6 +32,13 @@ pub enum Error {
     S3 { url: String, cause: Box<object_store::Error> },
     #[error("{0}")]
     Refused(String),
+}
+
+impl Error {
+    pub fn is_disk_full(&self) -> bool {
+        let is_full = |kind| matches!(kind, io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
+        matches!(self, Self::Io { cause, .. } if is_full(cause.kind()))
+    }
 }
 
 type Result<T> = std::result::Result<T, Error>;
@@ -85,8 +94,10 @@ impl Store {
     /// Whether it has a flywheel manifest, and every file that this lists.
     pub async fn holds_model(&self) -> Result<bool> {
         match self {
-            // A folder appears whole, by a rename.
-            Self::Folder(path) => Ok(path.join(Manifest::FILE).exists()),
+            Self::Folder(path) => {
+                let Some(content) = self.read(Manifest::FILE).await? else { return Ok(false) };
+                Ok(Manifest::parse(&content, &path.join(Manifest::FILE))?.files().all(|file| path.join(file).exists()))
+            }
             Self::Bucket(bucket) => {
                 let (manifest, listing) = (bucket.manifest().await?, bucket.list().await?);
                 Ok(manifest

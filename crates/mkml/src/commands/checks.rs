@@ -47,8 +47,8 @@ pub struct ProfileCommand {
 pub fn profile(ProfileCommand { submission, store, key, format, measuring }: ProfileCommand) -> Result<()> {
     let plan = measuring.plan(&[])?;
     let report = interruptibly(async {
-        let registry = store.open().await?.with_api_key(key.api_key());
-        Ok(Service::reach(&registry, registry.find(&submission).await?, key.api_key()).await?.profile_by(&plan).await?)
+        let registry = store.open().await?;
+        Ok(Service::reach(&registry, registry.find(&submission).await?, key.api_key()).await?.profile(&plan).await?)
     })?;
     format.print(&report, &report)?;
     measuring.draw(&report)

@@ -87,7 +87,7 @@ pub fn run(mut args: Args) -> Result<()> {
     let is_usual = args.reference.is_none() && args.text.is_none() && args.windows == USUAL_WINDOWS;
     if let Some(record) = record.filter(|_| is_usual) {
         let seconds = start.elapsed().as_secs_f64();
-        block_on(args.store.open()?.offer_quality(&record, &request, &quality, seconds))?;
+        block_on(mkml_pipeline::offer_quality(&args.store.open()?, &record, &request, &quality, seconds))?;
     }
     args.format.print(&quality, &quality)
 }
@@ -104,7 +104,9 @@ impl Args {
             let registry = self.store.open()?;
             if let Some(record) = block_on(registry.find_if_any(&name))? {
                 ensure!(self.lora.is_none(), "--lora goes with a model. For a fine-tune, give its own id or file");
-                if let Some(request) = block_on(registry.eval_request(&record, conversations.as_ref()))? {
+                if let Some(request) =
+                    block_on(mkml_pipeline::eval_request(&registry, &record, conversations.as_ref()))?
+                {
                     return Ok((request, Some(record)));
                 }
                 ensure!(is_file, "{name} has no weights. Submit it again, or give its file");

@@ -23,10 +23,9 @@ impl Common {
     fn for_each(
         &self,
         names: &[String],
-        api_key: Option<String>,
         act: impl AsyncFn(&Registry, Record) -> Result<Record, mkml_pipeline::Error>,
     ) -> Result<()> {
-        let registry = block_on(self.store.open())?.with_api_key(api_key);
+        let registry = block_on(self.store.open())?;
         let mut found: Vec<_> = names.iter().map(|name| block_on(registry.find(name))).collect();
         found.sort_by_key(|record| !record.as_ref().is_ok_and(Record::is_fine_tune));
         let (mut records, mut errors) = (Vec::new(), Vec::new());
@@ -80,7 +79,9 @@ pub struct ProtectArgs {
 }
 
 pub fn protect(ProtectArgs { submissions, off, common }: ProtectArgs) -> Result<()> {
-    common.for_each(&submissions, None, async |registry, record| registry.protect(&record.submission_id, !off).await)
+    common.for_each(&submissions, async |registry, record| {
+        mkml_pipeline::protect(registry, &record.submission_id, !off).await
+    })
 }
 
 #[derive(clap::Args)]
@@ -137,8 +138,9 @@ pub fn deactivate(mut args: DeactivateArgs) -> Result<()> {
         }
         args.submissions = plan.0.into_iter().map(|row| row.submission_id).collect();
     }
-    args.common
-        .for_each(&args.submissions, args.key.api_key(), async |registry, record| registry.deactivate(&record).await)
+    args.common.for_each(&args.submissions, async |registry, record| {
+        mkml_pipeline::deactivate(registry, args.key.api_key().as_deref(), &record.submission_id).await
+    })
 }
 
 #[derive(clap::Args)]
@@ -158,7 +160,14 @@ pub struct TeardownArgs {
 }
 
 pub fn teardown(TeardownArgs { submissions, keep_weights, cluster_is_gone, key, common }: TeardownArgs) -> Result<()> {
-    common.for_each(&submissions, key.api_key(), async |registry, record| {
-        registry.tear_down(&record, keep_weights, cluster_is_gone).await
+    common.for_each(&submissions, async |registry, record| {
+        mkml_pipeline::tear_down(
+            registry,
+            key.api_key().as_deref(),
+            &record.submission_id,
+            keep_weights,
+            cluster_is_gone,
+        )
+        .await
     })
 }

@@ -4,9 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use mkml_pipeline::{
-    Checks, ClusterOptions, Gate, Kind, LoraOptions, Manifests, Pipeline, Plan, Record, Registry, Target, Thresholds,
-};
+use mkml_pipeline::{Checks, Gate, Kind, Manifests, Plan, Record, Registry, Target, Thresholds};
 
 use crate::output::{Format, print};
 use crate::runtime::{block_on, interruptibly, interruption};
@@ -36,18 +34,13 @@ struct Common {
 }
 
 impl Common {
-    fn registry(&self) -> Result<Registry> {
-        Ok(self.store.open()?.with_api_key(self.key.api_key()))
-    }
-
     fn record(&self) -> Result<Record> {
-        let registry = self.registry()?;
+        let registry = self.store.open()?;
         let base = self.onto.as_ref().map(|name| block_on(registry.find(name))).transpose()?;
         Ok(match (self.stored_id(), base) {
             (Some(id), Some(base)) => block_on(registry.onto(&base).find(id))?,
             (Some(id), None) => block_on(registry.find(id))?,
-            (None, Some(base)) => Record::for_file_onto(&self.file, self.id.as_deref(), &base)?,
-            (None, None) => Record::for_file(&self.file, self.id.as_deref())?,
+            (None, base) => Record::for_file(&self.file, self.id.as_deref(), base.as_ref())?,
         })
     }
 
@@ -61,7 +54,7 @@ impl Common {
             record.check_templates()?;
         }
         if record.is_fine_tune() {
-            let plan = block_on(Plan::new(&self.registry()?, target, &record))?;
+            let plan = block_on(Plan::new(&self.store.open()?, target, &record))?;
             if self.stored_id().is_none() {
                 tracing::info!("this is the file's first version, unpinned. For a submitted version, give its id");
             }
@@ -71,7 +64,7 @@ impl Common {
             target.kind != Kind::Local,
             "--dry-run prints a cluster's objects, and needs --target kubernetes or kserve"
         );
-        let manifests = Manifests::new(&self.registry()?, target, &record)?;
+        let manifests = Manifests::new(&self.store.open()?, target, &record)?;
         block_on(manifests.check(&record, with_job))?;
         if self.stored_id().is_none() {
             tracing::info!("these are the file's first version, unpinned. For a submitted version, give its id");
@@ -99,45 +92,26 @@ pub struct SubmitArgs {
     #[command(flatten)]
     target: Target,
     #[command(flatten)]
-    loras: LoraOptions,
-    #[command(flatten)]
-    cluster: ClusterOptions,
-    #[command(flatten)]
     stress: StressArgs,
     #[command(flatten)]
     scoring: ScoringArgs,
 }
 
 pub fn submit(args: SubmitArgs) -> Result<()> {
-    let SubmitArgs {
-        common,
-        no_profile,
-        no_eval,
-        max_kld,
-        max_perplexity_ratio,
-        target,
-        loras,
-        cluster,
-        stress,
-        scoring,
-    } = args;
-    let target = target.with(cluster).with_loras(loras);
+    let SubmitArgs { common, no_profile, no_eval, max_kld, max_perplexity_ratio, mut target, stress, scoring } = args;
+    target.api_key = common.key.api_key();
     if common.dry_run {
         return common.print_dry_run(&target, true);
     }
-    let (registry, record) = (common.registry()?, common.record()?);
+    let (registry, record) = (common.store.open()?, common.record()?);
     let conversations = scoring.conversations()?;
     let checks = Checks {
         stress: stress.options(),
         profile: !no_profile,
         scoring: scoring.load(conversations.clone())?,
-        api_key: common.key.api_key(),
+        gate: (!no_eval).then_some(Gate { conversations, thresholds: Thresholds { max_kld, max_perplexity_ratio } }),
     };
-    let gate = (!no_eval).then_some(Gate { conversations, thresholds: Thresholds { max_kld, max_perplexity_ratio } });
-    let record = interruptibly(async {
-        let pipeline = Pipeline::begin(&registry, &target, &record).await?;
-        Ok(pipeline.submit(gate.as_ref(), &checks).await?)
-    })?;
+    let record = interruptibly(async { Ok(mkml_pipeline::submit(&registry, &target, &record, &checks).await?) })?;
     common.format.print(&record.to_json(), &record)
 }
 
@@ -153,37 +127,32 @@ pub struct DeployArgs {
     port: u16,
     #[command(flatten)]
     target: Target,
-    #[command(flatten)]
-    loras: LoraOptions,
-    #[command(flatten)]
-    cluster: ClusterOptions,
 }
 
-pub fn deploy(DeployArgs { common, no_wait, port, target, loras, cluster }: DeployArgs) -> Result<()> {
+pub fn deploy(DeployArgs { common, no_wait, port, mut target }: DeployArgs) -> Result<()> {
     // It may serve for days, and copies its server's log.
     crate::logging::never_block(|| {});
-    let target = target.with(cluster).with_loras(loras);
+    target.api_key = common.key.api_key();
     if common.dry_run {
         return common.print_dry_run(&target, false);
     }
-    let (registry, record) = (common.registry()?, common.record()?);
-    let pipeline = block_on(Pipeline::begin(&registry, &target, &record))?;
+    let (registry, record) = (common.store.open()?, common.record()?);
     let record = match target.kind {
-        Kind::Local if !record.is_fine_tune() => block_on(serve(&pipeline, port))?,
-        _ => interruptibly(async { Ok(pipeline.deploy(!no_wait).await?) })?,
+        Kind::Local if !record.is_fine_tune() => block_on(serve(&registry, &target, &record, port))?,
+        _ => interruptibly(async { Ok(mkml_pipeline::deploy(&registry, &target, &record, !no_wait).await?) })?,
     };
     common.format.print(&record.to_json(), &record)
 }
 
 /// One interruption drains the server, and a second ends it at once.
-async fn serve(pipeline: &Pipeline<'_>, port: u16) -> Result<Record> {
+async fn serve(registry: &Registry, target: &Target, record: &Record, port: u16) -> Result<Record> {
     let twice = async {
         interruption()?.await;
         interruption()?.await;
         bail!("interrupted again, so the requests in flight are lost")
     };
     tokio::select! {
-        record = pipeline.serve(port, interruption()?) => Ok(record?),
+        record = mkml_pipeline::serve(registry, target, record, port, interruption()?) => Ok(record?),
         interrupted = twice => interrupted,
     }
 }
@@ -204,7 +173,8 @@ pub struct WaitArgs {
 }
 
 pub fn wait(args: WaitArgs) -> Result<()> {
-    let registry = block_on(args.store.open())?.with_api_key(args.key.api_key());
-    let record = block_on(async { registry.wait(&registry.find(&args.submission).await?, args.timeout).await })?;
+    let registry = block_on(args.store.open())?;
+    let id = block_on(registry.find(&args.submission))?.submission_id;
+    let record = block_on(mkml_pipeline::wait(&registry, args.key.api_key().as_deref(), &id, args.timeout))?;
     args.format.print(&record.to_json(), &record)
 }

@@ -14,9 +14,9 @@ const MAX_LABEL_BYTES: usize = 63;
 
 impl Cluster {
     pub async fn chosen(id: &str, target: &Target, manifests: &Manifests) -> Result<Self> {
-        let context = target.pod.context.clone().or_else(|| Kubeconfig::read().ok()?.current_context);
+        let context = target.cluster.context.clone().or_else(|| Kubeconfig::read().ok()?.current_context);
         let config = configuration(context.clone()).await?;
-        let namespace = target.pod.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
+        let namespace = target.cluster.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
         let service = service_name(id, target.kind);
         if target.kind == Kind::Kserve && service.len() + 1 + namespace.len() > MAX_LABEL_BYTES {
             return fail(format!("{service}-{namespace} is too long a host name for KServe. Give a shorter --id"));

@@ -12,7 +12,8 @@ use serde_json::Value;
 
 use super::objects::{items, pod_spec};
 use super::pod::CACHE_VOLUME;
-use crate::sources::{Pin, Role, is_url, off_the_runtime};
+use crate::record::{Pin, Role};
+use crate::sources::{is_url, off_the_runtime};
 use crate::{Record, Registry, Result, cannot};
 
 const GIB: u64 = 1 << 30;

@@ -12,9 +12,15 @@ use super::patch::{POD_KIND, Patches};
 use super::pod::{CONTAINER, GPU, PORT, REVISION, literal};
 use super::status::{is_kept, is_ready};
 use super::{Cluster, DEPLOYMENT, JOB, JobDisk, POD, disk};
-use crate::fine_tunes::Answer;
 use crate::local::ONLY_WARNINGS;
 use crate::{Result, Target, cannot, digest, fail};
+
+/// What came of a request to one server.
+pub(crate) enum Answer {
+    Given(StatusCode, Vec<u8>),
+    /// Why there is none. The server may be starting or stopping.
+    Missing(String),
+}
 
 /// What a fine-tune's Job gets.
 #[derive(Clone, Copy, PartialEq)]

@@ -10,7 +10,7 @@ use super::objects::{Objects, is_workload, items, pod_labels, pod_spec, remove};
 use super::patch::{POD_KIND, Patches};
 use super::pod::{PORT, Pods, REVISION, SUBMISSION_FILE};
 use super::{AUTOSCALER, BUDGET, CONFIG_MAP, DEPLOYMENT, INFERENCE_SERVICE, JOB, JobDisk, SERVICE, Type, kserve};
-use crate::fine_tunes::Capacity;
+use crate::record::Capacity;
 use crate::sources::Names;
 use crate::{Kind, Record, Registry, Result, Target, cannot, digest, fail};
 
@@ -41,7 +41,7 @@ impl Manifests {
         if let Some(base) = record.base_id() {
             return fail(format!("{} has no objects of its own, as it runs on {base}", record.submission_id));
         }
-        if target.pod.max_replicas.is_some_and(|most| most < target.pod.replicas) {
+        if target.cluster.max_replicas.is_some_and(|most| most < target.cluster.replicas) {
             return fail("--max-replicas must be at least --replicas");
         }
         if target.cluster.expose && target.kind != Kind::Kserve {
@@ -63,7 +63,7 @@ impl Manifests {
         let patches = Patches::read(&target.cluster.patches)?;
         let pods = Pods::new(target, record, weights, eval_folder)?;
         let mut template = Template { target, record, pods, lora_flags, server_variables, patches };
-        let needs_key = needs_key(&Objects(template.service()?), target, registry.api_key().is_some())?;
+        let needs_key = needs_key(&Objects(template.service()?), target, target.api_key.is_some())?;
         template.server_variables.extend(needs_key.then(|| (REQUIRE_KEY, "true".into())));
         let mut job = template.pods.quantizer().map(|spec| template.job(spec)).transpose()?;
         let mut eval_job = template.pods.evaluator().map(|spec| template.job(spec)).transpose()?;
@@ -182,8 +182,8 @@ impl Template<'_> {
 
     fn deployment(&self) -> Result<Value> {
         let mut spec = json!({ "selector": { "matchLabels": self.selector("server") }, "template": self.server()? });
-        if self.target.pod.max_replicas.is_none() {
-            spec["replicas"] = self.target.pod.replicas.into();
+        if self.target.cluster.max_replicas.is_none() {
+            spec["replicas"] = self.target.cluster.replicas.into();
         }
         if let Some(strategy) = self.strategy() {
             spec["strategy"] = strategy;
@@ -192,7 +192,7 @@ impl Template<'_> {
     }
 
     fn inference_service(&self) -> Result<Value> {
-        let options = &self.target.pod;
+        let options = &self.target.cluster;
         let pod = self.server()?;
         let mut predictor = pod["spec"].clone();
         predictor["containers"][0]["name"] = kserve::CONTAINER.into();
@@ -219,7 +219,7 @@ impl Template<'_> {
     }
 
     fn autoscaler(&self) -> Option<Value> {
-        let options = &self.target.pod;
+        let options = &self.target.cluster;
         // Either target names its Deployment as its Service.
         let name = service_name(&self.record.submission_id, self.target.kind);
         let spec = json!({
@@ -235,7 +235,7 @@ impl Template<'_> {
     }
 
     fn disruption_budget(&self) -> Option<Value> {
-        if self.target.pod.max_replicas.unwrap_or(self.target.pod.replicas) == 1 {
+        if self.target.cluster.max_replicas.unwrap_or(self.target.cluster.replicas) == 1 {
             return None;
         }
         let spec = json!({
@@ -257,7 +257,7 @@ impl Template<'_> {
     fn object(&self, kind: Type, key: &str, content: Value) -> Value {
         let id = &self.record.submission_id;
         let mut metadata = json!({ "name": id, "labels": Value::from_iter(labels(id)) });
-        if let Some(namespace) = &self.target.pod.namespace {
+        if let Some(namespace) = &self.target.cluster.namespace {
             metadata["namespace"] = namespace.as_str().into();
         }
         json!({ "apiVersion": kind[0], "kind": kind[1], "metadata": metadata, key: content })

@@ -1,13 +1,11 @@
 //! A service's objects as JSON, whether they are wanted or were found on the cluster.
 
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{DEPLOYMENT, INFERENCE_SERVICE, Type};
 
 /// At most one of each type.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Objects(pub(super) Vec<Value>);
+pub(crate) struct Objects(pub(crate) Vec<Value>);
 
 impl Objects {
     pub(super) fn of(&self, kind: Type) -> Option<&Value> {

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use mkml_store::redact;
 use serde_json::{Value, json};
 
-use crate::fine_tunes::Capacity;
+use crate::record::Capacity;
 use crate::sources::{Names, is_url};
-use crate::{ClusterOptions, PodOptions, Record, Result, Target, fail};
+use crate::target::ClusterOptions;
+use crate::{Record, Result, Target, fail};
 
 pub(super) const CACHE_VOLUME: &str = "cache";
 pub(super) const CONTAINER: &str = "mkml";
@@ -47,8 +48,7 @@ const INHERITED: [&str; 18] = [
 ];
 
 pub(super) struct Pods<'a> {
-    options: &'a PodOptions,
-    cluster: &'a ClusterOptions,
+    options: &'a ClusterOptions,
     record: &'a Record,
     /// In S3. Without them, a server quantizes the repo itself.
     weights: Option<String>,
@@ -66,7 +66,7 @@ impl<'a> Pods<'a> {
         weights: Option<String>,
         eval_folder: Option<String>,
     ) -> Result<Self> {
-        if target.pod.image.is_none() {
+        if target.cluster.image.is_none() {
             return fail("a cluster target needs --image. The Dockerfile builds one");
         }
         // A pod that fell back to the CPU would look healthy, and bill for its GPU.
@@ -78,7 +78,7 @@ impl<'a> Pods<'a> {
             ("TMPDIR", CACHE),
         ];
         let reads_s3 = eval_folder.is_some() || Names::of(record, target)?.all().any(is_url);
-        let has_secrets = !target.pod.secrets.is_empty() || !target.cluster.patches.is_empty();
+        let has_secrets = !target.cluster.secrets.is_empty() || !target.cluster.patches.is_empty();
         if reads_s3 && !has_secrets && std::env::var_os(CUSTOMER_KEY).is_some() {
             return fail(format!("{CUSTOMER_KEY} is a secret, which pods do not inherit. Put it in a --secret"));
         }
@@ -89,8 +89,7 @@ impl<'a> Pods<'a> {
         let variables = variables.filter(|(name, _)| name != Capacity::VARIABLE).collect();
         let startup_probes = target.timeout().as_secs().max(Target::USUAL_TIMEOUT.into()) / STARTUP_PERIOD_SECONDS;
         Ok(Self {
-            options: &target.pod,
-            cluster: &target.cluster,
+            options: &target.cluster,
             record,
             weights,
             eval_folder,
@@ -144,7 +143,7 @@ impl<'a> Pods<'a> {
     }
 
     fn pod(&self, arguments: impl Iterator<Item = String>, memory: &str, defaults: &[(&str, String)]) -> Value {
-        let PodOptions { image, cpus, secrets, gpu_type, gpu_label, .. } = self.options;
+        let ClusterOptions { image, cpus, secrets, gpu_type, gpu_label, .. } = self.options;
         let mut variables = BTreeMap::from_iter(defaults.iter().map(|(name, value)| (*name, value)));
         variables.extend(self.variables.iter().map(|(name, value)| (name.as_str(), value)));
         let variables = variables.iter().map(|(name, value)| json!({ "name": name, "value": literal(value) }));
@@ -182,10 +181,10 @@ impl<'a> Pods<'a> {
         if has_gpu {
             pod["tolerations"] = json!([{ "key": GPU, "operator": "Exists", "effect": "NoSchedule" }]);
         }
-        for toleration in &self.cluster.tolerations {
+        for toleration in &self.options.tolerations {
             push(&mut pod["tolerations"], toleration.clone());
         }
-        if let Some(name) = &self.cluster.runtime_class {
+        if let Some(name) = &self.options.runtime_class {
             pod["runtimeClassName"] = name.as_str().into();
         }
         if let Some(name) = gpu_type {

@@ -4,17 +4,18 @@ use std::fs;
 
 use mkml_store::Store;
 
-use super::{Capacity, Onto};
 use crate::cluster::Cluster;
-use crate::lease::Lease;
+use crate::link::Link;
 use crate::local::{self, Variables};
-use crate::service::Link;
-use crate::sources::{Names, Role};
+use crate::record::{Capacity, Onto, Role};
+use crate::sources::Names;
 use crate::{Kind, Record, Registry, Result, Status, Target, fail};
 
 /// The base of one fine-tune.
 pub(crate) struct Base<'a> {
     pub(super) registry: &'a Registry,
+    /// For asking the base's servers.
+    pub(super) api_key: Option<&'a str>,
     pub(super) record: Record,
     /// The fine-tune's.
     pub(super) fine_tune_id: String,
@@ -24,11 +25,11 @@ pub(crate) struct Base<'a> {
 
 impl<'a> Base<'a> {
     /// `None` unless it is a fine-tune.
-    pub async fn of(registry: &'a Registry, fine_tune: &Record) -> Result<Option<Self>> {
+    pub async fn of(registry: &'a Registry, api_key: Option<&'a str>, fine_tune: &Record) -> Result<Option<Self>> {
         let Some(Onto { base, name }) = fine_tune.onto.clone() else { return Ok(None) };
         let record = registry.read(&base).await?.ok_or_else(|| registry.unknown(&base))?;
         let adapter = registry.weights(fine_tune)?;
-        Ok(Some(Self { registry, record, fine_tune_id: fine_tune.submission_id.clone(), name, adapter }))
+        Ok(Some(Self { registry, api_key, record, fine_tune_id: fine_tune.submission_id.clone(), name, adapter }))
     }
 
     pub(super) fn id(&self) -> &str {
@@ -54,23 +55,6 @@ impl<'a> Base<'a> {
         }
     }
 
-    /// For a check of `fine_tune`. Unless that is live, a local base is started for it.
-    pub async fn reach(&self, fine_tune: &Record) -> Result<Link> {
-        let id = &self.fine_tune_id;
-        let is_local = self.record.placement.is_none();
-        let is_live = fine_tune.state == Status::Deployed && self.record.state == Status::Deployed;
-        if is_live && (!is_local || self.record.servers.iter().any(Lease::is_here)) {
-            return self.link().await;
-        }
-        if is_local && self.registry.has_weights(fine_tune).await? && self.registry.has_weights(&self.record).await? {
-            return Ok(Link::Local(self.start_server(fine_tune).await?.into()));
-        }
-        if self.record.state != Status::Deployed && fine_tune.state != Status::Torndown {
-            return fail(format!("{}, the base of {id}, is {}. Run `mkml deploy` first", self.id(), self.record.state));
-        }
-        fail(format!("{id} is {}. Run `mkml deploy` first", fine_tune.state))
-    }
-
     /// All that the records and the flags tell, which is before anything is made.
     pub async fn check(&self, fine_tune: &Record, target: &Target) -> Result<()> {
         self.check_vacancy(&self.record)?;
@@ -89,8 +73,8 @@ impl<'a> Base<'a> {
             return fail(format!("{id} is a fine-tune itself. Give its base: --onto {own_base}"));
         }
         capacity_of(base)?;
-        if base.state != Status::Deployed {
-            return fail(format!("the base {id} is {}. Start it first, with `mkml deploy {id}`", base.state));
+        if base.state() != Status::Deployed {
+            return fail(format!("the base {id} is {}. Start it first, with `mkml deploy {id}`", base.state()));
         }
         if base.rollback.is_some() {
             return fail(format!("the base {id} is being updated. `mkml wait {id}` sees that through"));
@@ -151,15 +135,16 @@ impl<'a> Base<'a> {
         let placement = self.record.placement.as_ref();
         // The local target is also what no flag gives.
         let kind = Some(target.kind).filter(|&kind| kind != Kind::Local);
-        if self.record.is_outside(kind, target.pod.namespace.as_deref()) || (placement.is_none() && kind.is_some()) {
+        if self.record.is_outside(kind, target.cluster.namespace.as_deref()) || (placement.is_none() && kind.is_some())
+        {
             let place = placement.map_or("on the local target".into(), |placement| format!("at {}", placement.url));
             return fail(format!("a fine-tune runs where its base does, and {id} is {place}. Leave --target out"));
         }
         self.max_rank(target)?;
         let flags = [
-            ("--replicas", target.pod.replicas != 1),
-            ("--max-replicas", target.pod.max_replicas.is_some()),
-            ("--gpu-type", target.pod.gpu_type.is_some()),
+            ("--replicas", target.cluster.replicas != 1),
+            ("--max-replicas", target.cluster.max_replicas.is_some()),
+            ("--gpu-type", target.cluster.gpu_type.is_some()),
             ("--expose", target.cluster.expose),
             ("--env", !target.variables.is_empty()),
             ("--enable-lora or --max-loras", target.loras.asks_for_room()),

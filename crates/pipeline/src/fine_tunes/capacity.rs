@@ -1,43 +1,12 @@
 //! The room that a base's servers keep for fine-tunes.
 
-use std::fmt;
-
-use clap::builder::BoolishValueParser;
-use mkml_flywheel::Manifest;
 use mkml_store::Store;
-use serde::{Deserialize, Serialize};
 
-use crate::{Record, Registry, Result, Target, cannot, fail};
-
-/// For [`Target::with_loras`].
-#[derive(Clone, Default, clap::Args)]
-#[command(next_help_heading = "Fine-tunes")]
-pub struct LoraOptions {
-    /// Let fine-tunes be submitted --onto this one. Later runs remember it
-    #[arg(long, env = "MKML_ENABLE_LORA", value_parser = BoolishValueParser::new())]
-    enable_lora: bool,
-    /// The same, with room on the device for this many at once. 0 takes none any longer [default: 8]
-    #[arg(long, env = "MKML_MAX_LORAS", value_name = "N")]
-    max_loras: Option<u16>,
-    /// The highest rank that a fine-tune may have [default: 64, or with --onto the base's]
-    #[arg(long, env = "MKML_MAX_LORA_RANK", value_name = "RANK", value_parser = clap::value_parser!(u16).range(1..))]
-    pub(crate) max_lora_rank: Option<u16>,
-}
-
-impl LoraOptions {
-    pub(super) fn asks_for_room(&self) -> bool {
-        self.enable_lora || self.max_loras.is_some()
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Capacity {
-    pub max_loras: u16,
-    pub max_lora_rank: u16,
-}
+use crate::record::Capacity;
+use crate::{Record, Result, Target, cannot, fail};
 
 impl Capacity {
-    /// It asks for room here. It never reaches a server, where it would open the routes that load fine-tunes.
+    /// Asks a base for room. The variable never reaches a server, where it would open the routes that load fine-tunes.
     pub const VARIABLE: &str = "MKML_ENABLE_LORA";
     const DEFAULT: Self = Self { max_loras: 8, max_lora_rank: 64 };
 
@@ -76,31 +45,5 @@ impl Capacity {
             format!("--max-loras={}", self.max_loras),
             format!("--max-lora-rank={}", self.max_lora_rank),
         ]
-    }
-}
-
-impl Record {
-    /// Refuses a capacity that may not hold the fine-tunes that it has.
-    pub(crate) fn set_capacity(&mut self, capacity: Option<Capacity>) -> Result<()> {
-        let rank = |capacity: Option<Capacity>| capacity.map_or(0, |capacity| capacity.max_lora_rank);
-        if rank(capacity) < rank(self.capacity) {
-            let change = if capacity.is_some() { "lower --max-lora-rank" } else { "set --max-loras to 0" };
-            self.check_has_no_fine_tunes().map_err(cannot(change))?;
-        }
-        self.capacity = capacity;
-        Ok(())
-    }
-}
-
-impl Registry {
-    /// A server would say so too, but only once it had replaced one that works.
-    pub(crate) async fn check_takes_adapters(&self, record: &Record) -> Result<()> {
-        Ok(self.manifest(record).await?.iter().try_for_each(Manifest::check_takes_adapters)?)
-    }
-}
-
-impl fmt::Display for Capacity {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "fine-tunes up to rank {}, with {} on the device at once", self.max_lora_rank, self.max_loras)
     }
 }

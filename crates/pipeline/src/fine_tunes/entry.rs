@@ -5,10 +5,11 @@ use std::time::Duration;
 use mkml_store::Store;
 use serde_json::{Value, json};
 
-use super::base::capacity_of;
-use super::{Base, Servers};
+use super::base::{Base, capacity_of};
+use super::replicas::Servers;
+use crate::link::Link;
 use crate::local::{Log, Server, Variables};
-use crate::record::check_id;
+use crate::record::{Lease, check_id};
 use crate::{Error, Record, Registry, Result, Stage, Status, cannot, fail};
 
 impl Base<'_> {
@@ -21,12 +22,7 @@ impl Base<'_> {
         };
         self.registry.update(self.id(), claim).await?;
         let fine_tune = self.registry.find(&self.fine_tune_id).await?;
-        self.write_entry(&self.registry.lora_store(self.id()), &fine_tune).await?;
-        // That command may have looked for the entry before it was there.
-        match self.registry.find(&self.fine_tune_id).await?.state {
-            Status::Pending | Status::Deployed => Ok(()),
-            state => fail(format!("another command has made it {state} meanwhile")),
-        }
+        self.write_entry(&self.registry.lora_store(self.id()), &fine_tune).await
     }
 
     /// Lets the fine-tune into battles and blends. If the fine-tune is published, this waits until every server has.
@@ -54,13 +50,13 @@ impl Base<'_> {
             self.registry.lora_store(self.id()).remove(&self.entry_name()).await?;
         }
         let holds_name = |base: &Record| base.fine_tunes.get(&self.name) == Some(&self.fine_tune_id);
-        if !cluster_is_gone && !fine_tune.seconds.contains_key(&Stage::Quantize) {
+        if !cluster_is_gone && !fine_tune.has_finished(Stage::Quantize) {
             self.remove_job().await?;
         }
         if !holds_name(&self.record) {
             return Ok(());
         }
-        if !cluster_is_gone && self.record.state == Status::Deployed {
+        if !cluster_is_gone && self.record.state() == Status::Deployed {
             self.await_unloaded().await?;
         }
         let release = |base: &mut Record| {
@@ -69,6 +65,27 @@ impl Base<'_> {
             }
         };
         self.registry.note(self.id(), release).await.map(drop)
+    }
+
+    /// For a check of `fine_tune`. Unless that is live, a local base is started for it.
+    pub async fn reach(&self, fine_tune: &Record) -> Result<Link> {
+        let id = &self.fine_tune_id;
+        let is_local = self.record.placement.is_none();
+        let is_live = fine_tune.state() == Status::Deployed && self.record.state() == Status::Deployed;
+        if is_live && (!is_local || self.record.servers.iter().any(Lease::is_here)) {
+            return self.link().await;
+        }
+        if is_local && self.registry.has_weights(fine_tune).await? && self.registry.has_weights(&self.record).await? {
+            return Ok(Link::Local(self.start_server(fine_tune).await?.into()));
+        }
+        if self.record.state() != Status::Deployed && fine_tune.state() != Status::Torndown {
+            return fail(format!(
+                "{}, the base of {id}, is {}. Run `mkml deploy` first",
+                self.id(),
+                self.record.state()
+            ));
+        }
+        fail(format!("{id} is {}. Run `mkml deploy` first", fine_tune.state()))
     }
 
     /// A local server for the checks, with this fine-tune alone, which no other server learns of.
@@ -104,22 +121,41 @@ impl Base<'_> {
     }
 }
 
-impl Registry {
-    /// For a base that is torn down: the entries of its records go, and those that a user wrote stay.
-    pub(crate) async fn remove_entries(&self, base: &str) -> Result<()> {
-        let lora_store = self.lora_store(base);
-        for file in lora_store.files().await?.unwrap_or_default() {
-            let content = lora_store.read(&file.name).await?.unwrap_or_default();
-            let entry: Value = serde_json::from_slice(&content).unwrap_or_default();
-            let Some(id) = entry["submission_id"].as_str().filter(|id| check_id(id).is_ok()) else { continue };
-            let onto = self.read(id).await?.and_then(|record| record.onto);
-            if onto.is_some_and(|onto| onto.base == base && file.name == entry_name(&onto.name)) {
-                lora_store.remove(&file.name).await?;
-            }
+/// For a base that is torn down: the entries of its records go, and those that a user wrote stay.
+pub(crate) async fn remove_entries(registry: &Registry, base: &str) -> Result<()> {
+    let lora_store = registry.lora_store(base);
+    for file in lora_store.files().await?.unwrap_or_default() {
+        let content = lora_store.read(&file.name).await?.unwrap_or_default();
+        let entry: Value = serde_json::from_slice(&content).unwrap_or_default();
+        let Some(id) = entry["submission_id"].as_str().filter(|id| check_id(id).is_ok()) else { continue };
+        let onto = registry.read(id).await?.and_then(|record| record.onto);
+        if onto.is_some_and(|onto| onto.base == base && file.name == entry_name(&onto.name)) {
+            lora_store.remove(&file.name).await?;
         }
-        lora_store.remove_if_empty();
-        Ok(())
     }
+    lora_store.remove_if_empty();
+    Ok(())
+}
+
+/// Points a base's entries at the adapters where they are now, since the store may have been moved.
+pub(crate) async fn relocate_entries(registry: &Registry, base: &Record) -> Result<()> {
+    let lora_store = registry.lora_store(&base.submission_id);
+    for (name, id) in &base.fine_tunes {
+        let Some(fine_tune) = registry.read(id).await? else { continue };
+        let path = registry.weights(&fine_tune)?.to_string();
+        // An entry that is right, or has gone meanwhile, is left as it is.
+        let relocate = |content: Option<&[u8]>| {
+            let entry = content.and_then(|content| serde_json::from_slice::<Value>(content).ok());
+            let mut entry =
+                entry.filter(|entry| entry["submission_id"] == **id && entry["lora_path"] != path).ok_or(None)?;
+            entry["lora_path"] = path.as_str().into();
+            Ok(format!("{entry:#}\n").into_bytes())
+        };
+        if let Err(Some(error)) = lora_store.update::<Option<mkml_store::Error>>(&entry_name(name), relocate).await {
+            return Err(error.into());
+        }
+    }
+    Ok(())
 }
 
 fn entry_name(fine_tune: &str) -> String {

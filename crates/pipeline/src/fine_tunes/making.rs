@@ -7,7 +7,8 @@ use mkml_store::Store;
 
 use super::Base;
 use crate::cluster::{Gpu, JobDisk};
-use crate::sources::{Role, is_url, off_the_runtime};
+use crate::record::Role;
+use crate::sources::{is_url, off_the_runtime};
 use crate::{Record, Result, Target, local};
 
 /// How an adapter is to be made.
@@ -38,7 +39,7 @@ impl Base<'_> {
     }
 
     pub async fn job_disk(&self, target: &Target) -> Result<JobDisk> {
-        match &target.pod.disk {
+        match &target.cluster.disk {
             Some(size) => JobDisk::parse(size),
             None => Ok(JobDisk::of(self.registry, &self.record).await.for_two_checkpoints()),
         }

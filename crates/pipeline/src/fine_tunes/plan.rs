@@ -27,7 +27,7 @@ impl Plan {
     /// Refuses what the records and flags rule out. It changes nothing, and asks no cluster or server.
     pub async fn new(registry: &Registry, target: &Target, record: &Record) -> Result<Self> {
         let id = &record.submission_id;
-        let Some(base) = Base::of(registry, record).await? else { return fail(format!("{id} is no fine-tune")) };
+        let Some(base) = Base::of(registry, None, record).await? else { return fail(format!("{id} is no fine-tune")) };
         base.check(record, target).await?;
         let is_made = !record.is_from_file && registry.has_weights(record).await?;
         let recipe = if is_made { None } else { Some(base.recipe(record, target).await?) };

@@ -7,18 +7,11 @@ use futures_util::future::join_all;
 use reqwest::StatusCode;
 use serde::Deserialize;
 
-use crate::cluster::Cluster;
+use crate::cluster::{Answer, Cluster};
 use crate::{Registry, Result, Status, cannot, fail};
 
 const ROUTE: &str = "/v1/lora_store";
 const PATIENCE: Duration = Duration::from_secs(10);
-
-/// What came of a request to one server.
-pub(crate) enum Answer {
-    Given(StatusCode, Vec<u8>),
-    /// Why there is none. The server may be starting or stopping.
-    Missing(String),
-}
 
 /// Which servers of a base to ask.
 #[derive(Clone, Copy)]
@@ -115,45 +108,48 @@ impl Replica {
     }
 }
 
-impl Registry {
-    pub(super) async fn replicas(&self, base: &str, servers: Servers<'_>) -> Result<Vec<Replica>> {
-        match servers {
-            Servers::Pods(cluster) => {
-                let ask = async |pod: String| {
-                    let answer = cluster.ask_pod(&pod, ROUTE, self.api_key(), PATIENCE).await?;
-                    Replica::new(format!("the pod {pod}"), answer, base)
-                };
-                join_all(cluster.ready_pods().await?.into_iter().map(ask)).await.into_iter().collect()
-            }
-            Servers::Leased => {
-                let record = self.read(base).await?.ok_or_else(|| self.unknown(base))?;
-                if record.state != Status::Deployed {
-                    return fail(format!("the base {base} has stopped"));
-                }
-                let mut replicas = Vec::new();
-                for lease in record.servers.iter().filter(|lease| lease.is_here()) {
-                    replicas.push(Replica::new(format!("the server at {lease}"), self.ask(&lease.url).await?, base)?);
-                }
-                if replicas.is_empty() {
-                    return fail(format!("the base {base} has no server on this machine. Run this where it has one"));
-                }
-                Ok(replicas)
-            }
-            Servers::Child(url) => Ok(vec![Replica::new(format!("the server at {url}"), self.ask(url).await?, base)?]),
+pub(super) async fn replicas(
+    registry: &Registry,
+    api_key: Option<&str>,
+    base: &str,
+    servers: Servers<'_>,
+) -> Result<Vec<Replica>> {
+    match servers {
+        Servers::Pods(cluster) => {
+            let ask = async |pod: String| {
+                let answer = cluster.ask_pod(&pod, ROUTE, api_key, PATIENCE).await?;
+                Replica::new(format!("the pod {pod}"), answer, base)
+            };
+            join_all(cluster.ready_pods().await?.into_iter().map(ask)).await.into_iter().collect()
         }
+        Servers::Leased => {
+            let record = registry.read(base).await?.ok_or_else(|| registry.unknown(base))?;
+            if record.state() != Status::Deployed {
+                return fail(format!("the base {base} has stopped"));
+            }
+            let mut replicas = Vec::new();
+            for lease in record.servers.iter().filter(|lease| lease.is_here()) {
+                replicas.push(Replica::new(format!("the server at {lease}"), ask(api_key, &lease.url).await?, base)?);
+            }
+            if replicas.is_empty() {
+                return fail(format!("the base {base} has no server on this machine. Run this where it has one"));
+            }
+            Ok(replicas)
+        }
+        Servers::Child(url) => Ok(vec![Replica::new(format!("the server at {url}"), ask(api_key, url).await?, base)?]),
     }
+}
 
-    async fn ask(&self, url: &str) -> Result<Answer> {
-        // It is on loopback, and reading the system's certificates would take longer than the request.
-        let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build();
-        let mut request = client.map_err(cannot("make an HTTP client"))?.get(format!("{url}{ROUTE}")).timeout(PATIENCE);
-        if let Some(key) = self.api_key() {
-            request = request.bearer_auth(key);
-        }
-        let answer = async {
-            let response = request.send().await?;
-            reqwest::Result::Ok(Answer::Given(response.status(), response.bytes().await?.into()))
-        };
-        Ok(answer.await.unwrap_or_else(|error| Answer::Missing(error.to_string())))
+async fn ask(api_key: Option<&str>, url: &str) -> Result<Answer> {
+    // It is on loopback, and reading the system's certificates would take longer than the request.
+    let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build();
+    let mut request = client.map_err(cannot("make an HTTP client"))?.get(format!("{url}{ROUTE}")).timeout(PATIENCE);
+    if let Some(key) = api_key {
+        request = request.bearer_auth(key);
     }
+    let answer = async {
+        let response = request.send().await?;
+        reqwest::Result::Ok(Answer::Given(response.status(), response.bytes().await?.into()))
+    };
+    Ok(answer.await.unwrap_or_else(|error| Answer::Missing(error.to_string())))
 }

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use mkml_store::redact;
 use tokio::time::sleep;
 
-use super::Base;
-use super::replicas::{Servers, Standing};
+use super::base::Base;
+use super::replicas::{Servers, Standing, replicas};
 use crate::{Record, Registry, Result, fail};
 
 /// A server looks at the store at least once a second.
@@ -21,10 +21,10 @@ impl Base<'_> {
             tracing::warn!("the server at {lease} will load it too, but cannot be asked from here whether it has");
         }
         let cluster = self.cluster().await?;
-        let replicas = self.registry.replicas(self.id(), Servers::of(cluster.as_ref())).await?;
-        if self.registry.api_key().is_some() && !replicas.is_empty() {
+        let replicas = replicas(self.registry, self.api_key, self.id(), Servers::of(cluster.as_ref())).await?;
+        if self.api_key.is_some() && !replicas.is_empty() {
             // A fine-tune is as open as its base.
-            self.link().await?.check_key(self.registry.api_key()).await?;
+            self.link().await?.check_key(self.api_key).await?;
         }
         Ok(())
     }
@@ -40,7 +40,7 @@ impl Base<'_> {
         let has_passed = !self.registry.find(&self.fine_tune_id).await?.awaits_gate;
         let mut waiting = Waiting::new();
         loop {
-            let replicas = self.registry.replicas(self.id(), servers).await?;
+            let replicas = replicas(self.registry, self.api_key, self.id(), servers).await?;
             let mut obstacle = replicas.is_empty().then(|| format!("no pod of {} is ready", self.id()));
             for replica in replicas {
                 match replica.standing(&self.name, &path) {
@@ -65,7 +65,9 @@ impl Base<'_> {
     pub(super) async fn await_unloaded(&self) -> Result<()> {
         let path = self.adapter.to_string();
         let mut waiting = Waiting::new();
-        let ask = async || self.registry.replicas(self.id(), Servers::of(self.cluster().await?.as_ref())).await;
+        let ask = async || {
+            replicas(self.registry, self.api_key, self.id(), Servers::of(self.cluster().await?.as_ref())).await
+        };
         let doubts = loop {
             let replicas = match ask().await {
                 Ok(replicas) => replicas,
@@ -94,35 +96,38 @@ impl Base<'_> {
     }
 }
 
-impl Registry {
-    /// For servers of `base` that have just become ready, and so have tried each of its fine-tunes.
-    ///
-    /// One that they cannot load fails an update, which is then rolled back. Otherwise the rest are better off served.
-    pub(crate) async fn check_fine_tunes(&self, base: &Record, servers: Servers<'_>) -> Result<()> {
-        if base.fine_tunes.is_empty() {
-            return Ok(());
-        }
-        let replicas = self.replicas(&base.submission_id, servers).await.unwrap_or_else(|error| {
-            tracing::warn!("cannot tell whether its fine-tunes are loaded: {}", redact(&error.to_string()));
-            Vec::new()
-        });
-        for (name, id) in &base.fine_tunes {
-            let Some(fine_tune) = self.read(id).await? else { continue };
-            let path = self.weights(&fine_tune)?.to_string();
-            let failure = replicas.iter().find_map(|replica| match replica.standing(name, &path) {
-                Standing::Failed(failure) => Some(redact(&failure)),
-                _ => None,
-            });
-            let Some(failure) = failure else { continue };
-            if base.rollback.is_some() {
-                return fail(format!("it would lose the fine-tune {id}, unless that is deactivated first: {failure}"));
-            }
-            tracing::warn!("the fine-tune {id} is not served: {failure}");
-            let failure = format!("a server of its base started without it: {failure}");
-            self.note(id, |record| record.failure = Some(failure.clone())).await?;
-        }
-        Ok(())
+/// For servers of `base` that have just become ready, and so have tried each of its fine-tunes.
+///
+/// One that they cannot load fails an update, which is then rolled back. Otherwise the rest are better off served.
+pub(crate) async fn check_fine_tunes(
+    registry: &Registry,
+    api_key: Option<&str>,
+    base: &Record,
+    servers: Servers<'_>,
+) -> Result<()> {
+    if base.fine_tunes.is_empty() {
+        return Ok(());
     }
+    let replicas = replicas(registry, api_key, &base.submission_id, servers).await.unwrap_or_else(|error| {
+        tracing::warn!("cannot tell whether its fine-tunes are loaded: {}", redact(&error.to_string()));
+        Vec::new()
+    });
+    for (name, id) in &base.fine_tunes {
+        let Some(fine_tune) = registry.read(id).await? else { continue };
+        let path = registry.weights(&fine_tune)?.to_string();
+        let failure = replicas.iter().find_map(|replica| match replica.standing(name, &path) {
+            Standing::Failed(failure) => Some(redact(&failure)),
+            _ => None,
+        });
+        let Some(failure) = failure else { continue };
+        if base.rollback.is_some() {
+            return fail(format!("it would lose the fine-tune {id}, unless that is deactivated first: {failure}"));
+        }
+        tracing::warn!("the fine-tune {id} is not served: {failure}");
+        let failure = format!("a server of its base started without it: {failure}");
+        registry.note(id, |record| record.failure = Some(failure.clone())).await?;
+    }
+    Ok(())
 }
 
 /// Asks often at first, since most fine-tunes load within a second or two.

@@ -4,35 +4,41 @@ use std::time::Duration;
 
 use mkml_store::redact;
 
-use super::{Thresholds, served};
+use super::request::request_for;
+use super::served;
+use super::thresholds::Thresholds;
 use crate::fine_tunes::Base;
 use crate::{Record, Registry, Result};
 
-impl Registry {
-    /// For `deploy` and `wait`, which have no `eval` stage: the saved findings decide, or else the servers' answers.
-    ///
-    /// A fine-tune that falls short still answers to its name.
-    pub(crate) async fn admit_if_sound(&self, id: &str, base: &Base<'_>, timeout: Duration) -> Result<()> {
-        let record = self.find(id).await?;
-        if !record.awaits_gate {
-            return Ok(());
-        }
-        match self.check_served(&record, base).await {
-            Ok(()) => base.admit(timeout).await,
-            Err(fault) => {
-                let fault = redact(&fault.to_string());
-                tracing::warn!("{id} is in no battle or blend until `mkml submit {id}` passes it: {fault}");
-                Ok(())
-            }
+/// For `deploy` and `wait`, which have no `eval` stage: the saved findings decide, or else the servers' answers.
+///
+/// A fine-tune that falls short still answers to its name.
+pub(crate) async fn admit_if_sound(
+    registry: &Registry,
+    api_key: Option<&str>,
+    id: &str,
+    base: &Base<'_>,
+    timeout: Duration,
+) -> Result<()> {
+    let record = registry.find(id).await?;
+    if !record.awaits_gate {
+        return Ok(());
+    }
+    match check_served(registry, api_key, &record, base).await {
+        Ok(()) => base.admit(timeout).await,
+        Err(fault) => {
+            let fault = redact(&fault.to_string());
+            tracing::warn!("{id} is in no battle or blend until `mkml submit {id}` passes it: {fault}");
+            Ok(())
         }
     }
+}
 
-    async fn check_served(&self, record: &Record, base: &Base<'_>) -> Result<()> {
-        if let Some(quality) = record.quality() {
-            return Thresholds::default().check(quality);
-        }
-        let link = base.link().await?;
-        let request = self.request_for(record, None, None).await?;
-        Thresholds::default().check(&served::evaluate(&link.endpoint(self.api_key())?, record, &request).await?)
+async fn check_served(registry: &Registry, api_key: Option<&str>, record: &Record, base: &Base<'_>) -> Result<()> {
+    if let Some(quality) = record.quality() {
+        return Thresholds::default().check(quality);
     }
+    let link = base.link().await?;
+    let request = request_for(registry, record, None, None).await?;
+    Thresholds::default().check(&served::evaluate(&link.endpoint(api_key)?, record, &request).await?)
 }

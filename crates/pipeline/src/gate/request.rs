@@ -7,8 +7,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::sources::{Names, Role};
-use crate::weights::Shared;
+use crate::record::{Role, Shared};
+use crate::sources::Names;
+use crate::sources::check_sources;
 use crate::{Conversations, Error, Record, Registry, Result, Target, cannot, digest, fail};
 
 const REQUEST: &str = "request.json";
@@ -34,7 +35,7 @@ pub struct EvalRequest {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Outcome {
+pub(crate) struct Outcome {
     pub quality: std::result::Result<Quality, String>,
     pub seconds: f64,
 }
@@ -86,7 +87,7 @@ impl EvalRequest {
         write(folder, OUTCOME, &Outcome { quality, seconds }).await
     }
 
-    pub(super) async fn put(&self, folder: &Store) -> Result<()> {
+    pub(crate) async fn put(&self, folder: &Store) -> Result<()> {
         folder.remove(OUTCOME).await?;
         write(folder, REQUEST, self).await
     }
@@ -99,11 +100,11 @@ impl EvalRequest {
         Ok(())
     }
 
-    pub(super) async fn outcome(folder: &Store) -> Result<Option<Outcome>> {
+    pub(crate) async fn outcome(folder: &Store) -> Result<Option<Outcome>> {
         read(folder, OUTCOME).await
     }
 
-    pub(super) fn prompts(&self) -> String {
+    pub(crate) fn prompts(&self) -> String {
         let budget = &self.submission["generation_params"]["max_input_tokens"];
         let mut inputs = json!([self.conversations, self.submission["formatter"], budget]);
         inputs.sort_all_objects();
@@ -120,55 +121,53 @@ async fn write(folder: &Store, name: &str, content: &impl Serialize) -> Result<(
     folder.update(name, |_| Ok::<_, Error>(serde_json::to_vec(content).expect("plain data"))).await
 }
 
-impl Registry {
-    pub(crate) fn eval_folder(&self, id: &str) -> Store {
-        self.folder(id).child("eval")
+/// For `mkml eval` of a submission. `None` if it has no weights.
+pub async fn eval_request(
+    registry: &Registry,
+    record: &Record,
+    on: Option<&Conversations>,
+) -> Result<Option<EvalRequest>> {
+    if !registry.has_weights(record).await? {
+        return Ok(None);
     }
+    let request = request_for(registry, record, on, None).await?;
+    // Or else the reference would be another model.
+    check_sources(record, &Names::pinned(record, None)?).await?;
+    Ok(Some(request))
+}
 
-    /// For `mkml eval` of a submission. `None` if it has no weights.
-    pub async fn eval_request(&self, record: &Record, on: Option<&Conversations>) -> Result<Option<EvalRequest>> {
-        if !self.has_weights(record).await? {
-            return Ok(None);
-        }
-        let request = self.request_for(record, on, None).await?;
-        // Or else the reference would be another model.
-        record.check_sources(&Names::pinned(record, None)?).await?;
-        Ok(Some(request))
+pub(crate) async fn request_for(
+    registry: &Registry,
+    record: &Record,
+    conversations: Option<&Conversations>,
+    target: Option<&Target>,
+) -> Result<EvalRequest> {
+    let host = record.host();
+    if record.is_fine_tune() && record.base.is_none() {
+        return fail(format!("the base of {} has no record", record.submission_id));
     }
+    let mut request = EvalRequest::new(registry.weights(host)?.to_string(), record.whole_submission(), conversations);
+    if !record.names_finished_weights() {
+        let names = Names::pinned(record, target)?;
+        request.reference = Some(names.model);
+        request.revision = names.revision;
+        request.base = names.base;
+    }
+    if record.is_fine_tune() {
+        request.adapter = Some(registry.weights(record)?.to_string());
+        request.max_lora_rank = host.capacity.map(|capacity| capacity.max_lora_rank);
+        // The adapter may name a mirror of it.
+        let original = host.sources.get(&Role::Model).filter(|_| !host.names_finished_weights());
+        request.base = request.base.or(original.map(|pin| pin.name.clone()));
+    }
+    Ok(request)
+}
 
-    pub(super) async fn request_for(
-        &self,
-        record: &Record,
-        conversations: Option<&Conversations>,
-        target: Option<&Target>,
-    ) -> Result<EvalRequest> {
-        let host = record.host();
-        if record.is_fine_tune() && record.base.is_none() {
-            return fail(format!("the base of {} has no record", record.submission_id));
-        }
-        let mut request = EvalRequest::new(self.weights(host)?.to_string(), record.whole_submission(), conversations);
-        if !record.names_finished_weights() {
-            let names = Names::pinned(record, target)?;
-            request.reference = Some(names.model);
-            request.revision = names.revision;
-            request.base = names.base;
-        }
-        if record.is_fine_tune() {
-            request.adapter = Some(self.weights(record)?.to_string());
-            request.max_lora_rank = host.capacity.map(|capacity| capacity.max_lora_rank);
-            // The adapter may name a mirror of it.
-            let original = host.sources.get(&Role::Model).filter(|_| !host.names_finished_weights());
-            request.base = request.base.or(original.map(|pin| pin.name.clone()));
-        }
-        Ok(request)
-    }
-
-    /// So that a change of temperature costs no download of the checkpoint.
-    pub(super) async fn add_known_figures(&self, record: &Record, request: &mut EvalRequest) -> Result<()> {
-        let Some(Shared::Of(owner)) = &record.weights else { return Ok(()) };
-        let findings = self.read(owner).await?.and_then(|owner| owner.quality);
-        let figures = findings.filter(|found| found.prompts == request.prompts()).map(|found| found.quality.figures);
-        request.known = figures.filter(|figures| figures.kld.is_some());
-        Ok(())
-    }
+/// So that a change of temperature costs no download of the checkpoint.
+pub(crate) async fn add_known_figures(registry: &Registry, record: &Record, request: &mut EvalRequest) -> Result<()> {
+    let Some(Shared::Of(owner)) = &record.weights else { return Ok(()) };
+    let findings = registry.read(owner).await?.and_then(|owner| owner.quality);
+    let figures = findings.filter(|found| found.prompts == request.prompts()).map(|found| found.quality.figures);
+    request.known = figures.filter(|figures| figures.kld.is_some());
+    Ok(())
 }

@@ -7,7 +7,7 @@ use mkml_profiler::Endpoint;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::EvalRequest;
+use super::request::EvalRequest;
 use crate::{Record, Result, fail};
 
 const TIMEOUT: Duration = Duration::from_secs(300);

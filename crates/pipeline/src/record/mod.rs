@@ -1,5 +1,11 @@
 //! All that is known of a submission. `docs/format.md` specifies how it is stored.
 
+mod display;
+mod ids;
+mod lease;
+mod parts;
+mod transitions;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::Path;
@@ -11,67 +17,19 @@ use mkml_profiler::{Report, Stress};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::fine_tunes::{Capacity, Onto};
-use crate::gate::Findings;
-use crate::lease::Lease;
-use crate::rollback::Rollback;
+pub(crate) use self::ids::{MAX_ID_BYTES, check_id, id_for, id_stem};
+pub(crate) use self::lease::Lease;
+pub use self::parts::Kind;
+pub(crate) use self::parts::*;
+use crate::error::{Error, Result, cannot, fail};
 use crate::safety::Summary;
-use crate::sources::{Role, Sources};
-use crate::weights::Shared;
-use crate::{Kind, Result, cannot, digest, fail};
-
-/// Leaves room for what Kubernetes and KServe append to a name.
-pub(crate) const MAX_ID_BYTES: usize = 40;
-const ID_DIGITS: usize = 10;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Status {
-    /// Under way, or interrupted.
-    Pending,
-    Deployed,
-    /// Its weights are kept, and nothing runs.
-    Inactive,
-    /// Only shown. It is stored as a flag beside the status that it covers.
-    Protected,
-    Torndown,
-    Failed,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Stage {
-    Quantize,
-    Upload,
-    Eval,
-    Template,
-    Deploy,
-    Ready,
-    Stress,
-    Profile,
-    Score,
-}
-
-/// Where on a cluster it was put.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Placement {
-    pub target: Kind,
-    /// Absent if the command ran in a pod.
-    pub context: Option<String>,
-    /// The API server's address.
-    pub server: String,
-    pub namespace: String,
-    /// The address within the cluster.
-    pub url: String,
-    /// A hash of its pods.
-    pub revision: String,
-}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Record {
     pub(crate) format_version: u32,
     pub submission_id: String,
-    pub(crate) state: Status,
+    /// Only `transitions.rs` changes the state.
+    state: Status,
     pub(crate) protected: bool,
     pub(crate) failure: Option<String>,
     /// The file's JSON.
@@ -85,7 +43,7 @@ pub struct Record {
     /// A hash of all that decided its weights. Submissions with the same share them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) recipe: Option<String>,
-    /// Unless they are its own.
+    /// Where the weights are, unless they are in this submission's own folder.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) weights: Option<Shared>,
     /// The ids of the others that use its weights.
@@ -100,7 +58,7 @@ pub struct Record {
     /// In a fine-tune, until the gate is passed or waived.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) awaits_gate: bool,
-    /// Only if it takes fine-tunes.
+    /// The room that a base's servers keep for fine-tunes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) capacity: Option<Capacity>,
     /// The ids of those that its servers may have, by the names that they answer to.
@@ -114,7 +72,7 @@ pub struct Record {
     /// Those that `mkml deploy` keeps up on the local target.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) servers: Vec<Lease>,
-    /// The stages that are finished.
+    /// The stages that are finished, and what each took.
     pub(crate) seconds: BTreeMap<Stage, f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) quality: Option<Findings>,
@@ -137,14 +95,17 @@ impl Record {
     /// An earlier release would take a fine-tune for a whole model, and deactivate it without unloading it.
     const FINE_TUNE_VERSION: u32 = 2;
 
-    /// Unless an id is given, the same settings always get the same one, which is their first version's.
-    pub fn for_file(file: &Path, id: Option<&str>) -> Result<Self> {
+    /// Unless an id is given, the same settings always get the same one, which is their first version's. A fine-tune
+    /// is to run on the servers of `base`, and each base gives another id.
+    pub fn for_file(file: &Path, id: Option<&str>, base: Option<&Self>) -> Result<Self> {
         let (_, mut submission) = Submission::read(file)?;
         submission.sort_all_objects();
-        let submission_id = id.map_or_else(|| id_for(&submission, None), Into::into);
+        let base_id = base.map(|base| base.submission_id.as_str());
+        let submission_id = id.map_or_else(|| id_for(&submission, base_id), Into::into);
+        let onto = base_id.map(|base| Onto::new(base, &submission)).transpose()?;
         check_id(&submission_id)?;
         Ok(Self {
-            format_version: Self::VERSION,
+            format_version: if base.is_some() { Self::FINE_TUNE_VERSION } else { Self::VERSION },
             submission_id,
             state: Status::Pending,
             protected: false,
@@ -155,9 +116,9 @@ impl Record {
             recipe: None,
             weights: None,
             lent_to: BTreeSet::new(),
-            onto: None,
-            inherited: Map::new(),
-            awaits_gate: false,
+            onto,
+            inherited: base.map(|base| Submission::heritage(&base.submission)).unwrap_or_default(),
+            awaits_gate: base.is_some(),
             capacity: None,
             fine_tunes: BTreeMap::new(),
             placement: None,
@@ -174,28 +135,15 @@ impl Record {
         })
     }
 
-    /// As [`for_file`](Self::for_file), for a fine-tune that is to run on the servers of `base`. Each base gives another id.
-    pub fn for_file_onto(file: &Path, id: Option<&str>, base: &Self) -> Result<Self> {
-        let mut record = Self::for_file(file, id)?;
-        if id.is_none() {
-            record.submission_id = id_for(&record.submission, Some(&base.submission_id));
-        }
-        record.onto = Some(Onto::new(base, &record.submission)?);
-        record.inherited = Submission::heritage(&base.submission);
-        record.awaits_gate = true;
-        record.format_version = Self::FINE_TUNE_VERSION;
-        Ok(record)
-    }
-
     pub(crate) fn parse(content: &[u8], place: impl fmt::Display) -> Result<Self> {
-        let reading = format!("read the record in {place}");
-        let value: Value = serde_json::from_slice(content).map_err(cannot(&reading))?;
+        let damaged = |cause| Error::Unreadable(format!("cannot read the record in {place}: {cause}"));
+        let value: Value = serde_json::from_slice(content).map_err(damaged)?;
         if let Some(version) =
             value["format_version"].as_u64().filter(|&version| version > Self::FINE_TUNE_VERSION.into())
         {
-            return fail(format!("the record in {place} has format version {version}. Upgrade mkml"));
+            return Err(Error::Unreadable(format!("the record in {place} has format version {version}. Upgrade mkml")));
         }
-        let mut record: Self = serde_json::from_value(value).map_err(cannot(&reading))?;
+        let mut record: Self = serde_json::from_value(value).map_err(damaged)?;
         record.expire_leases();
         Ok(record)
     }
@@ -302,116 +250,80 @@ impl Record {
         flags.into_iter().filter_map(|(flag, value)| Some([flag, value?])).flatten().map(Into::into).collect()
     }
 
-    /// Nothing of it runs any longer, so a rerun starts it and checks it again.
-    pub(crate) fn stop(&mut self, state: Status) {
-        self.state = state;
-        self.rollback = None;
-        self.seconds.remove(&Stage::Ready);
+    /// Whether it runs on the servers of another submission.
+    pub fn is_fine_tune(&self) -> bool {
+        self.onto.is_some()
     }
-}
 
-/// `base` is a fine-tune's.
-pub(crate) fn id_for(submission: &Value, base: Option<&str>) -> String {
-    let settings = format!("{submission}{}", base.unwrap_or_default());
-    format!("{}{}", id_stem(submission), digest(&settings, ID_DIGITS))
-}
-
-/// How the file's ids start, whatever it is submitted onto.
-pub(crate) fn id_stem(submission: &Value) -> String {
-    let name = submission["model_name"].as_str().or(submission["model_repo"].as_str()).unwrap_or_default();
-    let name = name.rsplit('/').find(|part| !part.is_empty()).unwrap_or_default().to_ascii_lowercase();
-    let words: Vec<_> = name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
-    let mut stem = words.join("-");
-    if !stem.starts_with(|c: char| c.is_ascii_alphabetic()) {
-        stem.insert_str(0, "m-");
+    pub(crate) fn base_id(&self) -> Option<&str> {
+        self.onto.as_ref().map(|onto| onto.base.as_str())
     }
-    stem.truncate(MAX_ID_BYTES - ID_DIGITS - 1);
-    format!("{}-", stem.trim_end_matches('-'))
-}
 
-/// An id names a folder and a Service.
-pub(crate) fn check_id(id: &str) -> Result<()> {
-    let is_plain = id.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
-    if is_plain && id.len() <= MAX_ID_BYTES && id.starts_with(char::is_alphabetic) && !id.ends_with('-') {
-        return Ok(());
+    /// Whether it is a fine-tune that lacks only a running base.
+    pub(crate) fn awaits_base(&self) -> bool {
+        let is_base_up = self.base.as_ref().is_some_and(|base| base.state == Status::Deployed);
+        self.is_fine_tune() && self.state == Status::Deployed && !is_base_up
     }
-    fail(format!(
-        "{id} is not a submission id: up to {MAX_ID_BYTES} lower-case letters, digits and inner hyphens, a letter first"
-    ))
-}
 
-impl fmt::Display for Status {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
+    /// The record that says where it runs: its base's, or else its own.
+    pub(crate) fn host(&self) -> &Self {
+        self.base.as_deref().unwrap_or(self)
     }
-}
 
-impl fmt::Display for Stage {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
+    /// Refuses what would pull a base from under its fine-tunes.
+    pub(crate) fn check_has_no_fine_tunes(&self) -> Result<()> {
+        if self.fine_tunes.is_empty() {
+            return Ok(());
+        }
+        let ids: Vec<_> = self.fine_tunes.values().map(String::as_str).collect();
+        fail(format!(
+            "{} is the base of fine-tunes that run whenever it does. Deactivate them or tear them down first: {}",
+            self.submission_id,
+            ids.join(" ")
+        ))
     }
-}
 
-impl fmt::Display for Record {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "id         {}\nmodel      {}\nstatus     {}", self.submission_id, self.repo(), self.status())?;
-        if self.protected {
-            write!(f, ", and {}", self.shown_state())?;
-        }
-        if let Some(Onto { base, name }) = &self.onto {
-            if self.awaits_base() {
-                write!(f, ", until its base runs again")?;
-            }
-            write!(f, "\nonto       {base}, under the name {name}")?;
-            if self.awaits_gate {
-                write!(f, ", and in no battle or blend until it passes the gate")?;
-            }
-        }
-        self.capacity.iter().try_for_each(|capacity| write!(f, "\ntakes      {capacity}"))?;
-        for (name, id) in &self.fine_tunes {
-            write!(f, "\nfine-tune  {id}, under the name {name}")?;
-        }
-        for (role, pin) in &self.sources {
-            write!(f, "\nmade from  {} at {:.12}, as its {}", pin.name, pin.version(), role.noun())?;
-        }
-        match &self.weights {
-            Some(Shared::Of(owner)) => write!(f, "\nweights    shared with {owner}")?,
-            Some(Shared::At(location)) => write!(f, "\nweights    {location}")?,
-            None => self.lent_to.iter().try_for_each(|user| write!(f, "\nweights    shared with {user}"))?,
-        }
-        let host = self.addressed();
-        host.placement.iter().try_for_each(|placement| write!(f, "\naddress    {}", placement.url))?;
-        host.servers.iter().try_for_each(|lease| write!(f, "\naddress    {lease}"))?;
-        for (stage, seconds) in &self.seconds {
-            let result = match stage {
-                Stage::Eval => self.quality().map(|quality| quality.figures.verdict()),
-                Stage::Stress => self.stress.as_ref().map(Stress::verdict),
-                Stage::Profile => self.profile.as_ref().map(Report::verdict),
-                Stage::Score => self.safety.as_ref().map(Summary::to_string),
-                _ => None,
-            };
-            write!(f, "\n{stage:9} {seconds:7.1} s")?;
-            result.iter().try_for_each(|result| write!(f, "  {result}"))?;
-        }
-        if let Some(Quality { samples, warnings, .. }) = self.quality() {
-            samples.iter().try_for_each(|sample| write!(f, "\nsample     {sample}"))?;
-            warnings.iter().try_for_each(|warning| write!(f, "\nwarning    {warning}"))?;
-        }
-        self.failure.iter().try_for_each(|failure| write!(f, "\nfailure    {failure}"))
+    /// Whether `model_repo` is no checkpoint, but weights that were quantized before.
+    pub(crate) fn names_finished_weights(&self) -> bool {
+        self.weights.is_some() && self.recipe.is_none()
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
+    /// Once it has let go of them, those in its folder are only there for others.
+    pub(crate) fn keeps_weights(&self) -> bool {
+        self.state != Status::Torndown || self.has_finished(Stage::Quantize)
+    }
 
-    use super::*;
+    pub(crate) fn can_lend(&self) -> bool {
+        self.weights.is_none() && (self.has_finished(Stage::Quantize) || !self.lent_to.is_empty())
+    }
 
-    proptest::proptest! {
-        #[test]
-        fn any_name_gives_a_valid_id_of_its_own(name in "\\PC{0,80}|[-_./A9a]{0,60}") {
-            let [id, other] = [name.clone(), name.clone() + "_"].map(|repo| id_for(&json!({ "model_repo": repo }), None));
-            proptest::prop_assert!(check_id(&id).is_ok() && id != other, "{id}");
-        }
+    pub(crate) fn commit(&self, role: Role) -> Option<&str> {
+        self.sources.get(&role)?.commit.as_deref()
+    }
+
+    /// A reward model is read at every start, so a server is told which one.
+    pub(crate) fn reward_variables(&self) -> BTreeMap<String, String> {
+        let Some(pin) = self.sources.get(&Role::RewardModel) else { return BTreeMap::new() };
+        let mut variables = BTreeMap::from([("MKML_REWARD_MODEL".into(), pin.name.clone())]);
+        variables.extend(pin.commit.clone().map(|commit| ("MKML_REWARD_REVISION".into(), commit)));
+        variables
+    }
+
+    pub(crate) fn check(&self, now: &Sources) -> Result<()> {
+        let Some(role) = changed(&self.sources, now) else { return Ok(()) };
+        fail(format!(
+            "the {} {} has changed since {} was submitted. Submit the file again, for a new version",
+            role.noun(),
+            now[&role].name,
+            self.submission_id
+        ))
+    }
+
+    pub(crate) fn state(&self) -> Status {
+        self.state
+    }
+
+    pub(crate) fn has_finished(&self, stage: Stage) -> bool {
+        self.seconds.contains_key(&stage)
     }
 }

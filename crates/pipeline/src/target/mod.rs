@@ -1,26 +1,16 @@
 //! Where a submission runs, and with what.
 
+mod options;
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use mkml_store::is_secret;
-use mkml_store::redact;
-use serde::{Deserialize, Serialize};
+use mkml_store::{is_secret, redact};
 
-use crate::{ClusterOptions, LoraOptions, Result, fail};
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Kind {
-    /// A child process of this command
-    #[default]
-    Local,
-    /// A Deployment and a Service
-    Kubernetes,
-    /// An InferenceService
-    Kserve,
-}
+pub(crate) use self::options::ClusterOptions;
+use self::options::LoraOptions;
+use crate::{Kind, Result, fail};
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Target")]
@@ -43,71 +33,17 @@ pub struct Target {
     /// How long a cluster may take to quantize, and again to be ready
     #[arg(long, value_name = "SECONDS", default_value_t = Self::USUAL_TIMEOUT)]
     timeout: u32,
+    /// The key that the servers are to have.
+    #[arg(skip)]
+    pub api_key: Option<String>,
     #[command(flatten)]
-    pub(crate) pod: PodOptions,
-    #[arg(skip)]
     pub(crate) cluster: ClusterOptions,
-    #[arg(skip)]
+    #[command(flatten)]
     pub(crate) loras: LoraOptions,
-}
-
-#[derive(Clone, clap::Args)]
-#[command(next_help_heading = "Cluster")]
-pub(crate) struct PodOptions {
-    /// The image to run, built from the Dockerfile
-    #[arg(long, env = "MKML_IMAGE")]
-    pub(crate) image: Option<String>,
-    /// The namespace to deploy in [default: the context's]
-    #[arg(long, env = "MKML_NAMESPACE")]
-    pub(crate) namespace: Option<String>,
-    /// The kubeconfig's context [default: its current one]
-    #[arg(long)]
-    pub(crate) context: Option<String>,
-    /// Run only on nodes with this GPU, such as NVIDIA-L40S
-    #[arg(long, env = "MKML_GPU_TYPE")]
-    pub(crate) gpu_type: Option<String>,
-    /// The node label that names the GPU
-    #[arg(long, default_value = "nvidia.com/gpu.product")]
-    pub(crate) gpu_label: String,
-    /// The cores that a pod gets
-    #[arg(long, default_value = "4")]
-    pub(crate) cpus: String,
-    /// The memory that a pod gets
-    #[arg(long, default_value = "16Gi")]
-    pub(crate) memory: String,
-    /// The ephemeral storage that a pod gets, such as 100Gi [default: for a Job, what its model needs]
-    #[arg(long)]
-    pub(crate) disk: Option<String>,
-    /// Pods, or with --max-replicas the fewest
-    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
-    pub(crate) replicas: u16,
-    /// Autoscale up to this many pods
-    #[arg(long)]
-    pub(crate) max_replicas: Option<u16>,
-    /// The running requests for each pod that the autoscaler aims at
-    #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
-    pub(crate) scale_target: u16,
-    /// A Secret whose keys become variables, such as AWS_SECRET_ACCESS_KEY or HF_TOKEN. May be given several times
-    #[arg(long = "secret", value_name = "NAME")]
-    pub(crate) secrets: Vec<String>,
-    /// A Secret for pulling the image
-    #[arg(long, value_name = "NAME")]
-    pub(crate) image_pull_secret: Option<String>,
-    /// The pods' service account, for credentials that come from a role
-    #[arg(long, value_name = "NAME")]
-    pub(crate) service_account: Option<String>,
 }
 
 impl Target {
     pub(crate) const USUAL_TIMEOUT: u32 = 1800;
-
-    pub fn with(self, cluster: ClusterOptions) -> Self {
-        Self { cluster, ..self }
-    }
-
-    pub fn with_loras(self, loras: LoraOptions) -> Self {
-        Self { loras, ..self }
-    }
 
     pub(crate) fn timeout(&self) -> Duration {
         Duration::from_secs(self.timeout.into())
@@ -123,9 +59,9 @@ impl Target {
         let variables = self.variables()?;
         let has_gpu = variables.get("MKML_DEVICE").is_none_or(|device| device != "cpu");
         let Some(cache) = variables.get("MKML_HOST_CACHE_SIZE").filter(|_| has_gpu) else {
-            return Ok(self.pod.memory.clone());
+            return Ok(self.cluster.memory.clone());
         };
-        let (Ok(memory), Ok(cache)) = (self.pod.memory.parse::<ByteSize>(), cache.parse::<ByteSize>()) else {
+        let (Ok(memory), Ok(cache)) = (self.cluster.memory.parse::<ByteSize>(), cache.parse::<ByteSize>()) else {
             return fail("--memory and --host-cache-size must both be sizes such as 16Gi, since they are added");
         };
         Ok(format!("{}Mi", memory.0.saturating_add(cache.0).div_ceil(1 << 20)))
