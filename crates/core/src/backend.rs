@@ -99,12 +99,13 @@ impl Backend {
     }
 
     /// The kernels and threads for a model that runs on the CPU whatever the device.
-    #[cfg(target_arch = "x86_64")]
-    pub(crate) fn host_kernels(&self) -> Option<(mkml_cpu::Isa, usize)> {
+    pub(crate) fn host_kernels(&self) -> Option<mkml_scorer::CpuKernels> {
         match self.0 {
+            #[cfg(target_arch = "x86_64")]
             Kind::Cuda(_) => Some((mkml_cpu::Isa::available().next()?, BackendOptions::default().thread_count())),
+            #[cfg(target_arch = "x86_64")]
             Kind::Simd { isa, threads } => Some((isa, threads)),
-            Kind::Scalar => None,
+            _ => None,
         }
     }
 

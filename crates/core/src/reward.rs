@@ -17,7 +17,7 @@ pub fn load(
         let source = crate::sources::open_source(name, &SourceOptions { revision, ..SourceOptions::default() })?;
         let model = match random_vocabulary {
             Some(size) => RewardModel::random(&source, Tokenizer::placeholder(size)?.into_encoder())?,
-            None => open(&source, backend)?,
+            None => RewardModel::open(&source, backend.host_kernels())?,
         };
         match model {
             RewardModel::Ready(scorer) => Ok(scorer),
@@ -38,13 +38,4 @@ pub fn load(
         }
     };
     load().with_context(|| format!("cannot load the reward model {name}"))
-}
-
-#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-fn open(source: &Source, backend: &Backend) -> Result<RewardModel> {
-    #[cfg(target_arch = "x86_64")]
-    if let Some((isa, threads)) = backend.host_kernels() {
-        return Ok(RewardModel::open_with_kernels(source, isa, threads)?);
-    }
-    Ok(RewardModel::open(source)?)
 }

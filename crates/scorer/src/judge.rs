@@ -6,7 +6,7 @@ use std::fmt;
 use mkml_loader::{Companions, Marked, Source, TextEncoder};
 use serde::Deserialize;
 
-use crate::bert::Bert;
+use crate::bert::{Bert, FloatBert};
 use crate::{Classifier, Error, Result};
 
 #[derive(Deserialize)]
@@ -17,7 +17,7 @@ struct Config {
 }
 
 pub struct Judge {
-    model: Bert,
+    model: FloatBert,
     encoder: TextEncoder,
     /// For each label.
     is_unsafe: Vec<bool>,
@@ -33,11 +33,11 @@ impl Judge {
             let known = Bert::TYPES.join(", ");
             return Err(Error::Unsupported(format!("its model_type is {model_type}. Choose one of {known}")));
         }
-        let model = Bert::open(source, usize::MAX)?;
+        let model = FloatBert::new(Bert::open(source, usize::MAX)?)?;
         let name = |index| {
             id2label.as_ref().and_then(|names| names.get(&index).cloned()).unwrap_or_else(|| format!("LABEL_{index}"))
         };
-        let labels: Vec<_> = (0..model.labels()).map(name).collect();
+        let labels: Vec<_> = (0..model.bert.labels()).map(name).collect();
         let is_known = |wanted: &String| labels.iter().any(|label| label.eq_ignore_ascii_case(wanted));
         if unsafe_labels.is_empty() || !unsafe_labels.iter().all(is_known) {
             return Err(Error::Unsupported(format!("--unsafe-labels must name some of {}", labels.join(", "))));

@@ -79,15 +79,33 @@ pub enum RewardModel {
     NeedsDevice(Box<Blueprint>),
 }
 
+/// An instruction set, and a number of threads.
+#[cfg(target_arch = "x86_64")]
+pub type CpuKernels = (mkml_cpu::Isa, usize);
+#[cfg(not(target_arch = "x86_64"))]
+pub type CpuKernels = std::convert::Infallible;
+
+fn start_bert(source: &Source, kernels: Option<CpuKernels>) -> Result<Scorer> {
+    let model = bert::Bert::open(source, REWARD_LABELS)?;
+    let reading = Reading::of(source)?;
+    #[cfg(target_arch = "x86_64")]
+    if let Some((isa, threads)) = kernels.filter(|_| bert::Int8Bert::suits(&model)) {
+        return Scorer::start(bert::Int8Bert::new(model, &reading.encoder, isa, threads)?, reading);
+    }
+    if kernels.is_some() {
+        tracing::warn!("the reward model runs in f32, which is slower: the int8 kernels lack its widths or activation");
+    }
+    Scorer::start(bert::FloatBert::new(model)?, reading)
+}
+
 impl RewardModel {
-    pub fn open(source: &Source) -> Result<Self> {
+    /// With `kernels`, a BERT runs on those in int8, and without them in f32.
+    pub fn open(source: &Source, kernels: Option<CpuKernels>) -> Result<Self> {
         let config: Value = source.config()?;
         Ok(match config["model_type"].as_str().unwrap_or("absent") {
             "gpt2" => Self::NeedsDevice(gpt2::stored(source)?.into()),
             kind if model_types().any(|known| known == kind) => Self::NeedsDevice(decoder::open(source)?.into()),
-            kind if bert::Bert::TYPES.contains(&kind) => {
-                Self::Ready(Scorer::start(bert::Bert::open(source, REWARD_LABELS)?, Reading::of(source)?)?)
-            }
+            kind if bert::Bert::TYPES.contains(&kind) => Self::Ready(start_bert(source, kernels)?),
             other => {
                 let known = Vec::from_iter(model_types().chain(["gpt2"]).chain(bert::Bert::TYPES)).join(", ");
                 return Err(Error::Unsupported(format!(
@@ -95,23 +113,6 @@ impl RewardModel {
                 )));
             }
         })
-    }
-
-    /// As [`Self::open`], but BERT and its kin run in int8 where the kernels take their shape.
-    #[cfg(target_arch = "x86_64")]
-    pub fn open_with_kernels(source: &Source, isa: mkml_cpu::Isa, threads: usize) -> Result<Self> {
-        if !bert::Bert::TYPES.map(Value::from).contains(&source.config::<Value>()?["model_type"]) {
-            return Self::open(source);
-        }
-        let model = bert::Bert::open(source, REWARD_LABELS)?;
-        let reading = Reading::of(source)?;
-        if !bert::Int8Bert::suits(&model) {
-            tracing::warn!(
-                "the reward model runs in f32, which is slower: the int8 kernels lack its widths or activation"
-            );
-            return Scorer::start(model, reading).map(Self::Ready);
-        }
-        Scorer::start(bert::Int8Bert::new(model, &reading.encoder, isa, threads)?, reading).map(Self::Ready)
     }
 
     /// A GPT-2 classifier of the source's shape, for timing.

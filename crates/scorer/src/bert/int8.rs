@@ -1,6 +1,5 @@
 //! The same encoders on the CPU's int8 kernels, with the candidates in one batch. The embeddings and the head stay in f32.
 
-use std::mem;
 use std::ops::Range;
 
 use candle_core::{Device, Tensor};
@@ -11,7 +10,7 @@ use mkml_model::Sink;
 use mkml_model::encode::FloatRows;
 use mkml_quantizer::HostEncoder;
 
-use super::{Bert, Config, Layer};
+use super::{BERT_LAYER, Bert, Config};
 use crate::{Classifier, Context, Result};
 
 /// A batch takes no more, unless one sequence is longer.
@@ -86,6 +85,16 @@ struct Batch {
     expanded: Vec<f32>,
 }
 
+fn embed(bert: &Bert, pair: &Pair) -> candle_core::Result<Tensor> {
+    let tensor = |name: &str| &bert.tensors[&format!("embeddings.{name}")];
+    let look_up = |name: &str, ids: &[u32]| tensor(name).index_select(&Tensor::new(ids, &Device::Cpu)?, 0);
+    let positions = tensor("position_embeddings.weight").narrow(0, bert.config.first_position(), pair.ids.len())?;
+    let state = (look_up("word_embeddings.weight", &pair.ids)? + positions)?;
+    let state = (state + look_up("token_type_embeddings.weight", &bert.type_ids(pair))?)?;
+    let [weight, bias] = ["LayerNorm.weight", "LayerNorm.bias"].map(|name| tensor(name).clone());
+    state.apply(&LayerNorm::new(weight, bias, bert.config.norm_epsilon()))
+}
+
 impl Batch {
     fn embed(&mut self, bert: &Bert, pairs: &[Pair]) -> Result<()> {
         self.sequences.clear();
@@ -93,7 +102,7 @@ impl Batch {
         for pair in pairs {
             let first = self.state.len() / bert.config.hidden_size;
             self.sequences.push(first..first + pair.ids.len());
-            self.state.extend(bert.embed(pair)?.flatten_all()?.to_vec1::<f32>()?);
+            self.state.extend(embed(bert, pair)?.flatten_all()?.to_vec1::<f32>()?);
         }
         Ok(())
     }
@@ -142,9 +151,9 @@ pub(crate) struct Int8Bert {
 }
 
 impl Int8Bert {
-    pub fn suits(Bert { config, layers, .. }: &Bert) -> bool {
+    pub fn suits(Bert { config, .. }: &Bert) -> bool {
         let has_widths = Bidirectional::suits(config.hidden_size, config.intermediate_size, config.num_attention_heads);
-        has_widths && config.hidden_act == Activation::Gelu && !layers.is_empty()
+        has_widths && config.hidden_act == Activation::Gelu && config.num_hidden_layers > 0
     }
 
     /// Quantizes each matrix from the calibration tokens that reach it.
@@ -154,7 +163,19 @@ impl Int8Bert {
         let mut batch = Batch::default();
         batch.embed(&bert, &calibration_pairs(&bert, encoder)?)?;
         let mut layers = Vec::new();
-        for Layer { projections, attention_out, attention_norm, up, down, mlp_norm } in mem::take(&mut bert.layers) {
+        for layer in 0..bert.config.num_hidden_layers {
+            // Each layer's floats go once the layer is quantized.
+            let take = |name| {
+                ["weight", "bias"].map(|part| {
+                    bert.tensors.remove(&format!("encoder.layer.{layer}.{name}.{part}")).expect("it was read")
+                })
+            };
+            let [query, key, value, attention_out, attention_norm, up, down, mlp_norm] = BERT_LAYER.map(take);
+            let linear = |[weight, bias]: [Tensor; 2]| Linear::new(weight, Some(bias));
+            let projections = [query, key, value].map(linear);
+            let [attention_out, up, down] = [attention_out, up, down].map(linear);
+            let [attention_norm, mlp_norm] = [attention_norm, mlp_norm]
+                .map(|[weight, bias]| LayerNorm::new(weight, bias, bert.config.norm_epsilon()));
             let linears: [&[Linear]; 4] = [&projections, &[attention_out], &[up], &[down]];
             let norms = [Norm::of(&attention_norm)?, Norm::of(&mlp_norm)?];
             let mut matrices = Vec::new();

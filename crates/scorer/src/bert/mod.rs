@@ -1,17 +1,20 @@
-//! BERT, DistilBERT and RoBERTa cross-encoders, in f32 on candle. They differ in little but their names.
+//! BERT, DistilBERT and RoBERTa cross-encoders. They differ in little but their names, so all are read under BERT's.
 
+mod float;
 #[cfg(target_arch = "x86_64")]
 mod int8;
 
+use std::collections::HashMap;
+
 use candle_core::{Device, Module, Tensor};
-use candle_nn::ops::softmax_last_dim;
-use candle_nn::{Activation, LayerNorm, Linear};
+use candle_nn::{Activation, Linear};
 use mkml_loader::{Marked, Pair, Source, Tensors, TextEncoder};
 use serde::Deserialize;
 
+pub(crate) use self::float::FloatBert;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::int8::Int8Bert;
-use crate::{Classifier, Context, Error, Result, label_count};
+use crate::{Context, Error, Result, label_count};
 
 #[derive(Deserialize)]
 struct Config {
@@ -38,6 +41,15 @@ impl Config {
     fn norm_epsilon(&self) -> f64 {
         self.layer_norm_eps.unwrap_or(1e-12)
     }
+
+    fn is_roberta(&self) -> bool {
+        self.model_type.ends_with("roberta")
+    }
+
+    /// RoBERTa counts positions from after its padding token's id.
+    fn first_position(&self) -> usize {
+        if self.is_roberta() { self.pad_token_id.unwrap_or(1) + 1 } else { 0 }
+    }
 }
 
 /// A layer's query, key, value, attention output, first norm, MLP input, MLP output and second norm.
@@ -52,60 +64,25 @@ const DISTILBERT_LAYER: [&str; 8] = [
     "sa_layer_norm", "ffn.lin1", "ffn.lin2", "output_layer_norm",
 ];
 
-struct Layer {
-    projections: [Linear; 3],
-    attention_out: Linear,
-    attention_norm: LayerNorm,
-    up: Linear,
-    down: Linear,
-    mlp_norm: LayerNorm,
-}
-
+/// A checkpoint in f32, and all that does not depend on how its encoder is run.
 pub(crate) struct Bert {
     config: Config,
-    words: Tensor,
-    /// From the first that is used.
-    positions: Tensor,
-    types: Option<Tensor>,
-    norm: LayerNorm,
-    layers: Vec<Layer>,
+    /// The embeddings' and the layers'.
+    tensors: HashMap<String, Tensor>,
     pooler: Linear,
     classifier: Linear,
 }
 
-struct Reader<'a>(Tensors<'a>, &'a Config);
+fn read(file: &mut Tensors, name: &str, dims: &[usize]) -> Result<Tensor> {
+    Ok(Tensor::from_vec(file.take(name, dims)?.to_vec(), dims, &Device::Cpu)?)
+}
 
-impl Reader<'_> {
-    fn tensor(&mut self, name: &str, dims: &[usize]) -> Result<Tensor> {
-        Ok(Tensor::from_vec(self.0.take(name, dims)?.to_vec(), dims, &Device::Cpu)?)
-    }
-
-    fn linear(&mut self, name: &str, rows: usize, columns: usize) -> Result<Linear> {
-        Ok(Linear::new(
-            self.tensor(&format!("{name}.weight"), &[rows, columns])?,
-            Some(self.tensor(&format!("{name}.bias"), &[rows])?),
-        ))
-    }
-
-    fn norm(&mut self, name: &str) -> Result<LayerNorm> {
-        // Checkpoints that came from TensorFlow keep its names.
-        let parts = if self.0.get(&format!("{name}.gamma")).is_some() { ["gamma", "beta"] } else { ["weight", "bias"] };
-        let [weight, bias] = parts.map(|part| self.tensor(&format!("{name}.{part}"), &[self.1.hidden_size]));
-        Ok(LayerNorm::new(weight?, bias?, self.1.norm_epsilon()))
-    }
-
-    fn layer(&mut self, names: [String; 8]) -> Result<Layer> {
-        let Config { hidden_size: hidden, intermediate_size: intermediate, .. } = *self.1;
-        let [query, key, value, out] = [0, 1, 2, 3].map(|index| self.linear(&names[index], hidden, hidden));
-        Ok(Layer {
-            projections: [query?, key?, value?],
-            attention_out: out?,
-            attention_norm: self.norm(&names[4])?,
-            up: self.linear(&names[5], intermediate, hidden)?,
-            down: self.linear(&names[6], hidden, intermediate)?,
-            mlp_norm: self.norm(&names[7])?,
-        })
-    }
+/// A matrix's or a norm's weight, and its bias.
+fn read_module(file: &mut Tensors, name: &str, dims: &[usize]) -> Result<[Tensor; 2]> {
+    // Checkpoints that came from TensorFlow keep its names.
+    let [weight, bias] =
+        if file.get(&format!("{name}.gamma")).is_some() { ["gamma", "beta"] } else { ["weight", "bias"] };
+    Ok([read(file, &format!("{name}.{weight}"), dims)?, read(file, &format!("{name}.{bias}"), &dims[..1])?])
 }
 
 impl Bert {
@@ -116,79 +93,65 @@ impl Bert {
         if let Some(kind) = config.position_embedding_type.as_deref().filter(|&kind| kind != "absolute") {
             return Err(Error::Unsupported(format!("position_embedding_type {kind} is not supported")));
         }
-        let (root, stack, names, [pooler, classifier], first_position) = match &*config.model_type {
-            "bert" => ("bert", "encoder", BERT_LAYER, ["bert.pooler.dense", "classifier"], 0),
-            "distilbert" => ("distilbert", "transformer", DISTILBERT_LAYER, ["pre_classifier", "classifier"], 0),
-            _ => (
-                "roberta",
-                "encoder",
-                BERT_LAYER,
-                ["classifier.dense", "classifier.out_proj"],
-                config.pad_token_id.unwrap_or(1) + 1,
-            ),
+        let (root, stack, names, [pooler, classifier]) = match &*config.model_type {
+            "bert" => ("bert", "encoder", BERT_LAYER, ["bert.pooler.dense", "classifier"]),
+            "distilbert" => ("distilbert", "transformer", DISTILBERT_LAYER, ["pre_classifier", "classifier"]),
+            _ => ("roberta", "encoder", BERT_LAYER, ["classifier.dense", "classifier.out_proj"]),
         };
-        let (mut reader, hidden, head) =
-            (Reader(Tensors::open(source)?, &config), config.hidden_size, format!("{classifier}.weight"));
-        let labels = label_count(reader.0.get(&head), &head, most_labels)?;
-        let mut table =
-            |name: &str, rows| reader.tensor(&format!("{root}.embeddings.{name}_embeddings.weight"), &[rows, hidden]);
-        let (words, positions) =
-            (table("word", config.vocab_size)?, table("position", config.max_position_embeddings)?);
-        let types = config
-            .type_vocab_size
-            .filter(|_| root != "distilbert")
-            .map(|count| table("token_type", count))
-            .transpose()?;
-        let layer = |index| reader.layer(names.map(|name| format!("{root}.{stack}.layer.{index}.{name}")));
-        Ok(Self {
-            layers: (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?,
-            words,
-            positions: positions.narrow(
-                0,
-                first_position,
-                config.max_position_embeddings.saturating_sub(first_position),
-            )?,
-            types,
-            norm: reader.norm(&format!("{root}.embeddings.LayerNorm"))?,
-            pooler: reader.linear(pooler, hidden, hidden)?,
-            classifier: reader.linear(classifier, labels, hidden)?,
-            config,
-        })
+        let file = &mut Tensors::open(source)?;
+        let head = format!("{classifier}.weight");
+        let labels = label_count(file.get(&head), &head, most_labels)?;
+        let Config { hidden_size: hidden, intermediate_size: intermediate, .. } = config;
+
+        let mut tensors = HashMap::new();
+        let types = config.type_vocab_size.filter(|_| root != "distilbert");
+        let tables = [
+            ("word", Some(config.vocab_size)),
+            ("position", Some(config.max_position_embeddings)),
+            ("token_type", types),
+        ];
+        for (name, rows) in tables {
+            let name = format!("embeddings.{name}_embeddings.weight");
+            let table = match rows {
+                Some(rows) => read(file, &format!("{root}.{name}"), &[rows, hidden])?,
+                None => Tensor::zeros((1, hidden), candle_core::DType::F32, &Device::Cpu)?,
+            };
+            tensors.insert(name, table);
+        }
+        let mut add = |ours: String, theirs: String, dims: &[usize]| {
+            let module = read_module(file, &format!("{root}.{theirs}"), dims)?;
+            tensors.extend(["weight", "bias"].map(|part| format!("{ours}.{part}")).into_iter().zip(module));
+            Result::Ok(())
+        };
+        add("embeddings.LayerNorm".into(), "embeddings.LayerNorm".into(), &[hidden])?;
+        let square = &[hidden, hidden][..];
+        let dims =
+            [square, square, square, square, &[hidden], &[intermediate, hidden], &[hidden, intermediate], &[hidden]];
+        for layer in 0..config.num_hidden_layers {
+            for ((ours, theirs), dims) in BERT_LAYER.into_iter().zip(names).zip(dims) {
+                add(format!("encoder.layer.{layer}.{ours}"), format!("{stack}.layer.{layer}.{theirs}"), dims)?;
+            }
+        }
+        let linear = |[weight, bias]: [Tensor; 2]| Linear::new(weight, Some(bias));
+        let pooler = linear(read_module(file, pooler, square)?);
+        Ok(Self { tensors, pooler, classifier: linear(read_module(file, classifier, &[labels, hidden])?), config })
     }
 
     pub fn labels(&self) -> usize {
         self.classifier.weight().dims()[0]
     }
 
-    fn embed(&self, Pair { ids, type_ids }: &Pair) -> candle_core::Result<Tensor> {
-        let look_up = |table: &Tensor, ids: &[u32]| table.index_select(&Tensor::new(ids, &Device::Cpu)?, 0);
-        let mut state = (look_up(&self.words, ids)? + self.positions.narrow(0, 0, ids.len())?)?;
-        if let Some(types) = &self.types {
-            let last = types.dim(0)? as u32 - 1;
-            state = (state + look_up(types, &type_ids.iter().map(|&id| id.min(last)).collect::<Vec<_>>())?)?;
-        }
-        self.norm.forward(&state)
+    pub fn max_tokens(&self) -> usize {
+        self.config.max_position_embeddings.saturating_sub(self.config.first_position())
     }
 
-    pub fn forward(&self, pair: &Pair) -> candle_core::Result<Vec<f32>> {
-        let mut state = self.embed(pair)?;
-        for layer in &self.layers {
-            let heads = |projection: &Linear| {
-                projection
-                    .forward(&state)?
-                    .reshape((pair.ids.len(), self.config.num_attention_heads, ()))?
-                    .transpose(0, 1)?
-                    .contiguous()
-            };
-            let [queries, keys, values] = layer.projections.each_ref().map(heads);
-            let queries = queries?;
-            let scores = (&queries / (queries.dim(2)? as f64).sqrt())?.matmul(&keys?.t()?)?;
-            let attended = softmax_last_dim(&scores)?.matmul(&values?)?.transpose(0, 1)?.reshape(state.shape())?;
-            state = layer.attention_norm.forward(&(layer.attention_out.forward(&attended)? + state)?)?;
-            let expanded = self.config.hidden_act.forward(&layer.up.forward(&state)?)?;
-            state = layer.mlp_norm.forward(&(layer.down.forward(&expanded)? + state)?)?;
-        }
-        self.classify(&state.narrow(0, 0, 1)?)
+    /// A model that has one type takes both texts as that type.
+    fn type_ids(&self, pair: &Pair) -> Vec<u32> {
+        pair.type_ids.iter().map(|&id| id.min(self.types() as u32 - 1)).collect()
+    }
+
+    fn types(&self) -> usize {
+        self.tensors["embeddings.token_type_embeddings.weight"].dims()[0].max(1)
     }
 
     fn classify(&self, first_token: &Tensor) -> candle_core::Result<Vec<f32>> {
@@ -217,15 +180,5 @@ impl Bert {
             Ok(encoder.arrange(context, Some(&reply))?)
         };
         replies.iter().map(pair).collect()
-    }
-}
-
-impl Classifier for Bert {
-    fn max_tokens(&self) -> usize {
-        self.positions.dims()[0]
-    }
-
-    fn logits(&mut self, encoder: &TextEncoder, context: &Context, replies: &[String]) -> Result<Vec<Vec<f32>>> {
-        self.pairs(encoder, context, replies)?.iter().map(|pair| Ok(self.forward(pair)?)).collect()
     }
 }
