@@ -46,6 +46,18 @@ impl Battles {
         self.add_several(winner, loser, 1);
     }
 
+    /// Takes back a battle that was added.
+    pub(crate) fn remove(&mut self, winner: &str, loser: &str) {
+        if winner == loser {
+            self.mirrored -= 1;
+            return;
+        }
+        let pair = [winner, loser].map(|name| self.index(name));
+        if let Some(count @ 2..) = self.wins.remove(&pair) {
+            self.wins.insert(pair, count - 1);
+        }
+    }
+
     fn add_several(&mut self, winner: &str, loser: &str, count: u64) {
         if winner == loser {
             self.mirrored += count;

@@ -1,6 +1,8 @@
 //! The maximum-likelihood fit of the Bradley-Terry model, by Newton's method.
 
-use nalgebra::{Cholesky, DMatrix, DVector, Dyn};
+use nalgebra::DVector;
+
+use crate::information::{Information, Link};
 
 /// A step that moves no log-strength further than this does not matter.
 const TOLERANCE: f64 = 1e-7;
@@ -30,7 +32,7 @@ pub(crate) fn fit(models: usize, wins: &[Wins]) -> Vec<Estimate> {
             strengths = better;
             continue;
         }
-        let variances = (0..anchor).map(|model| diagonal_of_inverse(&information, model)).chain([0.0]);
+        let variances = information.variances().into_iter().chain([0.0]);
         return strengths
             .iter()
             .zip(variances)
@@ -42,32 +44,28 @@ pub(crate) fn fit(models: usize, wins: &[Wins]) -> Vec<Estimate> {
 /// Of the log-likelihood, by every model but the anchor.
 struct Derivatives {
     gradient: DVector<f64>,
-    /// Fisher's, which is minus the Hessian.
-    information: Cholesky<f64, Dyn>,
+    information: Information,
 }
 
 fn derivatives(strengths: &DVector<f64>, anchor: usize, wins: &[Wins]) -> Derivatives {
     let mut gradient = DVector::zeros(anchor);
-    // The factorization reads only the lower triangle.
-    let mut information = DMatrix::zeros(anchor, anchor);
+    let mut information = Information { diagonal: DVector::zeros(anchor), links: Vec::new() };
     for &Wins { winner, loser, count } in wins {
         let upset = 1.0 / (1.0 + (strengths[winner] - strengths[loser]).exp());
         let weight = count * upset * (1.0 - upset);
         if winner != anchor {
             gradient[winner] += count * upset;
-            information[(winner, winner)] += weight;
+            information.diagonal[winner] += weight;
         }
         if loser != anchor {
             gradient[loser] -= count * upset;
-            information[(loser, loser)] += weight;
+            information.diagonal[loser] += weight;
         }
         if winner != anchor && loser != anchor {
-            information[(winner.max(loser), winner.min(loser))] -= weight;
+            information.links.push(Link { row: winner.max(loser), column: winner.min(loser), weight });
         }
     }
-    // Lopsided results can round a pivot to zero.
-    let information = Cholesky::new_with_substitute(information, f64::MIN_POSITIVE);
-    Derivatives { gradient, information: information.expect("the substitute is positive") }
+    Derivatives { gradient, information }
 }
 
 /// Halves the step until it helps. `None` at the maximum.
@@ -88,13 +86,4 @@ fn line_search(strengths: &DVector<f64>, mut step: DVector<f64>, wins: &[Wins]) 
 
 fn log_likelihood(strengths: &DVector<f64>, wins: &[Wins]) -> f64 {
     wins.iter().map(|wins| -wins.count * (strengths[wins.loser] - strengths[wins.winner]).exp().ln_1p()).sum()
-}
-
-/// The squared norm of a column of L⁻¹, which is zero above the diagonal. The whole inverse takes six times the work.
-fn diagonal_of_inverse(matrix: &Cholesky<f64, Dyn>, index: usize) -> f64 {
-    let factor = matrix.l_dirty().view_range(index.., index..);
-    let mut column = DVector::zeros(factor.nrows());
-    column[0] = 1.0;
-    factor.solve_lower_triangular_unchecked_mut(&mut column);
-    column.norm_squared()
 }

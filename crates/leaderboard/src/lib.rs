@@ -2,6 +2,7 @@
 
 mod battles;
 mod fit;
+mod information;
 mod rating;
 mod reading;
 

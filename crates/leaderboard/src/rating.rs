@@ -9,7 +9,7 @@ use crate::battles::Totals;
 use crate::fit::{Estimate, Wins, fit};
 use crate::{Battles, Error};
 
-/// The fit takes memory by the square of this, and time by its cube.
+/// The intervals take memory by the square of this, and time by its cube.
 pub(crate) const MOST_MODELS: usize = 10_000;
 /// A lead of 400 points is odds of ten to one.
 const POINTS: f64 = 400.0 / LN_10;

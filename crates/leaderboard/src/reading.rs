@@ -1,7 +1,7 @@
 //! Battles from JSON Lines, or from CSV as any spreadsheet saves it.
 
 use std::borrow::Cow;
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::str::FromStr;
 use std::sync::LazyLock;
 
@@ -21,25 +21,35 @@ impl FromStr for Battles {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let mut reader = Reader::default();
-        match reader.read(text)? {
-            Some(half_written) => Err(half_written),
+        match reader.read(text)?.pop() {
+            Some(damage) => Err(damage),
             None => Ok(reader.battles),
         }
     }
 }
 
-/// Gathers the battles of several logs. Of those with the same `battle_id`, the first counts.
+/// Gathers the battles of several logs. Of those with the same `battle_id`, the one with the earliest `time` counts,
+/// or else the first.
 #[derive(Default)]
 pub struct Reader {
     battles: Battles,
-    battle_ids: HashSet<String>,
+    counted: HashMap<String, Vote>,
     repeats: u64,
 }
 
+struct Vote {
+    ids: [Box<str>; 2],
+    time: Option<f64>,
+}
+
 impl Reader {
-    /// A last line that has no newline and is no whole battle is left out, and what is wrong with it is returned.
-    pub fn read(&mut self, text: &str) -> Result<Option<Error>, Error> {
-        if text.trim_start().starts_with('{') || text.trim().is_empty() {
+    /// A line that is not JSON, or a last row that is cut short, is left out. Returns what is wrong with those.
+    pub fn read(&mut self, text: &str) -> Result<Vec<Error>, Error> {
+        let mut lines = text.split(['\n', '\0']).map(str::trim_start).filter(|line| !line.is_empty());
+        // The first line may be the damaged one.
+        if lines.next().is_none_or(|line| line.starts_with('{'))
+            || lines.next().is_some_and(|line| line.starts_with("{\""))
+        {
             return self.read_json_lines(&without_nan(text));
         }
         b",;\t|".iter().find_map(|&delimiter| self.read_csv(text, delimiter)).unwrap_or(Err(Error::NoHeader))
@@ -54,33 +64,50 @@ impl Reader {
         self.repeats
     }
 
-    fn read_json_lines(&mut self, text: &str) -> Result<Option<Error>, Error> {
+    fn read_json_lines(&mut self, text: &str) -> Result<Vec<Error>, Error> {
         #[derive(Deserialize)]
         struct Battle {
             winner: Value,
             loser: Value,
             #[serde(default)]
             battle_id: Value,
+            #[serde(default)]
+            time: Value,
         }
-        let mut stream = serde_json::Deserializer::from_str(text).into_iter::<Battle>();
-        while let Some(battle) = stream.next() {
-            let end = stream.byte_offset();
-            let battle = match battle {
-                Ok(battle) => battle,
-                Err(cause) => {
-                    let error = Error::Line { line: cause.line() as u64, problem: cause.to_string() };
-                    return if !cause.is_data() && is_unfinished(&text[end..]) { Ok(Some(error)) } else { Err(error) };
+        let mut damage = Vec::new();
+        let mut rest = text;
+        let mut line = 1;
+        loop {
+            // A power cut can leave zeros in a file.
+            let start = rest.trim_start_matches(|c: char| c.is_whitespace() || c == '\0');
+            line += rest[..rest.len() - start.len()].matches('\n').count() as u64;
+            let mut stream = serde_json::Deserializer::from_str(start).into_iter::<Value>();
+            let length = match stream.next() {
+                None => return Ok(damage),
+                Some(Ok(object @ Value::Object(_))) => {
+                    let battle = Battle::deserialize(object);
+                    let battle = battle.map_err(|cause| Error::Line { line, problem: cause.to_string() })?;
+                    let ids = [battle.winner, battle.loser].map(text_of);
+                    self.add(
+                        ids.each_ref().map(|id| id.trim()),
+                        &text_of(battle.battle_id),
+                        battle.time.as_f64(),
+                        || line,
+                    )?;
+                    stream.byte_offset()
+                }
+                Some(_) => {
+                    damage.push(Error::Line { line, problem: "it is no JSON object".into() });
+                    start.find(['\n', '\0']).unwrap_or(start.len())
                 }
             };
-            let ids = [battle.winner, battle.loser].map(text_of);
-            let line = || text[..end].lines().count() as u64;
-            self.add(ids.each_ref().map(|id| id.trim()), &text_of(battle.battle_id), line)?;
+            line += start[..length].matches('\n').count() as u64;
+            rest = &start[length..];
         }
-        Ok(None)
     }
 
     /// `None` if no header shows with this delimiter.
-    fn read_csv(&mut self, text: &str, delimiter: u8) -> Option<Result<Option<Error>, Error>> {
+    fn read_csv(&mut self, text: &str, delimiter: u8) -> Option<Result<Vec<Error>, Error>> {
         let mut reader =
             ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(text.as_bytes());
         let columns = reader.records().take(HEADER_SEARCH_ROWS).find_map(|row| Columns::of(&row.ok()?))?;
@@ -95,22 +122,35 @@ impl Reader {
             let rest = text[row.position().map_or(0, |at| at.byte() as usize)..].trim_start_matches(['\r', '\n']);
             let before = &text[..text.len() - rest.len()];
             let line = || 1 + before.matches('\n').count().max(before.matches('\r').count()) as u64;
-            if let Err(error) = self.add(ids, columns.battle_id.map_or("", |column| cell(&row, column)), line) {
-                return Some(if is_unfinished(rest) { Ok(Some(error)) } else { Err(error) });
+            let [battle_id, time] = [columns.battle_id, columns.time].map(|at| at.map_or("", |at| cell(&row, at)));
+            if let Err(error) = self.add(ids, battle_id, time.parse().ok(), line) {
+                return Some(if is_unfinished(rest) { Ok(vec![error]) } else { Err(error) });
             }
         }
-        Some(Ok(None))
+        Some(Ok(Vec::new()))
     }
 
-    fn add(&mut self, ids: [&str; 2], battle_id: &str, line: impl FnOnce() -> u64) -> Result<(), Error> {
+    fn add(
+        &mut self,
+        ids: [&str; 2],
+        battle_id: &str,
+        time: Option<f64>,
+        line: impl FnOnce() -> u64,
+    ) -> Result<(), Error> {
         if let Some((_, column)) = ids.iter().zip(COLUMNS).find(|(id, _)| id.is_empty() || id.contains(['\r', '\n'])) {
             return Err(Error::Line { line: line(), problem: format!("{column} must be a submission id") });
         }
-        if battle_id.is_empty() || self.battle_ids.insert(battle_id.into()) {
-            self.battles.add(ids[0], ids[1]);
-        } else {
+        if let Some(counted) = self.counted.get(battle_id) {
             self.repeats += 1;
+            if time.zip(counted.time).is_none_or(|(ours, theirs)| ours >= theirs) {
+                return Ok(());
+            }
+            self.battles.remove(&counted.ids[0], &counted.ids[1]);
         }
+        if !battle_id.is_empty() {
+            self.counted.insert(battle_id.into(), Vote { ids: ids.map(Into::into), time });
+        }
+        self.battles.add(ids[0], ids[1]);
         Ok(())
     }
 }
@@ -144,12 +184,13 @@ struct Columns {
     /// The winner's and the loser's.
     ids: [usize; 2],
     battle_id: Option<usize>,
+    time: Option<usize>,
 }
 
 impl Columns {
     fn of(header: &StringRecord) -> Option<Self> {
         let find = |name: &str| (0..header.len()).find(|&column| cell(header, column).eq_ignore_ascii_case(name));
-        Some(Self { ids: [find(COLUMNS[0])?, find(COLUMNS[1])?], battle_id: find("battle_id") })
+        Some(Self { ids: [find(COLUMNS[0])?, find(COLUMNS[1])?], battle_id: find("battle_id"), time: find("time") })
     }
 }
 
@@ -186,14 +227,30 @@ mod tests {
         let log = format!("{}\n{}", line(1), line(2));
         for end in line(1).len() + 2..log.len() {
             let mut reader = Reader::default();
-            assert!(reader.read(&log[..end]).unwrap().unwrap().to_string().starts_with("line 2"));
-            assert!(reader.read(&log).unwrap().is_none() && reader.repeats() == 1);
+            assert!(reader.read(&log[..end]).unwrap()[0].to_string().starts_with("line 2"));
+            assert!(reader.read(&log).unwrap().is_empty() && reader.repeats() == 1);
             assert_eq!(reader.battles, "winner,loser\nNaN,b\nNaN,b".parse().unwrap());
-            assert!(Reader::default().read(&format!("{}\n{}", &log[..end], line(3))).is_err());
+            for rest in ["\n", "\0\0\0"] {
+                let mut reader = Reader::default();
+                assert_eq!(reader.read(&format!("{}{rest}{}", &log[..end], line(3))).unwrap().len(), 1);
+                assert_eq!(Vec::from_iter(reader.battles.wins), [([0, 1], 2)]);
+            }
         }
         let mut reader = Reader::default();
-        assert!(reader.read("battle_id,winner,loser\n7,a,b\n7,b,a\n,a,b\n,a,b\n8,a").unwrap().is_some());
+        assert!(reader.read("battle_id,winner,loser\n7,a,b\n7,b,a\n,a,b\n,a,b\n8,a").unwrap().len() == 1);
         assert_eq!(Vec::from_iter(reader.battles.wins), [([0, 1], 3)]);
+    }
+
+    #[test]
+    fn the_earliest_vote_counts_whichever_log_is_read_first() {
+        let logs =
+            [r#"{"battle_id": "x", "winner": "a", "loser": "b", "time": 2}"#, "winner,loser,battle_id,time\nb,a,x,1.5"];
+        for order in [[0, 1], [1, 0]] {
+            let mut reader = Reader::default();
+            order.iter().for_each(|&log| assert!(reader.read(logs[log]).unwrap().is_empty()));
+            let winners = Vec::from_iter(reader.battles.wins.keys().map(|&[winner, _]| &reader.battles.names[winner]));
+            assert_eq!(winners, ["b"]);
+        }
     }
 
     #[test]

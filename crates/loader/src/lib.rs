@@ -34,7 +34,7 @@ pub use marked::Marked;
 pub use source::{Source, SourceOptions};
 pub use split_pattern::Pattern;
 pub use tensors::{Tensor, Tensors};
-pub use text::{open_text, read_lines, read_text, spreadsheet_text};
+pub use text::{decode_text, open_text, read_lines, read_text, spreadsheet_text};
 pub use tokenizer::Tokenizer;
 pub use weights::{LinearTensors, Part, QkNormTensors, Weights};
 

@@ -15,7 +15,7 @@ const WORKBOOKS: [&[u8]; 2] = [b"PK\x03\x04", b"\xd0\xcf\x11\xe0"];
 
 /// Takes UTF-8, with a byte order mark or without, and the UTF-16 that Notepad and PowerShell write.
 pub fn read_text(path: &Path) -> Result<String> {
-    decode(&fs::read(path).map_err(Error::io(path))?, path)
+    decode_text(&fs::read(path).map_err(Error::io(path))?, path)
 }
 
 /// Also makes every line end in a newline alone, whichever system saved it.
@@ -39,7 +39,7 @@ pub fn spreadsheet_text(bytes: &[u8], path: &Path) -> Result<String> {
     if str::from_utf8(bytes).is_err() && !bytes.contains(&0) {
         return Ok(WINDOWS_1252.decode(bytes).0.into());
     }
-    decode(bytes, path)
+    decode_text(bytes, path)
 }
 
 /// The library goes by a byte order mark. It cannot tell UTF-16 that has none, which earlier releases read.
@@ -51,7 +51,8 @@ fn unmarked_encoding(start: &[u8]) -> &'static Encoding {
     }
 }
 
-fn decode(bytes: &[u8], path: &Path) -> Result<String> {
+/// [`read_text`], for bytes that have been read from `path`.
+pub fn decode_text(bytes: &[u8], path: &Path) -> Result<String> {
     let (text, encoding, is_malformed) = unmarked_encoding(bytes).decode(bytes);
     if !is_malformed {
         return Ok(text.into());
@@ -77,7 +78,7 @@ mod tests {
 
     #[test]
     fn unicode_is_read_with_a_mark_or_without_and_damage_is_named() {
-        let decode = |bytes: &[u8]| decode(bytes, Path::new("file")).map_err(|error| error.to_string());
+        let decode = |bytes: &[u8]| decode_text(bytes, Path::new("file")).map_err(|error| error.to_string());
         let text = "aé\n你 👩";
         for saved in [text.to_owned(), format!("\u{feff}{text}")] {
             assert_eq!(decode(saved.as_bytes()).unwrap(), text);

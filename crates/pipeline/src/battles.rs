@@ -54,7 +54,7 @@ impl BattleLogs {
         }
     }
 
-    pub(crate) fn add_file(&mut self, path: &Path) -> Result<()> {
+    fn add_file(&mut self, path: &Path) -> Result<()> {
         self.add(&fs::read(path).map_err(cannot(format_args!("read {}", path.display())))?, path)
     }
 
@@ -71,12 +71,16 @@ impl BattleLogs {
     }
 
     fn add(&mut self, bytes: &[u8], path: &Path) -> Result<()> {
-        // A live log may end inside a character, which would make all of it pass for another encoding.
-        let cut = str::from_utf8(bytes).err().filter(|error| error.error_len().is_none() && bytes.starts_with(b"{"));
-        let text = mkml_loader::spreadsheet_text(&bytes[..cut.map_or(bytes.len(), |cut| cut.valid_up_to())], path)?;
-        let half_written = self.0.read(&text).map_err(|error| Error::Other(format!("{}: {error}", path.display())))?;
-        if let Some(problem) = half_written {
-            tracing::warn!("the last line of {} is half-written, and is left out ({problem})", path.display());
+        // JSON that has these bytes is UTF-8, and damage to one line must not make all of it pass for another encoding.
+        let is_json = bytes.windows(9).any(|window| window == br#""winner":"#);
+        let text = if is_json {
+            String::from_utf8_lossy(bytes).trim_start_matches('\u{feff}').into()
+        } else {
+            mkml_loader::spreadsheet_text(bytes, path)?
+        };
+        let damage = self.0.read(&text).map_err(|error| Error::Other(format!("{}: {error}", path.display())))?;
+        if !damage.is_empty() {
+            tracing::warn!("{} is half-written or damaged, so some is left out: {}", path.display(), list(damage));
         }
         Ok(())
     }

@@ -2,7 +2,6 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
-use std::path::Path;
 
 use mkml_leaderboard::{Rating, Standing, Unrated};
 use serde::Serialize;
@@ -48,15 +47,11 @@ pub struct Leaderboard(pub Vec<Row>);
 pub struct Rule {
     pub min_battles: u64,
     pub below: f64,
+    /// Whether the whole interval must be below, and not just the rating.
+    pub wholly: bool,
 }
 
 impl Leaderboard {
-    pub fn new(file: &Path, records: &[Record], anchor: Option<&str>, anchor_rating: f64) -> Result<Self> {
-        let mut logs = BattleLogs::default();
-        logs.add_file(file)?;
-        Self::of(&logs, records, anchor, anchor_rating)
-    }
-
     /// A battle or the anchor may give a model's name, if only one record has it.
     pub fn of(logs: &BattleLogs, records: &[Record], anchor: Option<&str>, anchor_rating: f64) -> Result<Self> {
         let (battles, anchor) = logs.identified(records, anchor);
@@ -90,12 +85,7 @@ impl Leaderboard {
     /// The deployed submissions that meet the rule. One that never won is below any rating.
     ///
     /// A base is left out unless all of its fine-tunes meet the rule too.
-    pub fn underperforming(self, Rule { min_battles, below }: Rule) -> Self {
-        self.retiring(min_battles, |row| row.celo_rating.map_or(row.is_winless(), |rating| rating < below))
-    }
-
-    /// The same, for those whose whole interval is below the threshold.
-    pub fn wholly_below(self, Rule { min_battles, below }: Rule) -> Self {
+    pub fn underperforming(self, Rule { min_battles, below, wholly }: Rule) -> Self {
         let best = self.0.iter().filter_map(|row| row.celo_rating_high).reduce(f64::max);
         // One that never won has no interval. It is given the highest rating at which losing every battle, each to the
         // best of all, still has a chance of 2.5%.
@@ -103,10 +93,10 @@ impl Leaderboard {
             let odds = 0.025f64.powf(-1.0 / row.num_battles as f64) - 1.0;
             best.filter(|_| row.is_winless()).map(|best| best + 400.0 * odds.log10())
         };
-        self.retiring(min_battles, |row| row.celo_rating_high.or(ceiling(row)).is_some_and(|high| high < below))
-    }
-
-    fn retiring(self, min_battles: u64, is_low: impl Fn(&Row) -> bool) -> Self {
+        let is_low = |row: &Row| match wholly {
+            true => row.celo_rating_high.or(ceiling(row)).is_some_and(|high| high < below),
+            false => row.celo_rating.map_or(row.is_winless(), |rating| rating < below),
+        };
         let (rows, protected): (Vec<_>, Vec<_>) = (self.0.into_iter())
             .filter(|row| {
                 matches!(row.status, Some(Status::Deployed | Status::Protected))

@@ -49,12 +49,13 @@ fn member(text: &str) -> Result<Member, ApiError> {
 }
 
 /// Draws one by weight. A seed fixes the draw for a turn, and leaves the turns of a conversation independent.
-pub(crate) fn draw<T>(mut weighted: Vec<(T, f64)>, body: &Body) -> Option<T> {
+/// Each blend draws for itself, so that two in a battle need not agree.
+pub(crate) fn draw<T>(blend: &str, mut weighted: Vec<(T, f64)>, body: &Body) -> Option<T> {
     let body = body.0["instances"].get(0).unwrap_or(&body.0);
     let seed = serde_json::from_value::<Seed>(body["seed"].clone()).ok().and_then(Seed::fixed);
     let uniform = seed.map_or_else(fastrand::f64, |seed| {
         let inputs = INPUTS.map(|key| &body[key]);
-        let mut turn = json!([seed, inputs]);
+        let mut turn = json!([blend, seed, inputs]);
         turn.sort_all_objects();
         let hash = Sha256::digest(turn.to_string());
         f64::from(u32::from_le_bytes([hash[0], hash[1], hash[2], hash[3]])) / 2f64.powi(32)

@@ -98,13 +98,24 @@ impl Catalog {
             let start = Instant::now();
             let service = catalog.open(&fine_tune)?.into();
             let loaded = Loaded { service, owner, awaits_gate: fine_tune.awaits_gate };
-            let replaced = catalog.write().insert(fine_tune.name.clone(), loaded);
+            let replaced = catalog.insert(&fine_tune, loaded)?;
             let verb = if replaced.is_some() { "replaced" } else { "loaded" };
             let FineTune { name, source, .. } = &fine_tune;
             tracing::info!("{verb} the fine-tune {name} from {source} in {:.1?}", start.elapsed());
             Ok(())
         };
         tokio::task::spawn_blocking(load).await.map_err(|_| ApiError::internal("loading the fine-tune panicked"))?
+    }
+
+    /// Loads of other names run beside this one, so the names are checked again.
+    fn insert(&self, fine_tune: &FineTune, loaded: Loaded) -> Result<Option<Loaded>, ApiError> {
+        let mut fine_tunes = self.write();
+        for (field, wanted) in fine_tune.names() {
+            if fine_tunes.iter().any(|(name, other)| *name != fine_tune.name && other.service.answers_to(wanted)) {
+                return Err(taken(field, wanted));
+            }
+        }
+        Ok(fine_tunes.insert(fine_tune.name.clone(), loaded))
     }
 
     pub(crate) async fn unload(&self, name: &str, owner: Owner) -> Result<(), ApiError> {
@@ -156,7 +167,7 @@ impl Catalog {
     pub(crate) fn choose(&self, name: &str, body: &Body) -> Result<Choice, ApiError> {
         let Some(blend) = self.blend(name) else { return Ok(Choice { service: self.find(name)?, blend: None }) };
         let loaded = blend.members.iter().filter_map(|member| Some((self.find(&member.model).ok()?, member.weight)));
-        match blend::draw(loaded.filter(|(service, _)| !self.awaits_gate(service)).collect(), body) {
+        match blend::draw(name, loaded.filter(|(service, _)| !self.awaits_gate(service)).collect(), body) {
             Some(service) => Ok(Choice { service, blend: Some(name.into()) }),
             None => Err(ApiError::unknown_model(format!("no model of the blend {name} is loaded"))),
         }
@@ -175,13 +186,9 @@ impl Catalog {
         if self.base.answers_to(name) {
             return Err(ApiError::invalid("lora_name", format!("is {name}, which is the base model's name")));
         }
-        for (field, wanted) in [("lora_name", Some(name)), ("submission_id", fine_tune.submission_id.as_ref())] {
-            let Some(wanted) = wanted else { continue };
+        for (field, wanted) in fine_tune.names() {
             if self.blend(wanted).is_some() || self.find(wanted).is_ok_and(|holder| holder.model().name() != name) {
-                return Err(ApiError::invalid(
-                    field,
-                    format!("is {wanted}, to which another model or a blend answers"),
-                ));
+                return Err(taken(field, wanted));
             }
         }
         if self.is_loaded_by(name, owner)? && !fine_tune.replaces {
@@ -259,4 +266,8 @@ impl Catalog {
     fn write(&self) -> RwLockWriteGuard<'_, BTreeMap<String, Loaded>> {
         self.fine_tunes.write()
     }
+}
+
+fn taken(field: &str, name: &str) -> ApiError {
+    ApiError::invalid(field, format!("is {name}, to which another model or a blend answers"))
 }

@@ -67,6 +67,13 @@ impl FineTune {
         &self.source
     }
 
+    /// What the fine-tune answers to, each with its key in a body.
+    pub(crate) fn names(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        [("lora_name", self.name.as_str())]
+            .into_iter()
+            .chain(self.submission_id.as_deref().map(|id| ("submission_id", id)))
+    }
+
     /// The same again, under its name and a number.
     pub fn numbered(&self, number: usize) -> Self {
         Self { name: format!("{}-{number}", self.name), ..self.clone() }

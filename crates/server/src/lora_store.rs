@@ -198,7 +198,8 @@ impl LoraStore {
             return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "the file is over the limit of 1 MiB"));
         }
         let content = self.in_time(self.store.read(&file.name)).await?;
-        Body::parse(&content.ok_or_else(|| ApiError::not_found("the file has gone"))?)
+        let content = content.ok_or_else(|| ApiError::not_found("the file has gone"))?;
+        Body::parse(mkml_loader::decode_text(&content, file.name.as_ref())?.as_bytes())
     }
 
     async fn in_time<T>(&self, answer: impl Future<Output = Result<T, mkml_store::Error>>) -> Result<T, ApiError> {

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Result, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 fn unless_absent<T>(outcome: Result<T>) -> Result<Option<T>> {
@@ -36,10 +37,12 @@ pub fn lock(folder: &Path) -> Result<File> {
     lock.lock().map(|()| lock)
 }
 
-/// Readers see the old content or the new. The caller holds the folder's lock.
+/// Readers see the old content or the new. The caller holds the folder's lock. Only its owner reads a key.
 pub fn replace(file: &Path, content: &[u8]) -> Result<()> {
     let partial = file.with_added_extension("partial");
-    let written = File::create(&partial).and_then(|mut out| out.write_all(content).and_then(|()| out.sync_all()));
+    let mode = if file.extension().is_some_and(|extension| extension == "key") { 0o600 } else { 0o666 };
+    let created = File::options().write(true).create(true).truncate(true).mode(mode).open(&partial);
+    let written = created.and_then(|mut out| out.write_all(content).and_then(|()| out.sync_all()));
     if written.is_err() {
         let _ = fs::remove_file(&partial);
     }

@@ -48,7 +48,8 @@ fn files_in(folder: &Path) -> io::Result<Option<Vec<ListedFile>>> {
         let entry = entry?;
         // Links are followed, since a mounted ConfigMap is made of them.
         let file = match fs::metadata(entry.path()) {
-            Err(error) if error.kind() == ErrorKind::NotFound => continue,
+            // The file has gone, or is a link that leads nowhere.
+            Err(error) if error.kind() == ErrorKind::NotFound || entry.path().is_symlink() => continue,
             file => file?,
         };
         if file.is_file()

@@ -117,8 +117,8 @@ pub fn deactivate(mut args: DeactivateArgs) -> Result<()> {
         let registry = block_on(args.common.store.open())?;
         let leaderboard = block_on(args.anchor.leaderboard(&battles, &registry))?;
         let min_battles = args.min_battles;
-        let rule = Rule { min_battles, below };
-        let plan = if args.wholly_below { leaderboard.wholly_below(rule) } else { leaderboard.underperforming(rule) };
+
+        let plan = leaderboard.underperforming(Rule { min_battles, below, wholly: args.wholly_below });
         let count = plan.0.len();
         let measure = if args.wholly_below { "an interval" } else { "a rating" };
         tracing::info!(

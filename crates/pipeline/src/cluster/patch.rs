@@ -22,8 +22,11 @@ impl Patches {
     pub fn read(files: &[PathBuf]) -> Result<Self> {
         let mut patches = Vec::new();
         for file in files {
-            let documents: Vec<Value> = serde_saphyr::from_multiple(&mkml_loader::read_text(file)?)
-                .map_err(cannot(format_args!("read {}", file.display())))?;
+            // kubectl reads YAML 1.1, in which a file's mode of 0400 is octal.
+            let options = serde_saphyr::options! { legacy_octal_numbers: true };
+            let documents: Vec<Value> =
+                serde_saphyr::from_multiple_with_options(&mkml_loader::read_text(file)?, options)
+                    .map_err(cannot(format_args!("read {}", file.display())))?;
             for document in documents {
                 patches.push(Patch::new(file.clone(), document)?);
             }

@@ -6,14 +6,11 @@ use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKe
 use aws_lc_rs::rand;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use mkml_store::Store;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::log::in_time;
 use crate::{ApiError, Call};
 
-const KEY_FILE: &str = "battle.key";
 /// Ballots are padded to a multiple of this, so that an id's length says little of the names in it.
 const PADDING_BYTES: usize = 64;
 
@@ -79,20 +76,6 @@ impl Key {
         Self(LessSafeKey::new(UnboundKey::new(&AES_256_GCM, &Sha256::digest(secret)).expect("it has 256 bits")))
     }
 
-    /// The first server to need one makes it.
-    pub async fn in_store(store: &Store) -> Result<Self, ApiError> {
-        let mut secret = URL_SAFE_NO_PAD.encode(random_bytes::<32>()?).into_bytes();
-        let keep_first = |stored: Option<&[u8]>| {
-            if let Some(stored) = stored.filter(|stored| !stored.is_empty()) {
-                secret = stored.into();
-            }
-            Ok(secret.clone())
-        };
-        let kept = in_time(store, store.update(KEY_FILE, keep_first)).await;
-        kept.map_err(|cause| ApiError::unavailable(format!("cannot keep the battles' key: {cause}")))?;
-        Ok(Self::new(&secret))
-    }
-
     pub fn seal(&self, ballot: &Ballot) -> Result<String, ApiError> {
         let mut content = serde_json::to_vec(ballot).map_err(ApiError::internal)?;
         content.resize(content.len().next_multiple_of(PADDING_BYTES), b' ');
@@ -103,18 +86,15 @@ impl Key {
     }
 
     /// A ballot has only one spelling that opens, so the leaderboard can tell repeats by it.
-    pub fn open(&self, battle_id: &str) -> Result<Ballot, ApiError> {
-        let open = || {
-            let mut bytes = URL_SAFE_NO_PAD.decode(battle_id).ok()?;
-            let (nonce, content) = bytes.split_first_chunk_mut()?;
-            let content = self.0.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::empty(), content).ok()?;
-            serde_json::from_slice(content).ok()
-        };
-        open().ok_or_else(|| ApiError::invalid("battle_id", "was not given by this server, or by one with its key"))
+    pub fn open(&self, battle_id: &str) -> Option<Ballot> {
+        let mut bytes = URL_SAFE_NO_PAD.decode(battle_id).ok()?;
+        let (nonce, content) = bytes.split_first_chunk_mut()?;
+        let content = self.0.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::empty(), content).ok()?;
+        serde_json::from_slice(content).ok()
     }
 }
 
-fn random_bytes<const N: usize>() -> Result<[u8; N], ApiError> {
+pub(super) fn random_bytes<const N: usize>() -> Result<[u8; N], ApiError> {
     let mut bytes = [0; N];
     rand::fill(&mut bytes).map_err(ApiError::internal)?;
     Ok(bytes)

@@ -105,10 +105,14 @@ impl Place {
                     *bytes = 0;
                 }
                 *bytes += lines.len();
-                // The write is conditional, so a late one undoes no other. One that only seemed to fail leaves a
-                // repeat, which the leaderboard drops.
+                // A write that is tried again may leave a repeat, which the leaderboard drops.
                 let extended = |earlier: Option<&[u8]>| Ok([earlier.unwrap_or_default(), lines.as_bytes()].concat());
-                in_time(store, store.update(name, extended)).await.map_err(|cause| format!("{store}: {cause}"))
+                let written = in_time(store, store.update(name, extended)).await;
+                if written.is_err() && !lines.is_empty() {
+                    *bytes = 0;
+                    tokio::spawn(retract(store.clone(), mem::replace(name, new_file_name()), lines));
+                }
+                written.map_err(|cause| format!("{store}: {cause}"))
             }
         }
     }
@@ -139,12 +143,29 @@ fn append(path: &Path, lines: &str) -> io::Result<()> {
     let mut file = open(path)?;
     file.lock()?;
     end_last_line(&mut file)?;
-    let is_new = file.metadata()?.len() == 0;
-    file.write_all(lines.as_bytes())?;
-    file.sync_data()?;
-    match path.parent().filter(|_| is_new) {
-        Some(folder) => File::open(folder)?.sync_all(),
-        None => Ok(()),
+    let length = file.metadata()?.len();
+    let mut write = || {
+        file.write_all(lines.as_bytes())?;
+        file.sync_data()?;
+        match path.parent().filter(|_| length == 0) {
+            Some(folder) => File::open(folder)?.sync_all(),
+            None => Ok(()),
+        }
+    };
+    // The voters are told that their votes do not count, so no part of those may stay.
+    write().or_else(|error| file.set_len(length).and(Err(error)))
+}
+
+/// Takes refused votes out of an object, since a write that failed may have landed, or may yet.
+async fn retract(store: Store, name: String, refused: String) {
+    let without = |content: Option<&[u8]>| {
+        let content = String::from_utf8_lossy(content.unwrap_or_default());
+        let kept = content.split_inclusive('\n').filter(|line| !refused.contains(line));
+        // The blank line changes the ETag, which a late write is conditional on.
+        Ok(String::from_iter(kept.chain(["\n"])).into_bytes())
+    };
+    while in_time(&store, store.update(&name, without)).await.is_err() {
+        tokio::time::sleep(STORE_TIMEOUT / 5).await;
     }
 }
 

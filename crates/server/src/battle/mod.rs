@@ -3,6 +3,7 @@
 //! A battle's id holds all that its vote needs, so a server keeps nothing until the vote, and any replica can take that.
 
 mod ballot;
+mod keys;
 mod log;
 mod voted;
 
@@ -23,7 +24,8 @@ use serde_json::json;
 use tokio::sync::OnceCell;
 use utoipa::ToSchema;
 
-use self::ballot::{Ballot, Contestant, Key};
+use self::ballot::{Ballot, Contestant};
+use self::keys::Keys;
 use self::log::Log;
 use self::voted::Voted;
 use crate::catalog::Choice;
@@ -34,9 +36,7 @@ use crate::{ApiError, Call, Catalog, Server};
 
 /// What a server needs for battles.
 pub struct Arena {
-    /// Where the replicas keep their key.
-    key_store: Store,
-    key: OnceCell<Key>,
+    keys: Keys,
     lifetime: Duration,
     voted: Mutex<Voted>,
     log: Log,
@@ -57,16 +57,12 @@ impl Arena {
     }
 
     fn new(log: Log, key_store: Store, lifetime: Duration) -> Self {
-        Self { key_store, key: OnceCell::new(), lifetime, voted: Mutex::default(), log, is_writable: OnceCell::new() }
+        Self { keys: Keys::in_store(key_store), lifetime, voted: Mutex::default(), log, is_writable: OnceCell::new() }
     }
 
     /// In place of a stored key.
     pub fn with_secret(self, secret: &str) -> Self {
-        Self { key: Key::new(secret.as_bytes()).into(), ..self }
-    }
-
-    async fn key(&self) -> Result<&Key, ApiError> {
-        self.key.get_or_try_init(|| Key::in_store(&self.key_store)).await
+        Self { keys: Keys::given(secret), ..self }
     }
 
     /// No user is asked to judge a battle whose vote could not be kept.
@@ -131,7 +127,7 @@ struct Side {
 pub(crate) async fn battle(State(server): State<Arc<Server>>, call: Call, body: Bytes) -> Result<Response, ApiError> {
     let arena = arena(&server)?;
     arena.check_log().await?;
-    let key = arena.key().await?;
+    let key = arena.keys.sealing().await?;
     let [first, second] = call.parse(body, sides).await?;
     let (one, other) = try_join(first.chat.run(&first.call), second.chat.run(&second.call)).await?;
     let battle = Battle {
@@ -216,7 +212,7 @@ pub(crate) async fn vote(
     if winner > 1 {
         return Err(ApiError::invalid("winner", "must be 0 or 1"));
     }
-    let Ballot { serial, contestants } = arena.key().await?.open(&battle_id)?;
+    let Ballot { serial, contestants } = arena.keys.open(&battle_id).await?;
     let loser = &contestants[1 - winner];
     let winner = &contestants[winner];
     let line = json!({
