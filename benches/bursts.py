@@ -28,7 +28,7 @@ class Burst:
     route: str
     body: dict[str, Any]
     clients: int
-    # Every seat is taken meanwhile, so the requests wait in the queue until their clients leave.
+    # Every sequence is taken meanwhile, so the requests wait in the queue until their clients leave.
     waits: bool = False
     is_refused: bool = False
 

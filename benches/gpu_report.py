@@ -31,7 +31,7 @@ def environment() -> dict[str, str]:
     return os.environ | {
         "MKML_CACHE": os.environ.get("KERNEL_CACHE") or str(user_cache / "mkml-gpu-report"),
         "MKML_DEVICE": "cuda",
-        "MKML_LOG": "error,mkml=info,mkml_server=warn,mkml_core::quantization=debug",
+        "MKML_LOG": "error,mkml=info,mkml_server=warn,mkml_core::jobs=debug",
         "LD_LIBRARY_PATH": ":".join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), *nvrtc])),
         "PYTHONUNBUFFERED": "1",
     }

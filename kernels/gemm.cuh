@@ -17,7 +17,7 @@ constexpr bool HAS_SPARE_REGISTERS = WARP_TILES * WARP_GROUPS <= 16;
 
 enum EpilogueKind : u32 { STORE, ADD, GATE, GELU };
 
-struct Gemm {
+struct GemmArguments {
   const u8 *nibbles, *headers, *bytes;
   // Biases may be null.
   const float *row_scales, *biases;
@@ -44,7 +44,7 @@ struct Task {
   u32 slot, split;
   u32 first_row, end_row, first_token, first_step, steps;
 
-  INLINE Task(const Gemm& p, u32 index, u32 step_columns) : is_split(index >= p.whole_tiles), slot(0), split(0), first_step(0) {
+  INLINE Task(const GemmArguments& p, u32 index, u32 step_columns) : is_split(index >= p.whole_tiles), slot(0), split(0), first_step(0) {
     steps = (p.columns + step_columns - 1) / step_columns;
     if (is_split) {
       slot = (index - p.whole_tiles) % p.split_tiles;
@@ -64,7 +64,7 @@ struct Task {
   }
 
   // Among the tiles of its precision.
-  INLINE u32 first_tile(const Gemm& p) const { return (is_four_bit ? first_row : first_row - p.four_bit_rows) / 16; }
+  INLINE u32 first_tile(const GemmArguments& p) const { return (is_four_bit ? first_row : first_row - p.four_bit_rows) / 16; }
 };
 
 using Sums = FragC<int>[WARP_TILES][WARP_GROUPS];
@@ -115,7 +115,7 @@ template <> struct PackedWeights<4> {
 // No warp waits for another, so the splits need not run at the same time.
 struct SplitSums {
   static constexpr int FRAGMENTS = WARP_TILES * WARP_GROUPS;
-  const Gemm& p;
+  const GemmArguments& p;
   const Task& task;
 
   INLINE u32 warp_slot() const { return task.slot * WARPS + threadIdx.x / 32; }
@@ -178,7 +178,7 @@ template <typename Residual> struct Epilogue {
     float2 before[2][WARP_TILES];
   };
 
-  const Gemm& p;
+  const GemmArguments& p;
   const Task& task;
   // The first of this lane's.
   const u32 row, token;
@@ -186,7 +186,7 @@ template <typename Residual> struct Epilogue {
   const int groups;
   float2 row_scales[WARP_TILES] = {};
 
-  INLINE Epilogue(const Gemm& p, const Task& task)
+  INLINE Epilogue(const GemmArguments& p, const Task& task)
       : p(p), task(task), row(task.first_row + 16 * warp_tile() + 2 * row_pair()),
         token(task.first_token + warp_token() + threadIdx.x % 4 * 2),
         groups(row < task.end_row ? ceil_div(p.tokens, 8) - int(task.first_token + warp_token()) / 8 : 0) {
@@ -307,7 +307,7 @@ template <typename Residual> struct Epilogue {
 };
 
 // Runs a task, whose K loop is `accumulate(sums)`.
-template <typename Residual, typename Accumulate> INLINE void run_task(const Gemm& p, const Task& task, Accumulate accumulate) {
+template <typename Residual, typename Accumulate> INLINE void run_task(const GemmArguments& p, const Task& task, Accumulate accumulate) {
   Sums sums = {};
   if constexpr (HAS_SPARE_REGISTERS) {
     // The loop hides the row scales' way from memory.

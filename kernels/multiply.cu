@@ -86,7 +86,7 @@ template <int BITS> struct Operands {
 };
 
 // Copies run several stages ahead of the arithmetic, and loads from shared memory half a stage ahead.
-template <int BITS> INLINE void accumulate(const Gemm& p, const Task& task, Sums& sums) {
+template <int BITS> INLINE void accumulate(const GemmArguments& p, const Task& task, Sums& sums) {
   using S = Stage<BITS>;
   const u32 row_steps = p.columns / STEP_COLUMNS;
   const u32 tiles = (task.end_row - task.first_row) / 16;
@@ -132,7 +132,7 @@ template <int BITS> INLINE void accumulate(const Gemm& p, const Task& task, Sums
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) multiply(const Gemm p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) multiply(const GemmArguments p) {
   admit_later_kernels();
   const Task task(p, blockIdx.x, STEP_COLUMNS);
   run_task<LoadedResidual>(p, task, [&](Sums& sums) {

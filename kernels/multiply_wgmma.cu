@@ -34,7 +34,7 @@ struct Ring {
   u32 index = 0, parity = 0;
 
   // Any 8-bit rows make all the stages large.
-  INLINE explicit Ring(const Gemm& p)
+  INLINE explicit Ring(const GemmArguments& p)
       : stride(p.four_bit_rows < p.rows ? Stage<8>::STRIDE : Stage<4>::STRIDE), count(p.four_bit_rows < p.rows ? Stage<8>::COUNT : Stage<4>::COUNT) {}
 
   INLINE u32 offset() const { return index * stride; }
@@ -48,10 +48,10 @@ struct Ring {
   }
 };
 
-INLINE u32 task_count(const Gemm& p) { return p.whole_tiles + p.split_tiles * p.splits; }
+INLINE u32 task_count(const GemmArguments& p) { return p.whole_tiles + p.split_tiles * p.splits; }
 
 struct Producer {
-  const Gemm& p;
+  const GemmArguments& p;
   const TensorMaps& maps;
 
   // The weights' maps have lines of 128 bytes, since a swizzled box can be no wider.
@@ -154,7 +154,7 @@ struct ResidualInL2 {
   static INLINE void add(float2* to, float2, float2 values) { add_in_place(to, values); }
 };
 
-INLINE void consume(const Gemm& p) {
+INLINE void consume(const GemmArguments& p) {
   Ring ring(p);
   for (u32 index = blockIdx.x; index < task_count(p); index += gridDim.x) {
     const Task task(p, index, STEP_COLUMNS);
@@ -169,7 +169,7 @@ INLINE void consume(const Gemm& p) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) multiply_wgmma(const __grid_constant__ TensorMaps maps, const Gemm p) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) multiply_wgmma(const __grid_constant__ TensorMaps maps, const GemmArguments p) {
   admit_later_kernels();
   if (threadIdx.x == 0) {
     for (Ring ring(p); ring.index < ring.count; ring.index++) {

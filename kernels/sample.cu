@@ -144,7 +144,7 @@ template <typename Weight> INLINE u32 pick(const Shortlist& list, u64 cutoff, We
   return picked;
 }
 
-INLINE u32 choose(const Distribution& from, const Draw& draw, u32* scratch) {
+INLINE u32 choose(const Distribution& from, const SampleParams& draw, u32* scratch) {
   auto weight = [&](float logit) {
     const float weight = from.weight(logit, draw.inverse_temperature);
     return weight >= draw.min_p ? weight : 0.0f;
@@ -184,12 +184,12 @@ INLINE void report_top(const Distribution& raw, float log_mass, u32 count, u32* 
 }
 
 // Works on a copy, since several draws may share a row of logits.
-INLINE void apply_edits(const Step* step, const Draw& draw, const float* raw, float* edited) {
+INLINE void apply_edits(const Step* step, const SampleParams& draw, const float* raw, float* edited) {
   each_logit(raw, [&](u32 id, float logit) { edited[id] = logit; });
   UNROLL for (int list = 0; list < 2; list++) {
     __syncthreads();
     for (u32 i = draw.edits[list].start + threadIdx.x; i < draw.edits[list].end; i += THREADS) {
-      const Edit edit = step->edits[i];
+      const LogitEdit edit = step->edits[i];
       const float biased = edited[edit.token] + edit.bias;
       const float scaled = biased > 0 ? biased / edit.repetition : biased * edit.repetition;
       edited[edit.token] = biased == -INFINITY ? biased : fminf(fmaxf(scaled - edit.penalty, -1e30f), 1e30f);
@@ -204,7 +204,7 @@ sample(const Step* __restrict__ step, const float* logits, float* edited_logits,
   float* edited = edited_logits + u64(blockIdx.x) * WIDTH;
   u32* scratch = shortlists + u64(blockIdx.x) * WIDTH;
   for (u32 index = blockIdx.x; index < step->draws.count; index += gridDim.x) {
-    const Draw draw = step->draws[index];
+    const SampleParams draw = step->draws[index];
     const Distribution raw(logits + u64(draw.output) * WIDTH);
     const float log_mass = __logf(raw.mass(1.0f));
     if (draw.top_logprobs > 0) report_top(raw, log_mass, draw.top_logprobs, scratch, samples[index].top);

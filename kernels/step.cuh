@@ -29,9 +29,9 @@ struct KvSplit {
 // Consecutive rows that use the adapter in one slot.
 struct AdapterRun { Span rows; u32 slot; };
 
-struct Edit { u32 token; float bias, repetition, penalty; };
+struct LogitEdit { u32 token; float bias, repetition, penalty; };
 
-struct Draw {
+struct SampleParams {
   u32 output, forced;
   float inverse_temperature, min_p;
   u32 top_k;
@@ -55,8 +55,8 @@ struct Step {
   List<Row> rows;
   List<u32> blocks;
   List<u32> outputs;
-  List<Draw> draws;
-  List<Edit> edits;
+  List<SampleParams> draws;
+  List<LogitEdit> edits;
   List<AdapterRun> adapters[4];  // runs and their pieces, among the rows and then among the outputs
   List<KvSplit> splits;
   List<Span> partials;  // for each row; empty for a prompt's

@@ -3,7 +3,7 @@
 //! Pieces may tokenize differently when joined, so their own counts only suggest where to cut. What decides is
 //! the count of the whole.
 
-use mkml_loader::{Marked, TextEncoder};
+use mkml_loader::{PromptText, TextEncoder};
 
 use crate::formatter::{render, shows_user_name};
 use crate::{Conversation, Formatter, Invalid, Message, Result, Speaker, TokenCounts};
@@ -16,7 +16,7 @@ const MAX_PROMPT_BYTES: usize = 8 << 20;
 const STABLE_STEP: f64 = 0.3;
 
 pub struct Prompt {
-    pub text: Marked,
+    pub text: PromptText,
     pub ids: Vec<u32>,
 }
 
@@ -171,9 +171,9 @@ impl Assembly<'_> {
     }
 
     /// `None` if it is plainly too long.
-    fn rendered<'p>(&self, pieces: impl IntoIterator<Item = Piece<'p>>) -> Option<Marked> {
+    fn rendered<'p>(&self, pieces: impl IntoIterator<Item = Piece<'p>>) -> Option<PromptText> {
         let Conversation { bot_name, user_name, .. } = self.conversation;
-        let mut text = Marked::default();
+        let mut text = PromptText::default();
         for Piece { template, text: content, third_party } in pieces {
             let content = match third_party {
                 Some(name) if !shows_user_name(template) => &format!("{name}: {content}"),

@@ -4,8 +4,10 @@ use serde::Deserialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use crate::lenient::{near_miss, parse};
-use crate::{ChatMessage, Formatter, GenerationParams, Invalid};
+use crate::lenient::{Invalid, near_miss, parse};
+use crate::{ChatMessage, Formatter, GenerationParams};
+
+const MAX_MESSAGES: usize = 10_000;
 
 const MAX_NAME_BYTES: usize = 256;
 /// The keys of a `/chat` body.
@@ -84,7 +86,7 @@ impl Conversation {
 
     /// A template may repeat a name many times.
     pub(crate) fn check_sizes(&self) -> crate::Result<()> {
-        crate::check_messages("chat_history", self.chat_history.len())?;
+        crate::conversation::check_messages("chat_history", self.chat_history.len())?;
         let too_long = |field: &str| Err(Invalid::new(field, format!("may have up to {MAX_NAME_BYTES} bytes")).into());
         for (field, name) in [("bot_name", &self.bot_name), ("user_name", &self.user_name)] {
             if name.len() > MAX_NAME_BYTES {
@@ -129,4 +131,11 @@ fn misplacement(key: &str, value: &Value) -> Option<String> {
         _ => return None,
     };
     Some(format!("belongs in {owner}"))
+}
+
+pub(crate) fn check_messages(field: &str, count: usize) -> Result<(), Invalid> {
+    if count > MAX_MESSAGES {
+        return Err(Invalid::new(field, format!("has {count} messages, and the limit is {MAX_MESSAGES}")));
+    }
+    Ok(())
 }

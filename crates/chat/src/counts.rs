@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use mkml_loader::{Marked, TextEncoder};
+use mkml_loader::{PromptText, TextEncoder};
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -19,7 +19,7 @@ pub struct TokenCounts {
 
 impl TokenCounts {
     /// `None` if it is over `limit`.
-    pub(crate) fn of(&self, text: &Marked, encoder: &TextEncoder, limit: usize) -> Result<Option<usize>> {
+    pub(crate) fn of(&self, text: &PromptText, encoder: &TextEncoder, limit: usize) -> Result<Option<usize>> {
         let key = xxh3_64(text.as_str().as_bytes());
         let lock = || self.generations.lock();
         let mut count = lock().iter().find_map(|generation| generation.get(&key).copied());

@@ -3,7 +3,7 @@
 use std::iter;
 use std::sync::LazyLock;
 
-use mkml_loader::Marked;
+use mkml_loader::PromptText;
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -143,7 +143,7 @@ pub(crate) fn shows_user_name(template: &str) -> bool {
 }
 
 /// Fills a template in, in one pass: nothing in users' text is ever read as a placeholder.
-pub(crate) fn render(out: &mut Marked, template: &str, [bot_name, user_name]: [&str; 2], content: &str) {
+pub(crate) fn render(out: &mut PromptText, template: &str, [bot_name, user_name]: [&str; 2], content: &str) {
     let is_optional = |part| matches!(part, Part::Placeholder("optional_memory" | "optional_prompt"));
     if content.trim().is_empty() && parts(template).any(is_optional) {
         return;

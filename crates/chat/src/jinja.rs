@@ -1,26 +1,24 @@
 //! A model's own chat template, rendered as transformers renders it.
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::io;
+use std::io::Write;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind, Value};
-use mkml_loader::{Companions, Marked, TextEncoder};
+use mkml_loader::{PromptText, TextEncoder, TokenizerFiles};
 use regex::Regex;
 use serde_json::Map;
 
 use crate::messages::{ChatMessage, Part, PartHandling};
-use crate::variables::{Inputs, Variables};
+use crate::variables::{Inputs, LEAVE_OPEN, Variables};
 use crate::{Invalid, Result, python};
 
 const NAME: &str = "chat";
 /// Template instructions for one request: 200 for each of the most messages.
 const FUEL: u64 = 2_000_000;
 const MAX_RENDERED_BYTES: usize = 8 << 20;
-/// A template that reads this variable leaves the last message open itself, and is not cut as transformers would cut
-/// it. The loader's for `tekken.json` does, since mistral-common trims an open message of spaces and not of newlines.
-pub(crate) const LEAVE_OPEN: &str = "mkml_leave_open";
 
 /// Only a fallback, for older flywheel folders and for a `tekken.json` that states no version. Any other gets the
 /// template of its version from the loader.
@@ -56,10 +54,10 @@ impl ChatTemplate {
         Self { environment: Err(reason), parts: PartHandling::default(), inputs: Inputs::default() }
     }
 
-    pub fn of(companions: &Companions, encoder: &TextEncoder) -> Result<Self> {
+    pub fn of(tokenizer_files: &TokenizerFiles, encoder: &TextEncoder) -> Result<Self> {
         let is_mistral =
             ["[INST]", "[SYSTEM_PROMPT]"].iter().all(|&token| encoder.special_tokens().contains_key(token));
-        let Some(source) = companions.chat_template()?.or(is_mistral.then(|| MISTRAL.into())) else {
+        let Some(source) = tokenizer_files.chat_template()?.or(is_mistral.then(|| MISTRAL.into())) else {
             return Ok(Self::absent());
         };
         // Mistral's own repos may name neither.
@@ -67,7 +65,7 @@ impl ChatTemplate {
             .into_iter()
             .filter(|(_, token)| encoder.special_tokens().contains_key(*token));
         let mut tokens: BTreeMap<_, _> = usual.map(|(name, token)| (name.into(), token.into())).collect();
-        tokens.extend(companions.named_tokens()?);
+        tokens.extend(tokenizer_files.named_tokens()?);
         let environment = match environment(&source, tokens) {
             Ok(environment) => environment,
             Err(error) => return Ok(Self::unusable(format!("the model's chat template does not compile: {error}"))),
@@ -102,8 +100,8 @@ impl ChatTemplate {
         ending: Ending,
         variables: &Variables,
         encoder: &TextEncoder,
-    ) -> Result<Marked> {
-        crate::check_messages("messages", messages.len())?;
+    ) -> Result<PromptText> {
+        crate::conversation::check_messages("messages", messages.len())?;
         let refuse = |reason: &str| Invalid::new("messages", format!("cannot be rendered: {reason}"));
         let environment = self.environment.as_ref().map_err(|reason| refuse(reason))?;
 
@@ -222,8 +220,8 @@ fn with_flags(text: &str, flag: &str, encoder: &TextEncoder) -> String {
 }
 
 /// Takes the flags out, and marks the character before each as a user's.
-fn marked(rendered: &str, flag: &str) -> Marked {
-    let mut marked = Marked::default();
+fn marked(rendered: &str, flag: &str) -> PromptText {
+    let mut marked = PromptText::default();
     let mut rest = rendered;
     while let Some((part, after)) = rest.split_once(flag) {
         let last = part.floor_char_boundary(part.len().saturating_sub(1));

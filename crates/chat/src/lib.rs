@@ -3,6 +3,7 @@
 mod assembly;
 mod conversation;
 mod counts;
+mod error;
 mod formatter;
 mod generation_params;
 mod jinja;
@@ -15,6 +16,8 @@ mod variables;
 pub use assembly::{Assembly, Prompt};
 pub use conversation::{Conversation, Message, Speaker};
 pub use counts::TokenCounts;
+pub use error::Error;
+use error::Result;
 pub use formatter::Formatter;
 pub use generation_params::GenerationParams;
 pub use jinja::{ChatTemplate, Ending};
@@ -22,24 +25,3 @@ pub use lenient::{Invalid, near_miss, overridden, parse, tidy};
 pub use messages::{ChatMessage, Part};
 pub use submission::Submission;
 pub use variables::Variables;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(transparent)]
-    Load(#[from] mkml_loader::Error),
-    #[error(transparent)]
-    Invalid(#[from] Invalid),
-    #[error("{path}: {problem}")]
-    Submission { path: std::path::PathBuf, problem: String },
-}
-
-type Result<T> = std::result::Result<T, Error>;
-
-const MAX_MESSAGES: usize = 10_000;
-
-fn check_messages(field: &str, count: usize) -> Result<()> {
-    if count > MAX_MESSAGES {
-        return Err(Invalid::new(field, format!("has {count} messages, and the limit is {MAX_MESSAGES}")).into());
-    }
-    Ok(())
-}

@@ -11,7 +11,7 @@ const EFFORT: &str = "reasoning_effort";
 const ON_OR_OFF: [&str; 2] = ["enable_thinking", "thinking"];
 /// The request's other keys set these.
 const RESERVED: [&str; 5] =
-    ["messages", "add_generation_prompt", "continue_final_message", "chat_template", crate::jinja::LEAVE_OPEN];
+    ["messages", "add_generation_prompt", "continue_final_message", "chat_template", crate::variables::LEAVE_OPEN];
 
 /// Variables that have been checked against a template.
 #[derive(Clone, Default)]
@@ -85,3 +85,7 @@ impl Inputs {
         ))
     }
 }
+
+/// A template that reads this variable leaves the last message open itself, and is not cut as transformers would cut
+/// it. The loader's for `tekken.json` does, since mistral-common trims an open message of spaces and not of newlines.
+pub(crate) const LEAVE_OPEN: &str = "mkml_leave_open";

@@ -4,21 +4,21 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use mkml_flywheel::{AdapterFolder, Base, Lora, Manifest};
-use mkml_loader::{Companions, FineTune, SourceOptions};
+use mkml_loader::{FineTuneSource, SourceOptions, TokenizerFiles};
 use mkml_store::Store;
 
-use crate::lineage;
+use crate::jobs::lineage;
 use crate::runtime::block_on;
 use crate::sources::{fetch, is_url};
 
-pub(crate) struct Adapter {
+pub(crate) struct OpenedAdapter {
     /// It fits the base's shape. It is empty for a fine-tune that changes only its template or settings.
     pub lora: Lora,
     /// The fine-tune's own chat template, EOS and so on, and the base's where it has none. `tokenizer.json` is the base's.
-    pub companions: Companions,
+    pub tokenizer_files: TokenizerFiles,
 }
 
-impl Adapter {
+impl OpenedAdapter {
     /// `source` is an adapter folder or a PEFT adapter: a folder, an `s3://` prefix or a repo. It blocks.
     pub(crate) fn open(source: &str, base: &Base) -> Result<Self> {
         base.manifest().check_takes_adapters()?;
@@ -45,16 +45,16 @@ impl Adapter {
             base.id()
         );
         lora.validate(base.architecture().shape()).map_err(|problem| anyhow!("{name}: {problem}"))?;
-        Ok(Self { lora, companions: Companions::of_adapter(Path::new(name), small_files, base)? })
+        Ok(Self { lora, tokenizer_files: TokenizerFiles::of_adapter(Path::new(name), small_files, base)? })
     }
 
     /// `stated_base` replaces the base that the adapter names. A merged checkpoint is refused.
-    pub(crate) fn of_peft(fine_tune: &FineTune, base: &Base, stated_base: Option<&str>) -> Result<Self> {
+    pub(crate) fn of_peft(fine_tune: &FineTuneSource, base: &Base, stated_base: Option<&str>) -> Result<Self> {
         if let Some(named) = fine_tune.named_base() {
             lineage::check(fine_tune.source().name(), &named, stated_base, &base.id())?;
         }
         let lora = fine_tune.lora(base)?;
-        Ok(Self { lora, companions: fine_tune.companions(base)? })
+        Ok(Self { lora, tokenizer_files: fine_tune.tokenizer_files(base)? })
     }
 }
 
@@ -64,12 +64,12 @@ pub fn stored_adapter(source: &str) -> Result<Option<AdapterFolder>> {
     Ok(block_on(|| store.adapter())?)
 }
 
-pub(crate) fn open_fine_tune(name: &str, options: &SourceOptions) -> Result<FineTune> {
+pub(crate) fn open_fine_tune(name: &str, options: &SourceOptions) -> Result<FineTuneSource> {
     ensure!(options.revision.is_none() || !is_url(name), "--revision applies to hub repos, and this is an S3 prefix");
     if Path::new(name).join(Manifest::FILE).exists() {
         bail!("{name} is a quantized model. Give the PEFT adapter or the checkpoint that it was made from");
     }
-    Ok(FineTune::open(&fetch(name)?, options)?)
+    Ok(FineTuneSource::open(&fetch(name)?, options)?)
 }
 
 /// A flywheel folder or `s3://` prefix, without its shards.

@@ -6,10 +6,10 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use mkml_cuda::{Cuda, CudaEncoder, Gpu, Optimization};
-use mkml_model::encode::Encoder;
+use mkml_cuda::{Cuda, CudaQuantizer, Gpu, Optimization};
+use mkml_model::encode::MatrixQuantizer;
 use mkml_model::{Device, Scalar};
-use mkml_quantizer::HostEncoder;
+use mkml_quantizer::HostQuantizer;
 
 /// A GPU's steps take a second at most. A large model's can take minutes on a CPU, which does not hang.
 pub(crate) const GPU_STEP_TIMEOUT: Duration = Duration::from_secs(60);
@@ -124,8 +124,8 @@ impl Backend {
 
 /// Pairs each device with the encoder that works where its activations are.
 pub(crate) trait Quantizes: Device {
-    fn encoder(&self) -> Result<Box<dyn Encoder<Self>>> {
-        Ok(Box::new(HostEncoder::default()))
+    fn encoder(&self) -> Result<Box<dyn MatrixQuantizer<Self>>> {
+        Ok(Box::new(HostQuantizer::default()))
     }
 }
 
@@ -135,8 +135,8 @@ impl Quantizes for Scalar {}
 impl Quantizes for mkml_cpu::Cpu {}
 
 impl Quantizes for Cuda {
-    fn encoder(&self) -> Result<Box<dyn Encoder<Self>>> {
-        Ok(Box::new(CudaEncoder::new(self)?))
+    fn encoder(&self) -> Result<Box<dyn MatrixQuantizer<Self>>> {
+        Ok(Box::new(CudaQuantizer::new(self)?))
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use mkml_chat::{Assembly, Conversation, Formatter, GenerationParams, Submission, TokenCounts};
 use mkml_engine::{CacheSalt, Completion, Limits, Request};
-use mkml_loader::Marked;
+use mkml_loader::PromptText;
 use mkml_scorer::Context;
 
 use crate::error::{Error, Result};
@@ -35,7 +35,7 @@ pub struct ChatTurn {
 /// A turn that has been formatted, tokenized and checked.
 pub struct PreparedTurn {
     pub request: Request,
-    pub prompt: Marked,
+    pub prompt: PromptText,
     /// Whether the prompt has lost some of the conversation.
     pub is_truncated: bool,
     /// Absent without a reward model.

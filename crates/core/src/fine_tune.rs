@@ -1,30 +1,16 @@
 //! Fine-tunes that share a running model's weights, engine and reward model.
 
-use std::sync::Arc;
-
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use fastrand::Rng;
 use mkml_engine::FineTune;
-use mkml_flywheel::{Lora, MatrixId, Role, Shape};
 use mkml_model::random;
 
-use crate::adapter::Adapter;
-use crate::matrices::Matrices;
+use crate::adapter::OpenedAdapter;
 use crate::model::Model;
 use crate::prompt_config::PromptConfig;
 
 /// How far a made-up fine-tune moves each product.
 const RANDOM_CHANGE: f32 = 0.1;
-
-/// What a fine-tune is checked against, and laid out for. It holds none of the base's files, which a user may rewrite.
-pub(crate) struct Base {
-    /// Absent for random weights.
-    stored: Option<mkml_flywheel::Base>,
-    shape: Shape,
-    /// For each layer, by role.
-    input_norms: Vec<Vec<Vec<f32>>>,
-    max_rank: usize,
-}
 
 impl Model {
     /// A model that runs on this one's base, with an adapter: an adapter folder or `s3://` prefix, or a PEFT repo or
@@ -40,9 +26,9 @@ impl Model {
             let lora = random::lora(&mut Rng::new(), &base.shape, |_| rank, RANDOM_CHANGE);
             return Ok(self.with_fine_tune(name, base.lay_out(&lora)?, PromptConfig::absent()));
         };
-        let Adapter { lora, companions, .. } = Adapter::open(source, stored)?;
+        let OpenedAdapter { lora, tokenizer_files, .. } = OpenedAdapter::open(source, stored)?;
         base.check_rank(source, lora.max_rank())?;
-        let config = PromptConfig::of(&companions, self.tokenizer())?;
+        let config = PromptConfig::of(&tokenizer_files, self.tokenizer())?;
         let fine_tune = base.lay_out(&lora).with_context(|| format!("cannot load {source}"))?;
         Ok(self.with_fine_tune(name, fine_tune, config))
     }
@@ -63,27 +49,5 @@ impl Model {
 
     pub fn waiting_requests(&self) -> usize {
         self.fine_tune.as_deref().map_or(0, FineTune::waiting_requests)
-    }
-}
-
-impl Base {
-    pub fn new(matrices: &Matrices, max_rank: usize) -> Result<Self> {
-        let shape = matrices.shape().clone();
-        let of_layer =
-            |layer| Role::LAYER.iter().map(|&role| matrices.input_norm(MatrixId::Layer(layer, role))).collect();
-        let input_norms = (0..shape.layers).map(of_layer).collect::<mkml_model::Result<_>>()?;
-        let stored = if let Matrices::Stored(flywheel) = matrices { Some(flywheel.as_ref().into()) } else { None };
-        Ok(Self { stored, shape, input_norms, max_rank })
-    }
-
-    fn check_rank(&self, source: &str, rank: usize) -> Result<()> {
-        let most = self.max_rank;
-        ensure!(rank <= most, "{source} does not fit: its rank is {rank}, and the server's --max-lora-rank is {most}");
-        Ok(())
-    }
-
-    fn lay_out(&self, lora: &Lora) -> Result<Arc<FineTune>> {
-        let input_norm = |layer: usize, role: Role| Ok(self.input_norms[layer][role as usize].clone());
-        Ok(FineTune::new(mkml_model::Adapter::new(lora, &self.shape, input_norm)?).into())
     }
 }

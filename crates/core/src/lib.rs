@@ -14,15 +14,14 @@
 //! ```
 
 mod adapter;
-mod adapter_job;
+mod adapter_base;
 mod backend;
 mod chat;
 mod error;
-mod evaluation;
 mod fine_tune;
 pub mod folders;
+mod jobs;
 mod limits;
-mod lineage;
 mod loading;
 mod matrices;
 mod memory;
@@ -30,29 +29,31 @@ mod model;
 mod options;
 mod progress;
 mod prompt_config;
-mod quantization;
 mod ranking;
 mod reward;
 mod runtime;
-mod selftest;
 mod sources;
+mod start_up;
 mod truncation;
 
+pub use mkml_chat::{Conversation, Submission};
+pub use mkml_scorer::Context as RewardContext;
+
 pub use adapter::stored_adapter;
-pub use adapter_job::{AdapterJob, MadeAdapter};
 pub use backend::{Backend, BackendOptions, DeviceChoice};
 pub use chat::{ChatModel, ChatTurn, PreparedTurn, check_params};
 pub use error::Error;
-pub use evaluation::{Corpus, Evaluation};
+pub use jobs::adapter::{AdapterJob, MadeAdapter};
+pub use jobs::evaluation::{Corpus, Evaluation};
+pub use jobs::quantization::Quantization;
+pub use jobs::selftest::SelfTest;
 pub use limits::LimitOptions;
-pub use loading::{OpenOptions, StartOptions, Weights, architecture_of};
-pub use mkml_chat::{Conversation, Submission};
-pub use mkml_scorer::Context as RewardContext;
+pub use loading::{OpenOptions, QuantizedModel, StartOptions, architecture_of};
 pub use model::Model;
 pub use options::Options;
+pub use ranking::{Answer, Ranked, Ranking};
+pub use runtime::RUNTIME;
+pub use sources::open_source;
+
 #[doc(hidden)]
 pub use progress::progress;
-pub use quantization::Quantization;
-pub use ranking::{Answer, Ranked, Ranking};
-pub use selftest::SelfTest;
-pub use sources::open_source;

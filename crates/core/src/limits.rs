@@ -74,10 +74,10 @@ impl LimitOptions {
         // A GPU takes a whole chat prompt in one step, beside every candidate.
         let (usual_candidates, usual_tokens) = if is_on_gpu { (256, 2048) } else { (128, 512) };
         let usual_candidates = self.min_num_seqs.max(usual_candidates);
-        let seats = self.max_num_seqs.map(NonZeroU16::get);
+        let num_seqs = self.max_num_seqs.map(NonZeroU16::get);
         let step_tokens =
-            self.max_num_batched_tokens.map_or(seats.unwrap_or(usual_candidates).max(usual_tokens), NonZeroU16::get);
-        let candidates = seats.unwrap_or(step_tokens.min(usual_candidates));
+            self.max_num_batched_tokens.map_or(num_seqs.unwrap_or(usual_candidates).max(usual_tokens), NonZeroU16::get);
+        let candidates = num_seqs.unwrap_or(step_tokens.min(usual_candidates));
         ensure!(candidates <= step_tokens, "--max-num-batched-tokens must be at least --max-num-seqs");
         let context_tokens = self.max_model_len.map_or(max_positions, NonZeroUsize::get);
         ensure!(context_tokens <= max_positions, "--max-model-len is above the model's {max_positions}");

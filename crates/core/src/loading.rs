@@ -2,26 +2,25 @@
 
 use std::fs;
 use std::path::Path;
-use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
-use mkml_cuda::Gpu;
 use mkml_engine::{Engine, Limits};
 use mkml_flywheel::{Architecture, Flywheel, Manifest, Profile};
 use mkml_loader::{Source, SourceOptions};
-use mkml_model::{BLOCK_TOKENS, Capacity, Device, Runner};
+use mkml_model::{BLOCK_TOKENS, Capacity, Device, ModelRunner};
 use mkml_scorer::Scorer;
 use mkml_store::{Bucket, Store};
 
+use crate::adapter_base::AdapterBase;
 use crate::backend::{Backend, BackendOptions, with_device};
-use crate::fine_tune::Base;
+use crate::jobs::quantization::Quantization;
 use crate::limits::{AdapterRoom, LimitOptions};
 use crate::matrices::Matrices;
 use crate::model::Model;
-use crate::quantization::Quantization;
 use crate::runtime::block_on;
 use crate::sources::open_source;
+use crate::start_up::{Phases, StartUp, check_fit};
 use crate::{folders, reward};
 
 #[derive(Clone, Default)]
@@ -50,23 +49,23 @@ pub struct StartOptions {
 }
 
 /// A quantized model, and the back end that is to run it.
-pub struct Weights {
+pub struct QuantizedModel {
     pub(crate) matrices: Matrices,
     pub(crate) backend: Backend,
 }
 
 impl Model {
-    /// With every default. [`Weights::open`] and [`Weights::start`] take options. It blocks.
+    /// With every default. [`QuantizedModel::open`] and [`QuantizedModel::start`] take options. It blocks.
     pub fn load(name: &str) -> Result<Self> {
         let backend = Backend::choose(&BackendOptions::default())?;
-        Weights::open(name, &OpenOptions::default(), backend)?.start(&StartOptions::default())
+        QuantizedModel::open(name, &OpenOptions::default(), backend)?.start(&StartOptions::default())
     }
 }
 
 fn open_flywheel(name: &str, source: &SourceOptions, profile: Profile, backend: &Backend) -> Result<Flywheel> {
     let folder = Path::new(name);
     if let Some(bucket) = flywheel_prefix(folder)? {
-        let mut phases = Phases(Instant::now());
+        let mut phases = Phases::start();
         let cache = folders::models()?;
         let flywheel = block_on(|| bucket.download(&cache))?;
         phases.end(&format!("fetched {bucket}"));
@@ -99,7 +98,7 @@ pub fn architecture_of(name: &str, options: &SourceOptions) -> Result<(String, A
     Ok((source.name().into(), source.architecture()?))
 }
 
-impl Weights {
+impl QuantizedModel {
     /// `name` is a flywheel folder or `s3://` prefix, or a Hugging Face repo or checkpoint to quantize once and cache.
     pub fn open(name: &str, options: &OpenOptions, backend: Backend) -> Result<Self> {
         let profile = options.profile.unwrap_or(options.default_profile);
@@ -144,38 +143,27 @@ impl Weights {
     }
 
     /// The decoder alone, for a caller that makes its own steps.
-    pub fn load(&self, capacity: Capacity) -> Result<Box<dyn Runner>> {
+    pub fn load(&self, capacity: Capacity) -> Result<Box<dyn ModelRunner>> {
         self.load_with(capacity, None)
     }
 
-    pub(crate) fn load_with(&self, capacity: Capacity, adapters: Option<AdapterRoom>) -> Result<Box<dyn Runner>> {
+    pub(crate) fn load_with(&self, capacity: Capacity, adapters: Option<AdapterRoom>) -> Result<Box<dyn ModelRunner>> {
         self.backend.falling_back(None, || self.try_loading(capacity, adapters))
     }
 
-    fn try_loading(&self, capacity: Capacity, adapters: Option<AdapterRoom>) -> Result<Box<dyn Runner>> {
-        let mut phases = Phases(Instant::now());
-        if let Some(gpu) = self.backend.gpu() {
-            self.check_fit(gpu)?;
-        }
+    fn try_loading(&self, capacity: Capacity, adapters: Option<AdapterRoom>) -> Result<Box<dyn ModelRunner>> {
+        let mut phases = Phases::start();
+        let weight_bytes = self.matrices.size_bytes();
+        self.backend.gpu().map(|gpu| check_fit(gpu, weight_bytes)).transpose()?;
         with_device!(self.backend, self.matrices.architecture(), capacity, |device| {
             phases.end(&format!("prepared the device ({})", device.describe()));
-            if let Some(gpu) = self.backend.gpu() {
-                // Again, now that the buffers have taken their share.
-                self.check_fit(gpu)?;
-                mkml_cuda::checks::before_serving(gpu, self.matrices.architecture())?;
-                phases.end("checked the kernels against the scalar reference");
-            }
+            device.check_kernels(weight_bytes, &mut phases)?;
             let mut decoder = self.matrices.load(device)?;
-            phases.end(&format!("loaded {} of weights", ByteSize(self.matrices.size_bytes()).display().si()));
-            if self.backend.gpu().is_some() {
-                decoder.tune()?;
-                phases.end("chose the tilings");
-            }
+            phases.end(&format!("loaded {} of weights", ByteSize(weight_bytes).display().si()));
+            StartUp::tune_decoder(&mut decoder, &mut phases)?;
             if let Some(AdapterRoom { slots, max_rank }) = adapters {
                 decoder.allocate_adapters(slots, max_rank)?;
-                if let Some(gpu) = self.backend.gpu() {
-                    mkml_cuda::checks::before_serving_adapters(gpu, self.matrices.architecture())?;
-                }
+                decoder.device_mut().check_adapter_kernels()?;
                 phases.end(&format!("made room for {slots} fine-tunes of up to rank {max_rank}"));
             }
             Ok(Box::new(decoder))
@@ -202,7 +190,7 @@ impl Weights {
             mkml_cuda::checks::before_serving_host_cache(gpu, shape)?;
         }
 
-        let mut phases = Phases(Instant::now());
+        let mut phases = Phases::start();
         let limits = options.limits.with_kv_cache(limits, shape, &self.backend, self.matrices.size_bytes())?;
         let vocabulary = Model::vocabulary(&tokenizer, shape.vocabulary);
         let engine = Engine::start(runner, vocabulary, Limits { host_blocks, ..limits })?;
@@ -213,40 +201,18 @@ impl Weights {
         phases.end(&format!("made {caches}, for contexts of up to {},", limits.context_tokens));
         let name = options.name.clone().unwrap_or_else(|| self.matrices.name().into());
         let mut model = Model::new(name, tokenizer, config, engine, scorer);
-        model.base = adapters.map(|room| Base::new(&self.matrices, room.max_rank).map(Into::into)).transpose()?;
+        model.base =
+            adapters.map(|room| AdapterBase::new(&self.matrices, room.max_rank).map(Into::into)).transpose()?;
         Ok(model)
     }
 
     fn load_reward_model(&self, options: &StartOptions) -> Result<Option<Scorer>> {
         let Some(name) = &options.reward_model else { return Ok(None) };
-        let mut phases = Phases(Instant::now());
+        let mut phases = Phases::start();
         let is_random = matches!(self.matrices, Matrices::Random { .. });
         let random_vocabulary = is_random.then_some(self.matrices.shape().vocabulary);
         let scorer = reward::load(name, options.reward_revision.clone(), &self.backend, random_vocabulary)?;
         phases.end("loaded the reward model");
         Ok(Some(scorer))
-    }
-
-    fn check_fit(&self, gpu: &Gpu) -> Result<()> {
-        let needed = self.matrices.size_bytes();
-        let free = gpu.free_and_total_bytes()?.0 as u64;
-        let needed_size = ByteSize(needed).display().si();
-        let free_size = ByteSize(free).display().si();
-        ensure!(
-            needed < free,
-            "the model does not fit on the GPU: its weights need {needed} bytes ({needed_size}), and {free} bytes \
-             ({free_size}) are free. Use the q4 profile or a larger card, or stop other programs on this one"
-        );
-        Ok(())
-    }
-}
-
-/// Logs how long each part of starting took.
-struct Phases(Instant);
-
-impl Phases {
-    fn end(&mut self, what: &str) {
-        tracing::info!("{what} in {:.1?}", self.0.elapsed());
-        self.0 = Instant::now();
     }
 }

@@ -6,7 +6,7 @@ use std::{mem, thread};
 use anyhow::Result;
 use fastrand::Rng;
 use mkml_flywheel::{Architecture, Flywheel, Lora, Matrix, MatrixId, Profile, Shape};
-use mkml_loader::{Companions, Tokenizer};
+use mkml_loader::{Tokenizer, TokenizerFiles};
 use mkml_model::{Adapter, Decoder, Device, random};
 use mkml_quantizer::{expects_second_pass, four_bit_rows};
 use rayon::prelude::*;
@@ -51,9 +51,9 @@ impl Matrices {
         let Self::Stored(flywheel) = self else {
             return Ok((Tokenizer::placeholder(self.shape().vocabulary)?, PromptConfig::absent()));
         };
-        let companions = Companions::in_folder(flywheel.folder())?;
-        let tokenizer = Tokenizer::new(&companions)?;
-        let config = PromptConfig::of(&companions, &tokenizer)?;
+        let tokenizer_files = TokenizerFiles::in_folder(flywheel.folder())?;
+        let tokenizer = Tokenizer::new(&tokenizer_files)?;
+        let config = PromptConfig::of(&tokenizer_files, &tokenizer)?;
         Ok((tokenizer, config))
     }
 

@@ -5,19 +5,22 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mkml_chat::{ChatMessage, ChatTemplate, Submission};
-use mkml_engine::{Completion, Engine, Event, FineTune, Rejection, Reply, Request, Spellings, Ticket, Vocabulary};
-use mkml_loader::{Marked, Tokenizer};
+use mkml_engine::{
+    Completion, Engine, Event, FineTune, Rejection, Reply, Request, SpecialTokenText, Ticket, Vocabulary,
+};
+use mkml_loader::{PromptText, Tokenizer};
 use mkml_scorer::{Context, Scorer};
 use tokio::sync::mpsc;
 
+use crate::adapter_base::AdapterBase;
 use crate::error::{Error, Result};
-use crate::fine_tune::Base;
 use crate::options::Options;
 use crate::prompt_config::PromptConfig;
-use crate::ranking::{self, Answer, Ranking};
+use crate::ranking;
+use crate::ranking::{Answer, Ranking};
 
 /// How often a request that hears nothing asks whether the engine is stuck.
-const PATIENCE: Duration = Duration::from_secs(1);
+const LIVENESS_PERIOD: Duration = Duration::from_secs(1);
 
 /// Requests that share it are batched. Its futures need a tokio runtime, and dropping one cancels its request.
 pub struct Model {
@@ -28,8 +31,8 @@ pub struct Model {
     tokenizer: Arc<Tokenizer>,
     engine: Arc<Engine>,
     scorer: Option<Arc<Scorer>>,
-    special_spellings: Arc<Spellings>,
-    pub(crate) base: Option<Arc<Base>>,
+    special_token_text: Arc<SpecialTokenText>,
+    pub(crate) base: Option<Arc<AdapterBase>>,
 }
 
 impl Model {
@@ -42,7 +45,7 @@ impl Model {
         scorer: Option<Scorer>,
     ) -> Self {
         let specials = tokenizer.special_tokens().iter();
-        let special_spellings = Arc::new(specials.map(|(spelling, &id)| (id, spelling.clone())).collect());
+        let special_token_text = Arc::new(specials.map(|(spelling, &id)| (id, spelling.clone())).collect());
         Self {
             name,
             config,
@@ -50,7 +53,7 @@ impl Model {
             tokenizer: tokenizer.into(),
             engine: engine.into(),
             scorer: scorer.map(Arc::new),
-            special_spellings,
+            special_token_text,
             base: None,
         }
     }
@@ -63,7 +66,7 @@ impl Model {
             tokenizer: self.tokenizer.clone(),
             engine: self.engine.clone(),
             scorer: self.scorer.clone(),
-            special_spellings: self.special_spellings.clone(),
+            special_token_text: self.special_token_text.clone(),
             base: self.base.clone(),
         }
     }
@@ -110,7 +113,7 @@ impl Model {
 
     /// Continues a text, in which special tokens are special, and ranks the candidates.
     pub async fn best_of(&self, text: &str, options: Options) -> Result<Answer> {
-        let text = Marked::template(text);
+        let text = PromptText::template(text);
         let completion = self.generate(self.request(self.encode(&text, true)?, options)).await?;
         self.answer(self.reward_context(&text, &Submission::default())?, completion).await
     }
@@ -123,7 +126,7 @@ impl Model {
     }
 
     /// A prompt's ids. It gives up on a text far longer than the context, and counts a nearer miss for the engine's check.
-    pub fn encode(&self, text: &Marked, add_bos: bool) -> Result<Vec<u32>> {
+    pub fn encode(&self, text: &PromptText, add_bos: bool) -> Result<Vec<u32>> {
         let context_tokens = self.engine.limits().context_tokens;
         let limit = (2 * context_tokens).max(1 << 16);
         self.tokenizer.encode_at_most(text, add_bos, limit)?.ok_or_else(|| {
@@ -140,7 +143,7 @@ impl Model {
         tokens.dedup();
         Request {
             fine_tune: self.fine_tune.clone(),
-            spellings: options.shows_special_tokens.then(|| self.special_spellings.clone()),
+            special_token_text: options.shows_special_tokens.then(|| self.special_token_text.clone()),
             ..Options { stop_tokens: tokens, ..options }.request(prompt)
         }
     }
@@ -183,7 +186,7 @@ impl Model {
     pub async fn listen<T>(&self, message: impl Future<Output = Option<T>>) -> Result<T> {
         let mut message = pin!(message);
         loop {
-            match tokio::time::timeout(PATIENCE, &mut message).await {
+            match tokio::time::timeout(LIVENESS_PERIOD, &mut message).await {
                 Ok(message) => return message.ok_or(Error::Stopped),
                 Err(_) if self.engine.is_stuck() => return Err(Error::Hung),
                 Err(_) => {}
@@ -197,7 +200,7 @@ impl Model {
     }
 
     /// What the reward model is to see of a raw prompt: its end, or in a chat all of it as the user's message.
-    pub fn reward_context(&self, prompt: &Marked, submission: &Submission) -> Result<Option<Context>> {
+    pub fn reward_context(&self, prompt: &PromptText, submission: &Submission) -> Result<Option<Context>> {
         let params = &submission.generation_params;
         if let Some(scorer) = self.chat_scorer(submission) {
             let messages = vec![ChatMessage::new("user", prompt.as_str())];

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use mkml_chat::ChatTemplate;
-use mkml_loader::{Companions, Tokenizer};
+use mkml_loader::{Tokenizer, TokenizerFiles};
 use serde_json::Value;
 
 pub(crate) struct PromptConfig {
@@ -13,11 +13,11 @@ pub(crate) struct PromptConfig {
 }
 
 impl PromptConfig {
-    pub fn of(companions: &Companions, tokenizer: &Tokenizer) -> Result<Self> {
+    pub fn of(tokenizer_files: &TokenizerFiles, tokenizer: &Tokenizer) -> Result<Self> {
         Ok(Self {
-            template: ChatTemplate::of(companions, tokenizer)?,
-            end_tokens: tokenizer.end_tokens_of(companions)?,
-            generation_config: companions.generation_config()?,
+            template: ChatTemplate::of(tokenizer_files, tokenizer)?,
+            end_tokens: tokenizer.end_tokens_of(tokenizer_files)?,
+            generation_config: tokenizer_files.generation_config()?,
         })
     }
 

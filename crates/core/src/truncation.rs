@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use mkml_engine::Completion;
 
 /// How many more truncated prompts must miss the cache than hit it.
-const PATIENCE: usize = 20;
+const MOST_MISSES: usize = 20;
 
 #[derive(Default)]
 pub(crate) struct TruncationWatch {
@@ -20,7 +20,7 @@ impl TruncationWatch {
         static ADVICE: Once = Once::new();
         if 2 * completion.cached_tokens >= completion.prompt_tokens {
             let _ = self.misses.fetch_update(Relaxed, Relaxed, |misses| misses.checked_sub(1));
-        } else if self.misses.fetch_add(1, Relaxed) + 1 >= PATIENCE {
+        } else if self.misses.fetch_add(1, Relaxed) + 1 >= MOST_MISSES {
             ADVICE.call_once(|| {
                 tracing::warn!(
                     "long conversations keep missing the prompt cache, since truncation moves their start at each turn. \

@@ -5,9 +5,10 @@ use std::ops::Range;
 
 use mkml_flywheel::Matrix;
 use mkml_flywheel::layout::ROW_MULTIPLE;
-use mkml_model::{Result, Sink};
+use mkml_model::{Epilogue, Result};
 
-use crate::gemm::{Kernel, Multiplier, Weights};
+use crate::gemm::kernel::Kernel;
+use crate::gemm::{CpuMatrix, Gemm};
 use crate::memory::Disjoint;
 use crate::pool::Pool;
 use crate::simd::{Isa, Simd, vectorized};
@@ -22,7 +23,7 @@ const TASK_ROWS: usize = 16;
 pub struct Bidirectional {
     isa: Isa,
     pool: Pool,
-    multiplier: Multiplier,
+    gemm: Gemm,
     heads: Vec<Head>,
 }
 
@@ -47,17 +48,17 @@ impl Bidirectional {
 
     pub fn new(isa: Isa, threads: usize, max_rows: usize, max_columns: usize) -> Result<Self> {
         let pool = Pool::new(threads)?;
-        let multiplier = Multiplier::new(isa, Kernel::fastest(isa), pool.threads(), max_rows, max_columns)?;
-        Ok(Self { isa, heads: (0..pool.threads()).map(|_| Head::default()).collect(), pool, multiplier })
+        let gemm = Gemm::new(isa, Kernel::fastest(isa), pool.threads(), max_rows, max_columns)?;
+        Ok(Self { isa, heads: (0..pool.threads()).map(|_| Head::default()).collect(), pool, gemm })
     }
 
-    pub fn load(matrix: &Matrix) -> Result<Weights> {
-        Weights::new(matrix)
+    pub fn load(matrix: &Matrix) -> Result<CpuMatrix> {
+        CpuMatrix::new(matrix)
     }
 
-    pub fn linear(&mut self, input: &[f32], weights: &Weights, sink: Sink, out: &mut [f32]) {
-        self.multiplier.quantize(&mut self.pool, input, weights, None);
-        self.multiplier.multiply(&mut self.pool, weights, None, sink, out);
+    pub fn linear(&mut self, input: &[f32], weights: &CpuMatrix, epilogue: Epilogue, out: &mut [f32]) {
+        self.gemm.quantize(&mut self.pool, input, weights, None);
+        self.gemm.multiply(&mut self.pool, weights, None, epilogue, out);
     }
 
     pub fn layer_norm(&mut self, rows: &mut [f32], weights: &[f32], biases: &[f32], epsilon: f32) {

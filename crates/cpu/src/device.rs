@@ -2,10 +2,11 @@
 
 use bytemuck::Zeroable;
 use mkml_flywheel::{Architecture, Matrix, MatrixId};
-use mkml_model::{AdapterSlots, AttentionParams, Buffer, Capacity, Device, Result, Sample, Sink, Step};
+use mkml_model::{AdapterSlots, AttentionParams, Buffer, Capacity, Device, Epilogue, Result, Sample, Step};
 
 use crate::attention::Attention;
-use crate::gemm::{Adapters, Kernel, Multiplier, Site, Weights};
+use crate::gemm::kernel::Kernel;
+use crate::gemm::{Adapters, CpuMatrix, Gemm, Site};
 use crate::memory::{Disjoint, Pages};
 use crate::pool::Pool;
 use crate::sampling::Sampler;
@@ -19,7 +20,7 @@ pub struct Cpu {
     rows: usize,
     /// Indexed by [`Buffer`].
     buffers: Vec<Pages<f32>>,
-    multiplier: Multiplier,
+    gemm: Gemm,
     adapters: Adapters,
     attention: Attention,
     samplers: Vec<Sampler>,
@@ -52,7 +53,7 @@ impl Cpu {
                 .iter()
                 .map(|buffer| Pages::zeroed(buffer.len(shape, capacity)))
                 .collect::<Result<_>>()?,
-            multiplier: Multiplier::new(isa, kernel, threads, capacity.rows, max_columns)?,
+            gemm: Gemm::new(isa, kernel, threads, capacity.rows, max_columns)?,
             adapters: Adapters::default(),
             attention: Attention::new(isa, architecture, capacity, threads)?,
             samplers: (0..threads).map(|_| Sampler::new(Buffer::Logits.width(shape))).collect::<Result<_>>()?,
@@ -62,7 +63,7 @@ impl Cpu {
 }
 
 impl Device for Cpu {
-    type Matrix = Weights;
+    type Matrix = CpuMatrix;
 
     fn describe(&self) -> String {
         format!("CPU, {}, {} threads", self.isa.name(), self.pool.threads())
@@ -72,8 +73,8 @@ impl Device for Cpu {
         &self.architecture
     }
 
-    fn load(&mut self, matrix: &Matrix) -> Result<Weights> {
-        Weights::new(matrix)
+    fn load(&mut self, matrix: &Matrix) -> Result<CpuMatrix> {
+        CpuMatrix::new(matrix)
     }
 
     fn configure_attention(&mut self, layer: usize, params: &AttentionParams) -> Result<()> {
@@ -101,7 +102,7 @@ impl Device for Cpu {
         operations(self)
     }
 
-    fn embed(&mut self, step: &Step, table: &Weights) -> Result<()> {
+    fn embed(&mut self, step: &Step, table: &CpuMatrix) -> Result<()> {
         let residual = Disjoint::new(&mut self.buffers[Buffer::Residual as usize]);
         let width = self.architecture.shape().hidden;
         // SAFETY: each row belongs to one task.
@@ -110,9 +111,9 @@ impl Device for Cpu {
         Ok(())
     }
 
-    fn linear(&mut self, id: MatrixId, matrix: &Weights) -> Result<()> {
+    fn linear(&mut self, id: MatrixId, matrix: &CpuMatrix) -> Result<()> {
         let role = id.role();
-        let Self { isa, architecture, pool, rows, buffers, multiplier, adapters, .. } = self;
+        let Self { isa, architecture, pool, rows, buffers, gemm, adapters, .. } = self;
         let shape = architecture.shape();
         if *rows == 0 {
             return Ok(());
@@ -123,12 +124,12 @@ impl Device for Cpu {
             .expect("no matrix writes to its own input");
         let input = &input[..*rows * from.width(shape)];
         let epsilon = role.is_normed().then_some(shape.norm_epsilon);
-        multiplier.quantize(pool, input, matrix, epsilon);
+        gemm.quantize(pool, input, matrix, epsilon);
         let expansion = id.layer().and_then(|layer| adapters.shrink(*isa, pool, Site { shape, layer, role }, input));
-        multiplier.multiply(pool, matrix, expansion.as_ref(), Sink::of(role, shape), out);
+        gemm.multiply(pool, matrix, expansion.as_ref(), Epilogue::of(role, shape), out);
         if let Some(second) = matrix.second_pass() {
-            multiplier.quantize(pool, input, second, epsilon);
-            multiplier.multiply(pool, second, None, Sink::Add, out);
+            gemm.quantize(pool, input, second, epsilon);
+            gemm.multiply(pool, second, None, Epilogue::Add, out);
         }
         Ok(())
     }

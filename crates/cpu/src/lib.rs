@@ -14,5 +14,5 @@ mod simd;
 
 pub use bidirectional::Bidirectional;
 pub use device::Cpu;
-pub use gemm::Weights;
+pub use gemm::CpuMatrix;
 pub use simd::Isa;

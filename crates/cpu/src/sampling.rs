@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 
 use bytemuck::Zeroable;
-use mkml_model::{Draw, Result, Sample, Step, TokenId, TokenLogprob};
+use mkml_model::{Result, Sample, SampleParams, Step, TokenId, TokenLogprob};
 
 use crate::memory::Pages;
 use crate::simd::Simd;
@@ -30,7 +30,7 @@ impl Sampler {
     }
 
     #[inline(always)]
-    pub fn sample<S: Simd>(&mut self, simd: S, raw: &[f32], draw: &Draw, step: &Step) -> Sample {
+    pub fn sample<S: Simd>(&mut self, simd: S, raw: &[f32], draw: &SampleParams, step: &Step) -> Sample {
         self.logits[..raw.len()].copy_from_slice(raw);
         let mut best = largest(simd, &self.logits);
         let log_total = mass(simd, &self.logits, best, 1.0).ln();
@@ -49,15 +49,15 @@ impl Sampler {
         }
         let filtered = (draw.top_k as usize) < raw.len() || draw.top_p < 1.0 || draw.min_p > 0.0;
         sample.chosen = scored(match draw.forced {
-            Draw::FREE if filtered => self.choose_among_kept(simd, draw, best, raw.len()),
-            Draw::FREE => choose_among_all(simd, &self.logits, draw, best),
+            SampleParams::FREE if filtered => self.choose_among_kept(simd, draw, best, raw.len()),
+            SampleParams::FREE => choose_among_all(simd, &self.logits, draw, best),
             forced => forced,
         });
         sample
     }
 
     #[inline(always)]
-    fn choose_among_kept<S: Simd>(&mut self, simd: S, draw: &Draw, best: f32, vocabulary: usize) -> TokenId {
+    fn choose_among_kept<S: Simd>(&mut self, simd: S, draw: &SampleParams, best: f32, vocabulary: usize) -> TokenId {
         // With top_p alone, the tokens below this weight are together too light to hold the one that crosses it.
         let nucleus_only = draw.top_k as usize >= vocabulary && draw.min_p == 0.0;
         let lightest = if nucleus_only { (1.0 - draw.top_p) / vocabulary as f32 } else { draw.min_p };
@@ -114,7 +114,7 @@ impl Sampler {
 
 /// Finds the chunk that the draw falls in, and only there goes token by token.
 #[inline(always)]
-fn choose_among_all<S: Simd>(simd: S, logits: &[f32], draw: &Draw, best: f32) -> TokenId {
+fn choose_among_all<S: Simd>(simd: S, logits: &[f32], draw: &SampleParams, best: f32) -> TokenId {
     const CHUNK: usize = 256;
     let mut left = f64::from(draw.uniform) * f64::from(mass(simd, logits, best, draw.inverse_temperature));
     for (index, chunk) in logits.chunks(CHUNK).enumerate() {

@@ -12,7 +12,7 @@ use crate::driver::{Address, Context, Kernel, Memory, Stream};
 use crate::exchange::Lists;
 use crate::frame::Frame;
 use crate::gemm::input::Inputs;
-use crate::kv_splits::{MAX_PARTIALS, Plan};
+use crate::kv_splits::{KvSplits, MAX_PARTIALS};
 use crate::prefetch::Prefetch;
 use crate::transfer::Uploader;
 use crate::variant::Variant;
@@ -80,8 +80,8 @@ impl AttentionLayer {
     }
 }
 
-fn plans_for(layers: &[Arc<AttentionLayer>]) -> Vec<Plan> {
-    BTreeSet::from_iter(layers.iter().map(|layer| layer.params.window())).into_iter().map(Plan::new).collect()
+fn plans_for(layers: &[Arc<AttentionLayer>]) -> Vec<KvSplits> {
+    BTreeSet::from_iter(layers.iter().map(|layer| layer.params.window())).into_iter().map(KvSplits::new).collect()
 }
 
 pub(crate) struct Attention {
@@ -93,7 +93,7 @@ pub(crate) struct Attention {
     partial_capacity: usize,
     pub pool: Option<Memory>,
     /// One for each window that the layers have.
-    pub plans: Vec<Plan>,
+    pub plans: Vec<KvSplits>,
     /// The step, as the last layer saw it, while its decode rows' results are still in parts. Merging waits, to share a
     /// launch with quantizing.
     unmerged: Option<Address>,

@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable, cast_slice_mut};
 use mkml_flywheel::layout::{BLOCK_COLUMNS, ROW_MULTIPLE, TILE_ROWS};
 use mkml_flywheel::{Matrix, Role};
 use mkml_kernels::encode as kernels;
-use mkml_model::encode::{DAMPING, Encoder, FEEDBACK_COLUMNS, FOUR_BIT_RANGE, Feedback, FloatRows};
+use mkml_model::encode::{DAMPING, FEEDBACK_COLUMNS, FOUR_BIT_RANGE, Feedback, FloatRows, MatrixQuantizer};
 use mkml_model::{Buffer, Result};
 
 use crate::Cuda;
@@ -61,7 +61,7 @@ struct Scratches {
     results: Scratch,
 }
 
-pub struct CudaEncoder {
+pub struct CudaQuantizer {
     normalize: Arc<Kernel>,
     column_squares: Arc<Kernel>,
     transform: Arc<Kernel>,
@@ -86,7 +86,7 @@ pub(crate) fn variants() -> [Variant; 7] {
     ]
 }
 
-impl CudaEncoder {
+impl CudaQuantizer {
     pub fn new(Cuda { gpu, .. }: &Cuda) -> Result<Self> {
         gpu.prepare(&variants())?;
         let [normalize, column_squares, transform, hessian, factor, round_bytes, round_nibbles] =
@@ -163,7 +163,7 @@ impl CudaEncoder {
     }
 }
 
-impl Encoder<Cuda> for CudaEncoder {
+impl MatrixQuantizer<Cuda> for CudaQuantizer {
     fn take_weights(&mut self, device: &mut Cuda, weights: &dyn FloatRows) -> Result<Vec<f32>> {
         let (stream, count, columns, is_bf16) =
             (&device.frame.stream, weights.rows(), weights.columns(), weights.is_bf16());

@@ -8,7 +8,7 @@ use bytemuck::{Pod, Zeroable, cast_slice};
 use mkml_model::{AdapterRun, Result, Sample, Step};
 
 use crate::driver::{Address, Context, Event, Memory, Pinned, Stream};
-use crate::kv_splits::Plan;
+use crate::kv_splits::KvSplits;
 
 /// Several times what a full step of chat requests takes.
 const INITIAL_BYTES: usize = 2 << 20;
@@ -116,7 +116,7 @@ impl Exchange {
         &mut self,
         stream: &Stream,
         step: &Step,
-        plans: &[Plan],
+        plans: &[KvSplits],
         adapters: [&[AdapterRun]; 4],
     ) -> Result<Address> {
         let mut end = Cursor(plans.len() * size_of::<Lists>());

@@ -5,7 +5,7 @@ use std::mem;
 use std::sync::Weak;
 
 use crate::driver::{Graph, Memory};
-use crate::weights::Weights;
+use crate::weights::GpuMatrix;
 
 /// The steps that one graph serves.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -33,7 +33,7 @@ impl Graphs {
         self.used.clear();
     }
 
-    pub fn note_use(&mut self, weights: &Weights) {
+    pub fn note_use(&mut self, weights: &GpuMatrix) {
         self.used.push(weights.watch());
     }
 

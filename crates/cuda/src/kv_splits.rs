@@ -59,7 +59,7 @@ impl Cutting {
 
 /// For the layers that have one window.
 #[derive(Default)]
-pub(crate) struct Plan {
+pub(crate) struct KvSplits {
     pub window: Option<usize>,
     pub splits: Vec<KvSplit>,
     /// For each row, its partial results.
@@ -68,7 +68,7 @@ pub(crate) struct Plan {
     pub has_prefill: bool,
 }
 
-impl Plan {
+impl KvSplits {
     pub fn new(window: Option<usize>) -> Self {
         Self { window, ..Self::default() }
     }

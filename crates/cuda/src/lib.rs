@@ -30,7 +30,8 @@ mod variant;
 mod weights;
 
 pub use device::Cuda;
-pub use encoder::CudaEncoder;
+pub use device::tuning::tune;
+pub use encoder::CudaQuantizer;
 pub use gpu::{Gpu, Unusable};
 pub use optimization::Optimization;
 pub use trials::{Dropped, LostContext};

@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::driver::Address;
 use crate::frame::Frame;
-use crate::weights::Weights;
+use crate::weights::GpuMatrix;
 
 /// With more rows, the small kernels have memory traffic of their own, and the GEMMs are less bound by it.
 const MOST_ROWS: usize = 32;
@@ -40,7 +40,7 @@ pub(crate) struct Prefetcher(Range<Address>);
 
 impl Prefetcher {
     /// Carries on where it was, if that is the matrix that it is at.
-    pub fn aim_at(&mut self, weights: &Weights) {
+    pub fn aim_at(&mut self, weights: &GpuMatrix) {
         let codes = weights.leading_codes();
         if self.0.end != codes.end {
             self.0 = codes;

@@ -12,7 +12,7 @@ use crate::transfer::Uploader;
 
 const ALIGNMENT: usize = 256;
 
-pub struct Weights {
+pub struct GpuMatrix {
     pub(crate) rows: usize,
     pub(crate) four_bit_rows: usize,
     pub(crate) columns: usize,
@@ -24,13 +24,13 @@ pub struct Weights {
     pub(crate) nibbles: Address,
     pub(crate) headers: Address,
     pub(crate) bytes: Address,
-    pub(crate) second_pass: Option<Box<Weights>>,
+    pub(crate) second_pass: Option<Box<GpuMatrix>>,
     /// One allocation for all, since the driver rounds each up to 2 MB.
     memory: Arc<Memory>,
     stream: Arc<Stream>,
 }
 
-impl Weights {
+impl GpuMatrix {
     pub(crate) fn upload(matrix: &Matrix, stream: &Arc<Stream>, uploader: &mut Uploader) -> Result<Self> {
         let Matrix { gains, lookup_gains, scales, biases, nibbles, headers, bytes, .. } = matrix;
         let parts: [&[u8]; 7] = [
@@ -81,7 +81,7 @@ impl Weights {
     }
 }
 
-impl Drop for Weights {
+impl Drop for GpuMatrix {
     fn drop(&mut self) {
         // Queued kernels may still read it. A failure here is met again by the next call.
         let _ = self.stream.synchronize();

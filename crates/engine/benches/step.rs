@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use bytemuck::Zeroable;
 use criterion::{Criterion, criterion_group, criterion_main};
 use mkml_engine::{Engine, Limits, Request, Sampling, Stop};
-use mkml_model::{Result, Runner, Sample, Step, TokenLogprob};
+use mkml_model::{ModelRunner, Result, Sample, Step, TokenLogprob};
 
 const VOCABULARY: usize = 131_072;
 const REQUESTS: usize = 16;
@@ -29,7 +29,7 @@ struct Stopwatch {
     gaps: mpsc::Sender<Duration>,
 }
 
-impl Runner for Stopwatch {
+impl ModelRunner for Stopwatch {
     fn allocate_kv(&mut self, _: usize) -> Result<()> {
         Ok(())
     }

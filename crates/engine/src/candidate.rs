@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-use mkml_model::{BlockId, Edit, Sample};
+use mkml_model::{BlockId, LogitEdit, Sample};
 
 use crate::job::Job;
 use crate::text::Text;
-use crate::{Finish, Growth, Reply, Request, Scores, Vocabulary};
+use crate::{Delta, Finish, Logprobs, Reply, Request, Vocabulary};
 
 pub(crate) struct Candidate {
     pub tail: Vec<BlockId>,
-    pub scores: Scores,
+    pub scores: Logprobs,
     /// Its penalties so far.
-    pub edits: Vec<Edit>,
+    pub edits: Vec<LogitEdit>,
     pub finish: Option<Finish>,
     pub time: Duration,
     /// The index of its draw in the step under way, and in the one queued behind that.
@@ -26,7 +26,7 @@ impl Candidate {
     pub fn new(request: &Request, tail: Vec<BlockId>) -> Self {
         Self {
             tail,
-            scores: Scores::with_capacity(request.max_tokens, request.top_logprobs),
+            scores: Logprobs::with_capacity(request.max_tokens, request.top_logprobs),
             edits: Vec::with_capacity(request.max_tokens),
             finish: (request.max_tokens == 0).then_some(Finish::Length),
             time: Duration::ZERO,
@@ -45,7 +45,8 @@ impl Candidate {
         self.scores.push(sample);
         let (token, length) = (sample.chosen.token, self.scores.tokens.len());
         let words = if length > request.stop.min_tokens { &request.stop.words[..] } else { &[] };
-        let spelling = job.request.spellings.as_ref().and_then(|spellings| spellings.get(&token));
+        let spelling =
+            job.request.special_token_text.as_ref().and_then(|special_token_text| special_token_text.get(&token));
         let piece = spelling.map(String::as_bytes).or(vocabulary[token as usize].as_deref()).unwrap_or_default();
         if request.stop.tokens.contains(&token) || self.text.push(piece, words) {
             self.finish = Some(Finish::Stop);
@@ -55,9 +56,9 @@ impl Candidate {
     }
 
     /// What its newest token has added.
-    pub fn growth(&mut self, candidate: usize, request: &Request) -> Growth {
+    pub fn delta(&mut self, candidate: usize, request: &Request) -> Delta {
         let text = self.text.release(if self.is_live() { &request.stop.words } else { &[] }).into();
-        Growth { candidate, text, scores: self.scores.last(), finish: self.finish }
+        Delta { candidate, text, scores: self.scores.last(), finish: self.finish }
     }
 
     pub fn into_reply(self) -> Reply {

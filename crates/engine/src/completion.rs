@@ -7,18 +7,18 @@ use mkml_model::{Sample, TokenId, TokenLogprob};
 #[derive(Debug)]
 pub enum Event {
     /// In a stream: the prompt has been read. With its scores, if they were asked for.
-    Prefilled(Scores),
+    Prefilled(Logprobs),
     /// In a stream: a candidate has a new token.
-    Grew(Growth),
+    Grew(Delta),
     Finished(Result<Completion, Failure>),
 }
 
 #[derive(Debug)]
-pub struct Growth {
+pub struct Delta {
     pub candidate: usize,
     /// What is now sure to be in the reply. Text that may be the start of a stop word comes later, or never.
     pub text: String,
-    pub scores: Scores,
+    pub scores: Logprobs,
     pub finish: Option<Finish>,
 }
 
@@ -28,7 +28,7 @@ pub struct Completion {
     /// Those of them that were not computed again.
     pub cached_tokens: usize,
     /// From the prompt's second token on, if they were asked for.
-    pub prompt_scores: Scores,
+    pub prompt_scores: Logprobs,
     /// In the order of their random streams.
     pub replies: Vec<Reply>,
     pub queue_time: Duration,
@@ -41,7 +41,7 @@ pub struct Reply {
     /// Without special tokens, and cut before a stop word.
     pub text: String,
     /// Every token that was generated, the ending one included.
-    pub scores: Scores,
+    pub scores: Logprobs,
     pub finish: Finish,
     /// From the request's submission to the reply's end.
     pub time: Duration,
@@ -69,14 +69,14 @@ pub enum Failure {
 
 /// Tokens with their raw log-probabilities.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Scores {
+pub struct Logprobs {
     pub tokens: Vec<TokenId>,
     pub logprobs: Vec<f32>,
     top: Vec<TokenLogprob>,
     top_width: usize,
 }
 
-impl Scores {
+impl Logprobs {
     pub(crate) fn with_capacity(tokens: usize, top_width: usize) -> Self {
         let top = Vec::with_capacity(tokens * top_width);
         Self { tokens: Vec::with_capacity(tokens), logprobs: Vec::with_capacity(tokens), top, top_width }

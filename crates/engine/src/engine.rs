@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
-use mkml_model::{Error, Runner};
+use mkml_model::{Error, ModelRunner};
 
 use crate::gauges::Gauges;
 use crate::job::{Job, QueuePlace, Ticket};
@@ -38,7 +38,7 @@ pub struct Stats {
 
 impl Engine {
     /// The runner's device must have been built for `limits.capacity()`.
-    pub fn start(mut runner: Box<dyn Runner>, vocabulary: Vocabulary, limits: Limits) -> Result<Self, Error> {
+    pub fn start(mut runner: Box<dyn ModelRunner>, vocabulary: Vocabulary, limits: Limits) -> Result<Self, Error> {
         assert!(limits.step_tokens >= limits.candidates, "a step must hold every candidate");
         runner.allocate_kv(limits.kv_blocks)?;
         if limits.host_blocks > 0 {
@@ -146,7 +146,7 @@ impl Drop for Engine {
     }
 }
 
-fn serve(runner: &mut dyn Runner, scheduler: &mut Scheduler, inbox: &mpsc::Receiver<Job>) -> Result<(), Error> {
+fn serve(runner: &mut dyn ModelRunner, scheduler: &mut Scheduler, inbox: &mpsc::Receiver<Job>) -> Result<(), Error> {
     loop {
         if scheduler.is_idle() {
             let Ok(job) = inbox.recv() else { return Ok(()) };

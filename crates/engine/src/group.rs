@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use mkml_model::{BLOCK_TOKENS, BlockId, Draw, Edit, Row, Sample, Step, TokenId};
+use mkml_model::{BLOCK_TOKENS, BlockId, LogitEdit, Row, Sample, SampleParams, Step, TokenId};
 
 use crate::blocks::{BlockPool, Hit};
 use crate::candidate::Candidate;
@@ -11,7 +11,7 @@ use crate::host_cache::Progress;
 use crate::job::Job;
 use crate::prefix::{Key, Prefix};
 use crate::sampling::uniform;
-use crate::{Completion, Event, Failure, Scores, Vocabulary};
+use crate::{Completion, Event, Failure, Logprobs, Vocabulary};
 
 /// Prompt tokens that came from each tier of the cache.
 #[derive(Clone, Copy)]
@@ -37,8 +37,8 @@ pub(crate) struct SequenceGroup {
     /// Tokens that each live candidate has.
     generated: usize,
     candidates: Vec<Candidate>,
-    shared_edits: Vec<Edit>,
-    prompt_scores: Scores,
+    shared_edits: Vec<LogitEdit>,
+    prompt_scores: Logprobs,
     /// The draws that score its prompt in the step under way.
     scoring_draws: Range<usize>,
     failure: Option<Failure>,
@@ -65,7 +65,7 @@ impl SequenceGroup {
             // Even another request's: a cancelled one may have left these blocks with copies still to run.
             awaited_copies: blocks.host.queued(),
             shared_edits: Vec::new(),
-            prompt_scores: Scores::with_capacity(scored_tokens, request.top_logprobs),
+            prompt_scores: Logprobs::with_capacity(scored_tokens, request.top_logprobs),
             scoring_draws: 0..0,
             failure: None,
             admitted: Instant::now(),
@@ -76,7 +76,7 @@ impl SequenceGroup {
     }
 
     /// Its share of [`Limits::candidates`](crate::Limits::candidates).
-    pub fn seats(&self) -> usize {
+    pub fn num_seqs(&self) -> usize {
         self.live_candidates().max(1)
     }
 
@@ -115,8 +115,8 @@ impl SequenceGroup {
             *scoring_rows -= rows.len();
             let first = step.draws.len();
             for (row, &forced) in rows.clone().zip(&request.prompt[chunk.start + 1..]) {
-                let draw = Draw::unfiltered(step.push_output(row), 0.0);
-                step.draws.push(Draw { forced, top_logprobs: request.top_logprobs as u32, ..draw });
+                let draw = SampleParams::unfiltered(step.push_output(row), 0.0);
+                step.draws.push(SampleParams { forced, top_logprobs: request.top_logprobs as u32, ..draw });
             }
             self.scoring_draws = first..step.draws.len();
         }
@@ -176,7 +176,7 @@ impl SequenceGroup {
         }
         let shared = step.push_edits(self.shared_edits.iter().copied());
         for (index, candidate) in self.candidates.iter_mut().enumerate().filter(|(_, candidate)| candidate.is_live()) {
-            let draw = Draw {
+            let draw = SampleParams {
                 output: output(step),
                 uniform: uniform(request.seed, index, position),
                 top_logprobs: request.top_logprobs as u32,
@@ -244,7 +244,7 @@ impl SequenceGroup {
             if request.streams {
                 job.tell(Event::Prefilled(self.prompt_scores.clone()));
                 let empty = self.candidates.iter_mut().enumerate().filter(|(_, candidate)| !candidate.is_live());
-                empty.for_each(|(index, candidate)| job.tell(Event::Grew(candidate.growth(index, request))));
+                empty.for_each(|(index, candidate)| job.tell(Event::Grew(candidate.delta(index, request))));
             }
         }
         self.generated += 1;
@@ -255,7 +255,7 @@ impl SequenceGroup {
             candidate.draw = candidate.next_draw.take().filter(|_| candidate.is_live());
             request.sampling.penalize(sample.chosen.token, &self.shared_edits, &mut candidate.edits);
             if request.streams {
-                job.tell(Event::Grew(candidate.growth(index, request)));
+                job.tell(Event::Grew(candidate.delta(index, request)));
             }
             if !candidate.is_live() {
                 candidate.time = job.submitted.elapsed();

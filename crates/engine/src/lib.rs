@@ -1,4 +1,4 @@
-//! The scheduler. It owns one thread, hands a [`Runner`](mkml_model::Runner) plain steps, and gets tokens back.
+//! The scheduler. It owns one thread, hands a [`ModelRunner`](mkml_model::Runner) plain steps, and gets tokens back.
 
 mod blocks;
 mod candidate;
@@ -18,11 +18,11 @@ mod scheduler;
 mod tests;
 mod text;
 
-pub use completion::{Completion, Event, Failure, Finish, Growth, Reply, Scores};
+pub use completion::{Completion, Delta, Event, Failure, Finish, Logprobs, Reply};
 pub use engine::{Engine, Stats};
 pub use fine_tune::FineTune;
 pub use job::Ticket;
 pub use prefix::CacheSalt;
 pub use rejection::Rejection;
-pub use request::{Limits, Request, Spellings, Stop, Vocabulary};
+pub use request::{Limits, Request, SpecialTokenText, Stop, Vocabulary};
 pub use sampling::Sampling;

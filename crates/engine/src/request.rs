@@ -27,7 +27,7 @@ pub struct Request {
     /// The base answers without one.
     pub fine_tune: Option<Arc<FineTune>>,
     /// For replies that show special tokens. Stop words see that text too.
-    pub spellings: Option<Arc<Spellings>>,
+    pub special_token_text: Option<Arc<SpecialTokenText>>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -42,7 +42,7 @@ pub struct Stop {
 pub type Vocabulary = Vec<Option<Box<[u8]>>>;
 
 /// What some ids add to one request's replies, in place of what the [`Vocabulary`] has.
-pub type Spellings = HashMap<TokenId, String>;
+pub type SpecialTokenText = HashMap<TokenId, String>;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use mkml_model::{Draw, Edit, TokenId};
+use mkml_model::{LogitEdit, SampleParams, TokenId};
 use serde::de::MapAccess;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -78,20 +78,27 @@ impl Sampling {
     }
 
     /// A draw without its row, randomness or edits.
-    pub(crate) fn draw(&self) -> Draw {
+    pub(crate) fn draw(&self) -> SampleParams {
         let top_k = match self.top_k {
             _ if self.temperature == 0.0 => 1,
             ..=0 => u32::MAX,
             top_k => top_k.try_into().unwrap_or(u32::MAX),
         };
         let inverse_temperature = self.temperature.abs().recip().clamp(1e-30, 1e30);
-        Draw { inverse_temperature, top_k, top_p: self.top_p, min_p: self.min_p, ..Draw::unfiltered(0, 0.0) }
+        SampleParams {
+            inverse_temperature,
+            top_k,
+            top_p: self.top_p,
+            min_p: self.min_p,
+            ..SampleParams::unfiltered(0, 0.0)
+        }
     }
 
     /// The edits that all of a request's candidates share, sorted by token.
-    pub(crate) fn shared_edits(&self, prompt: &[TokenId], banned: impl Iterator<Item = TokenId>) -> Vec<Edit> {
+    pub(crate) fn shared_edits(&self, prompt: &[TokenId], banned: impl Iterator<Item = TokenId>) -> Vec<LogitEdit> {
         let mut edits = BTreeMap::new();
-        let mut change = |token, change: &dyn Fn(&mut Edit)| change(edits.entry(token).or_insert(Edit::none(token)));
+        let mut change =
+            |token, change: &dyn Fn(&mut LogitEdit)| change(edits.entry(token).or_insert(LogitEdit::none(token)));
         self.logit_bias.iter().for_each(|(&token, &bias)| change(token, &|edit| edit.bias = bias));
         banned.for_each(|token| change(token, &|edit| edit.bias = f32::NEG_INFINITY));
         if self.repetition_penalty != 1.0 {
@@ -106,7 +113,7 @@ impl Sampling {
     }
 
     /// Updates a candidate's own edits for a token that it has just produced.
-    pub(crate) fn penalize(&self, token: TokenId, shared: &[Edit], own: &mut Vec<Edit>) {
+    pub(crate) fn penalize(&self, token: TokenId, shared: &[LogitEdit], own: &mut Vec<LogitEdit>) {
         if !self.has_penalties() {
             return;
         }
@@ -119,7 +126,11 @@ impl Sampling {
                 let repetition = if repeated { 1.0 } else { self.repetition() };
                 own.insert(
                     index,
-                    Edit { repetition, penalty: self.frequency_penalty + self.presence_penalty, ..Edit::none(token) },
+                    LogitEdit {
+                        repetition,
+                        penalty: self.frequency_penalty + self.presence_penalty,
+                        ..LogitEdit::none(token)
+                    },
                 );
             }
         }

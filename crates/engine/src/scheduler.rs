@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
-use mkml_model::{Runner, Sample, Step, StepQueue, TokenId};
+use mkml_model::{ModelRunner, Sample, Step, StepQueue, TokenId};
 
 use crate::blocks::{BlockPool, Hit};
 use crate::fine_tune::Slots;
@@ -69,7 +69,7 @@ impl Scheduler {
     }
 
     /// An error is the device's, and is for good.
-    pub fn advance(&mut self, runner: &mut dyn Runner) -> mkml_model::Result<()> {
+    pub fn advance(&mut self, runner: &mut dyn ModelRunner) -> mkml_model::Result<()> {
         self.waiting.retain(|job| !job.is_cancelled());
         self.retire(|group| group.job.is_cancelled());
         self.admit();
@@ -91,7 +91,7 @@ impl Scheduler {
     }
 
     /// With no step to run. Waiting for copies counts as a step, so that a card that hangs in one is noticed.
-    fn pause(&self, runner: &mut dyn Runner) -> mkml_model::Result<()> {
+    fn pause(&self, runner: &mut dyn ModelRunner) -> mkml_model::Result<()> {
         match runner.host_kv() {
             Some(device) if self.blocks.host.is_copying() => device.wait()?,
             _ if self.is_idle() => {}
@@ -102,8 +102,8 @@ impl Scheduler {
 
     /// Returns the samples of the step under way, having queued the next if that only decodes. A prompt is never queued,
     /// since a request that arrived meanwhile would wait for it too.
-    fn run_ahead<'a>(&mut self, runner: &'a mut dyn Runner) -> mkml_model::Result<&'a [Sample]> {
-        fn queue(runner: &mut dyn Runner) -> &mut dyn StepQueue {
+    fn run_ahead<'a>(&mut self, runner: &'a mut dyn ModelRunner) -> mkml_model::Result<&'a [Sample]> {
+        fn queue(runner: &mut dyn ModelRunner) -> &mut dyn StepQueue {
             runner.queue().expect("the device runs ahead")
         }
         if !self.is_ahead {
@@ -159,13 +159,13 @@ impl Scheduler {
         self.admit_beside_slotless();
         let mut index = 1;
         while let Some(max_tokens) = self.backfill_limit() {
-            let seats = self.free_seats();
+            let num_seqs = self.free_seqs();
             let blocks = self.blocks.available();
             // It spares the cache a lookup for each request in a long queue.
             let may_fit = |job: &Job| {
                 let request = &job.request;
                 request.max_tokens <= max_tokens
-                    && request.candidates <= seats
+                    && request.candidates <= num_seqs
                     && request.candidates * request.tail_blocks() < blocks
             };
             let passed = (index..self.waiting.len()).find(|&at| may_fit(&self.waiting[at]) && self.try_admit(at));
@@ -174,16 +174,16 @@ impl Scheduler {
         }
     }
 
-    /// While the first in the queue waits for a slot, the base's requests may have all but its seats and blocks.
+    /// While the first in the queue waits for a slot, the base's requests may have all but its sequences and blocks.
     fn admit_beside_slotless(&mut self) {
         let is_slotless = |job: &&Job| job.fine_tune.as_deref().is_some_and(|own| self.slots.find(own).is_none());
         let Some(first) = self.waiting.front().filter(is_slotless) else { return };
-        let kept_seats = first.request.candidates;
+        let kept_seqs = first.request.candidates;
         let kept_blocks = first.request.blocks();
         let mut index = 1;
         while let Some(Job { request, fine_tune, .. }) = self.waiting.get(index) {
             let may_pass = fine_tune.is_none()
-                && kept_seats + request.candidates <= self.free_seats()
+                && kept_seqs + request.candidates <= self.free_seqs()
                 && kept_blocks + request.blocks() <= self.blocks.available();
             if !(may_pass && self.try_admit(index)) {
                 index += 1;
@@ -191,14 +191,14 @@ impl Scheduler {
         }
     }
 
-    fn free_seats(&self) -> usize {
-        self.limits.candidates - self.running.iter().map(SequenceGroup::seats).sum::<usize>()
+    fn free_seqs(&self) -> usize {
+        self.limits.candidates - self.running.iter().map(SequenceGroup::num_seqs).sum::<usize>()
     }
 
     fn try_admit(&mut self, index: usize) -> bool {
         let job = &self.waiting[index];
         let slot = job.fine_tune.as_deref().and_then(|fine_tune| self.slots.find(fine_tune));
-        if job.request.candidates > self.free_seats() || (job.fine_tune.is_some() && slot.is_none()) {
+        if job.request.candidates > self.free_seqs() || (job.fine_tune.is_some() && slot.is_none()) {
             return false;
         }
         let hit = self.cached_start(job);
@@ -227,15 +227,15 @@ impl Scheduler {
         let first = self.waiting.front().filter(|_| self.waiting.len() > 1)?;
         let older = || self.running.iter().filter(|group| group.job.submitted <= first.submitted);
         let passed = self.running.iter().filter(|group| group.job.submitted > first.submitted);
-        let has_seats =
-            older().map(SequenceGroup::seats).sum::<usize>() + first.request.candidates <= self.limits.candidates;
+        let has_seqs =
+            older().map(SequenceGroup::num_seqs).sum::<usize>() + first.request.candidates <= self.limits.candidates;
         let lacking_blocks = first.request.blocks().saturating_sub(passed.map(SequenceGroup::blocks).sum());
         let has_slot = first.fine_tune.as_deref().is_none_or(|fine_tune| {
             let own = self.slots.find(fine_tune);
             let taken: HashSet<_> = older().filter_map(|group| group.slot).filter(|&slot| Some(slot) != own).collect();
             taken.len() < self.slots.count()
         });
-        if has_seats && has_slot && self.blocks.can_provide(lacking_blocks, &self.cached_start(first)) {
+        if has_seqs && has_slot && self.blocks.can_provide(lacking_blocks, &self.cached_start(first)) {
             return None;
         }
         older().map(|group| group.job.request.max_tokens).max()

@@ -1,6 +1,6 @@
 //! What gives logits for the sequences.
 
-use mkml_model::{BLOCK_TOKENS, BlockId, Capacity, Runner, Step};
+use mkml_model::{BLOCK_TOKENS, BlockId, Capacity, ModelRunner, Step};
 
 use crate::{Error, Reference, Sequence};
 
@@ -17,14 +17,14 @@ impl Predictor for Reference {
 
 /// A quantized model, which takes each sequence as a prompt.
 pub struct Prefill<'a> {
-    runner: &'a mut dyn Runner,
+    runner: &'a mut dyn ModelRunner,
     capacity: Capacity,
     adapter_slot: Option<usize>,
 }
 
 impl<'a> Prefill<'a> {
     /// `capacity` is what the runner was built for. The adapter in the slot must be loaded.
-    pub fn new(runner: &'a mut dyn Runner, capacity: Capacity, adapter_slot: Option<usize>) -> Self {
+    pub fn new(runner: &'a mut dyn ModelRunner, capacity: Capacity, adapter_slot: Option<usize>) -> Self {
         Self { runner, capacity, adapter_slot }
     }
 }

@@ -6,11 +6,12 @@ use std::ops::ControlFlow::Continue;
 
 use mkml_flywheel::{MatrixId, Profile, Role, Shape};
 use mkml_loader::Checkpoint;
-use mkml_model::encode::Encoder;
+use mkml_model::encode::MatrixQuantizer;
 use mkml_model::{BLOCK_TOKENS, BlockId, Buffer, Capacity, Device, Step};
 use mkml_quantizer::Calibrator;
 
-use crate::{Error, Predictor, Sequence, WINDOW};
+use crate::sequence::WINDOW;
+use crate::{Error, Predictor, Sequence};
 
 pub struct S0Reference<D: Device> {
     shape: Shape,
@@ -32,7 +33,7 @@ impl<D: Device> S0Reference<D> {
     /// The checkpoint must have every token of the sequences.
     pub fn run(
         device: D,
-        encoder: Box<dyn Encoder<D>>,
+        encoder: Box<dyn MatrixQuantizer<D>>,
         checkpoint: &Checkpoint,
         sequences: &[Sequence],
         mut finished_layer: impl FnMut(),

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use mkml_loader::{Marked, Tokenizer};
+use mkml_loader::{PromptText, Tokenizer};
+use mkml_model::Capacity;
 
-use crate::{Error, WINDOW};
+use crate::Error;
 
 pub struct Sequence {
     pub(crate) tokens: Vec<u32>,
@@ -13,9 +14,9 @@ pub struct Sequence {
 impl Sequence {
     /// Consecutive windows from a text's start, each with the BOS in place of its first token.
     pub fn windows(tokenizer: &Tokenizer, text: &str, windows: usize) -> Result<Vec<Self>, Error> {
-        let mut tokens = tokenizer.encode(&Marked::template(text), true)?;
+        let mut tokens = tokenizer.encode(&PromptText::template(text), true)?;
         if tokens.len() / WINDOW < windows {
-            return Err(Error::ShortText { tokens: tokens.len(), windows });
+            return Err(Error::ShortText { tokens: tokens.len(), windows, window_tokens: WINDOW });
         }
         if let Some(bos) = tokenizer.bos() {
             tokens.iter_mut().step_by(WINDOW).for_each(|first| *first = bos);
@@ -50,3 +51,8 @@ impl Sequence {
         (length / 2).max(length.saturating_sub(WINDOW / 2))..length.saturating_sub(1)
     }
 }
+
+pub(crate) const WINDOW: usize = 512;
+
+/// What the model's device must be built for.
+pub const CAPACITY: Capacity = Capacity { rows: WINDOW, outputs: WINDOW / 2, context: WINDOW };

@@ -1,6 +1,7 @@
 //! The description of a model, and the flywheel weight format. `docs/format.md` is its specification.
 
 mod adapter;
+mod adapter_manifest;
 mod architecture;
 mod base;
 mod error;
@@ -15,11 +16,10 @@ pub mod second_pass;
 mod shape;
 mod staging;
 mod stored;
-#[cfg(test)]
-mod tests;
 mod writer;
 
-pub use adapter::{AdapterFolder, AdapterManifest};
+pub use adapter::AdapterFolder;
+pub use adapter_manifest::AdapterManifest;
 pub use architecture::{Architecture, Layer, Operation, QueryScale};
 pub use base::{Base, BaseId};
 pub use error::Error;
@@ -33,5 +33,8 @@ pub use shape::{Activation, Shape};
 pub use staging::Staging;
 pub use stored::StoredArchitecture;
 pub use writer::Writer;
+
+#[cfg(test)]
+mod tests;
 
 type Result<T> = std::result::Result<T, Error>;

@@ -10,7 +10,7 @@ use crate::fit::{Estimate, Wins, fit};
 use crate::{Battles, Error};
 
 /// The intervals take memory by the square of this, and time by its cube.
-pub(crate) const MOST_MODELS: usize = 10_000;
+const MOST_MODELS: usize = 10_000;
 /// A lead of 400 points is odds of ten to one.
 const POINTS: f64 = 400.0 / LN_10;
 /// Standard errors either side of a 95% interval.
@@ -47,7 +47,7 @@ impl Battles {
         let anchor = anchor.map(|name| self.find(name).ok_or_else(|| Error::UnknownAnchor(name.into()))).transpose()?;
         let league = self.rated_league(anchor, &totals);
         if league.len() > MOST_MODELS {
-            return Err(Error::TooManyModels(league.len()));
+            return Err(Error::TooManyModels { linked: league.len(), most: MOST_MODELS });
         }
         let estimates = self.estimates(&league);
 

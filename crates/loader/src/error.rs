@@ -22,3 +22,5 @@ impl Error {
         Self::Invalid { path: path.into(), problem: problem.to_string() }
     }
 }
+
+pub(crate) type Result<T> = std::result::Result<T, Error>;

@@ -12,7 +12,7 @@ pub(crate) const TEMPLATE_JSON: &str = "chat_template.json";
 pub(crate) const TEKKEN: &str = "tekken.json";
 
 /// What a flywheel folder carries along. A repo's fingerprint depends on this order.
-pub(crate) const COMPANIONS: [&str; 8] =
+pub(crate) const TOKENIZER_FILES: [&str; 8] =
     [CONFIG, GENERATION_CONFIG, TOKENIZER, SETTINGS, SPECIAL_TOKENS, ADDED_TOKENS, TEMPLATE, TEMPLATE_JSON];
 
 /// In order of preference. Going by these alone leaves `consolidated.safetensors` untouched.

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use mkml_flywheel::Architecture;
 use rayon::prelude::*;
 
-use crate::adapter::Adapter;
 use crate::hub::Repo;
+use crate::peft::config::PeftConfig;
 use crate::text::read_json;
 use crate::{Error, Pattern, Result, families, names};
 
@@ -25,7 +25,7 @@ pub struct Source {
     place: Place,
     pattern: Option<Pattern>,
     /// With its base.
-    adapter: Option<Box<(Adapter, Source)>>,
+    adapter: Option<Box<(PeftConfig, Source)>>,
 }
 
 enum Place {
@@ -38,7 +38,7 @@ impl Source {
     pub fn open(name: &str, options: &SourceOptions) -> Result<Self> {
         let source = Self::locate(name, options.revision.as_deref())?.with_pattern(options.pattern);
         let adapter = match source.adapter_config()? {
-            Some(path) => Adapter::read(&path)?,
+            Some(path) => PeftConfig::read(&path)?,
             _ if options.base.is_some() => {
                 return Err(source.error("--base applies to LoRA adapters, and this is none".into()));
             }
@@ -128,35 +128,35 @@ impl Source {
 
     /// Changes whenever what would be read may have.
     pub fn fingerprint(&self) -> Result<String> {
-        self.fingerprint_with(&names::COMPANIONS)
+        self.fingerprint_with(&names::TOKENIZER_FILES)
     }
 
     /// As in the recipes of flywheel format 1, for which `added_tokens.json` was not read.
     pub fn format_1_fingerprint(&self) -> Result<String> {
         self.fingerprint_with(&Vec::from_iter(
-            names::COMPANIONS.into_iter().filter(|&name| name != names::ADDED_TOKENS),
+            names::TOKENIZER_FILES.into_iter().filter(|&name| name != names::ADDED_TOKENS),
         ))
     }
 
-    fn fingerprint_with(&self, companions: &[&str]) -> Result<String> {
-        let base = self.adapter().map(|(_, base)| base.version(companions)).transpose()?;
+    fn fingerprint_with(&self, tokenizer_files: &[&str]) -> Result<String> {
+        let base = self.adapter().map(|(_, base)| base.version(tokenizer_files)).transpose()?;
         // Stored recipes hash this text, so its spelling is fixed.
         let pattern = match self.pattern {
             None => "None",
             Some(Pattern::TokenizerJson) => "Some(TokenizerJson)",
             Some(Pattern::TekkenJson) => "Some(TekkenJson)",
         };
-        Ok(format!("{} {base:?} {pattern}", self.version(companions)?))
+        Ok(format!("{} {base:?} {pattern}", self.version(tokenizer_files)?))
     }
 
     /// A commit, or a folder's names, sizes and times.
-    fn version(&self, companions: &[&str]) -> Result<String> {
+    fn version(&self, tokenizer_files: &[&str]) -> Result<String> {
         let folder = match &self.place {
             Place::Folder(folder) => folder,
             // Offline, a file that was never downloaded looks absent. What is made without it must not pass for whole.
             Place::Hub(repo) => {
                 let is_present = |name: &&str| repo.fetch(name).is_ok_and(|found| found.is_some());
-                let present: Vec<_> = companions.par_iter().with_max_len(1).map(is_present).collect();
+                let present: Vec<_> = tokenizer_files.par_iter().with_max_len(1).map(is_present).collect();
                 return Ok(format!("{} {present:?}", repo.commit()));
             }
         };
@@ -211,7 +211,7 @@ impl Source {
         }
     }
 
-    pub(crate) fn adapter(&self) -> Option<(&Adapter, &Self)> {
+    pub(crate) fn adapter(&self) -> Option<(&PeftConfig, &Self)> {
         self.adapter.as_deref().map(|(adapter, base)| (adapter, base))
     }
 

@@ -88,7 +88,7 @@ fn projections(shape: &Shape, role: Role) -> Vec<(&'static str, usize)> {
     }
 }
 
-pub struct Weights {
+pub struct DecoderTensors {
     pub embedding: Tensor,
     pub final_norm: Tensor,
     /// The embedding again, if the head is tied.
@@ -98,7 +98,7 @@ pub struct Weights {
     layers: Vec<Vec<LinearTensors>>,
 }
 
-impl Weights {
+impl DecoderTensors {
     /// Without the source's tokenizer.
     pub fn of(source: &Source) -> Result<Self> {
         let declared = source.architecture()?;

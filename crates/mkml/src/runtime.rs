@@ -1,16 +1,9 @@
-//! The async runtime, and the signals that end a command.
+//! Runs a command, and the signals that end one.
 
 use std::io;
-use std::sync::LazyLock;
 
-use tokio::runtime::{Builder, Runtime};
+use mkml_core::RUNTIME;
 use tokio::signal::unix::{SignalKind, signal};
-
-/// The engine and the device have threads of their own, so HTTP and transfers need few.
-static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
-    let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, 8));
-    Builder::new_multi_thread().worker_threads(threads).enable_all().build().expect("a few threads can be started")
-});
 
 pub fn block_on<T>(work: impl Future<Output = T>) -> T {
     RUNTIME.block_on(work)

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use mkml_loader::Source;
-use mkml_pipeline::{BattleLogs, Conversations, EvalRequest, Kind, Leaderboard, Registry, Scoring, Service};
+use mkml_pipeline::{BattleLogs, Conversations, EvalRequest, Kind, Leaderboard, Registry, RunningService, Scoring};
 use mkml_profiler::{Endpoint, StressOptions};
 use mkml_scorer::Judge;
 
@@ -92,9 +92,9 @@ impl SubjectArgs {
         self.store.open().await
     }
 
-    pub async fn service<'a>(&self, registry: &'a Registry) -> Result<Service<'a>> {
+    pub async fn service<'a>(&self, registry: &'a Registry) -> Result<RunningService<'a>> {
         let record = registry.find(self.submission.as_deref().unwrap_or_default()).await?;
-        Ok(Service::reach(registry, record, self.key.api_key()).await?)
+        Ok(RunningService::reach(registry, record, self.key.api_key()).await?)
     }
 }
 

@@ -5,7 +5,7 @@ use mkml_flywheel::{Matrix, MatrixId, Role};
 use crate::{AdapterSlots, Buffer, Device, Error, HostKv, Layers, Result, Sample, Step, configure_layer};
 
 /// A loaded model, whatever its device.
-pub trait Runner: Send {
+pub trait ModelRunner: Send {
     fn allocate_kv(&mut self, blocks: usize) -> Result<()>;
 
     /// Returns a sample for each of the step's draws.
@@ -34,7 +34,7 @@ pub trait Runner: Send {
     }
 }
 
-/// [`Runner::run`] in two halves, so that the host's work for a step can overlap the device's for the one before.
+/// [`ModelRunner::run`] in two halves, so that the host's work for a step can overlap the device's for the one before.
 pub trait StepQueue {
     /// Returns without waiting. At most two steps may be uncollected.
     fn submit(&mut self, step: &Step) -> Result<()>;
@@ -73,10 +73,9 @@ impl<D: Device> Decoder<D> {
         Ok(Self { weights, device, uncollected: 0 })
     }
 
-    pub fn tune(&mut self) -> Result<()> {
+    pub fn tune_gemms(&mut self) -> Result<()> {
         self.weights.layers.tune(&mut self.device)?;
-        self.device.tune(Role::Head, &[&self.weights.head])?;
-        D::tune_steps(self)
+        self.device.tune(Role::Head, &[&self.weights.head])
     }
 
     pub fn device_mut(&mut self) -> &mut D {
@@ -118,7 +117,7 @@ impl<D: Device> StepQueue for Decoder<D> {
     }
 }
 
-impl<D: Device> Runner for Decoder<D> {
+impl<D: Device> ModelRunner for Decoder<D> {
     fn allocate_kv(&mut self, blocks: usize) -> Result<()> {
         self.device.allocate_kv(blocks)
     }

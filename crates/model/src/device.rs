@@ -2,7 +2,7 @@
 
 use mkml_flywheel::{Activation, Architecture, Matrix, MatrixId, Role, Shape};
 
-use crate::{AdapterSlots, AttentionParams, BLOCK_TOKENS, Decoder, Error, HostKv, Result, Sample, Step};
+use crate::{AdapterSlots, AttentionParams, BLOCK_TOKENS, Error, HostKv, Result, Sample, Step};
 
 /// The largest step that a device sizes its buffers for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,7 +65,7 @@ impl Buffer {
 
 /// A GEMM's epilogue: what becomes of its results.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sink {
+pub enum Epilogue {
     Store,
     Add,
     /// SiLU(gate) × up.
@@ -73,7 +73,7 @@ pub enum Sink {
     Gelu,
 }
 
-impl Sink {
+impl Epilogue {
     /// In its tanh form, GELU is x × sigmoid(x × (a + b x²)) for these a and b.
     pub const GELU: [f32; 2] = [1.595_769_2, 0.071_354_816];
 
@@ -110,11 +110,6 @@ pub trait Device: Send + Sized {
 
     /// Lets the device find its fastest way to multiply by a role's matrices. Overwrites the buffers.
     fn tune(&mut self, _role: Role, _matrices: &[&Self::Matrix]) -> Result<()> {
-        Ok(())
-    }
-
-    /// Lets the device find its fastest way through a whole step, once its GEMMs are tuned. It may drop the KV pool.
-    fn tune_steps(_decoder: &mut Decoder<Self>) -> Result<()> {
         Ok(())
     }
 

@@ -35,7 +35,7 @@ pub struct Feedback<'a> {
 }
 
 /// Quantizes one matrix at a time, beside the device `D` that runs the calibration tokens.
-pub trait Encoder<D> {
+pub trait MatrixQuantizer<D> {
     /// Takes the next matrix. Returns each column's sum of squares.
     fn take_weights(&mut self, device: &mut D, weights: &dyn FloatRows) -> Result<Vec<f32>>;
 

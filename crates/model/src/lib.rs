@@ -4,34 +4,26 @@ mod adapter;
 mod attention;
 mod decoder;
 mod device;
-mod draw;
 pub mod encode;
+mod error;
 mod host_kv;
 mod layers;
 pub mod random;
+mod sampling;
 mod scalar;
 pub mod selftest;
+mod span;
 mod step;
 pub mod typical;
 
 pub use adapter::{Adapter, AdapterSlots, Factors, HostSlots, Pairs, Update};
 pub use attention::AttentionParams;
-pub use decoder::{Decoder, Runner, StepQueue};
-pub use device::{Buffer, Capacity, Device, Sink, kv_block_bytes};
-pub use draw::{Draw, Edit, MAX_TOP_LOGPROBS, Sample, TokenLogprob};
+pub use decoder::{Decoder, ModelRunner, StepQueue};
+pub use device::{Buffer, Capacity, Device, Epilogue, kv_block_bytes};
+pub use error::{Error, Result};
 pub use host_kv::{BlockCopy, HostKv};
 pub use layers::{Layers, configure_layer};
+pub use sampling::{LogitEdit, MAX_TOP_LOGPROBS, Sample, SampleParams, TokenLogprob};
 pub use scalar::Scalar;
-pub use step::{AdapterRun, BLOCK_TOKENS, BlockId, Group, Row, Span, Step, TokenId};
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(transparent)]
-    Format(#[from] mkml_flywheel::Error),
-    #[error("{0}")]
-    Device(String),
-    #[error("{0}")]
-    OutOfMemory(String),
-}
-
-pub type Result<T> = std::result::Result<T, Error>;
+pub use span::{Span, TokenId};
+pub use step::{AdapterRun, BLOCK_TOKENS, BlockId, Group, Row, Step};

@@ -4,9 +4,8 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Draw, Edit};
-
-pub type TokenId = u32;
+use crate::span::{Span, TokenId};
+use crate::{LogitEdit, SampleParams};
 
 /// Tokens in a KV block.
 pub const BLOCK_TOKENS: usize = 32;
@@ -14,26 +13,6 @@ pub const BLOCK_TOKENS: usize = 32;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 #[repr(transparent)]
 pub struct BlockId(pub u32);
-
-/// A range of one of the step's lists.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-pub struct Span {
-    pub start: u32,
-    pub end: u32,
-}
-
-impl Span {
-    pub fn range(self) -> Range<usize> {
-        self.start as usize..self.end as usize
-    }
-
-    fn append<T>(list: &mut Vec<T>, items: impl IntoIterator<Item = T>) -> Self {
-        let start = list.len() as u32;
-        list.extend(items);
-        Self { start, end: list.len() as u32 }
-    }
-}
 
 /// One token going through the model.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -102,8 +81,8 @@ pub struct Step {
     pub blocks: Vec<BlockId>,
     /// The rows whose logits are needed, in rising order.
     pub outputs: Vec<u32>,
-    pub draws: Vec<Draw>,
-    pub edits: Vec<Edit>,
+    pub draws: Vec<SampleParams>,
+    pub edits: Vec<LogitEdit>,
     /// In rising order of rows. Other rows are the base's.
     pub adapters: Vec<AdapterRun>,
 }
@@ -155,18 +134,18 @@ impl Step {
         }
     }
 
-    /// Asks for a row's logits. Returns the index by which a [`Draw`] names them.
+    /// Asks for a row's logits. Returns the index by which a [`SampleParams`] names them.
     pub fn push_output(&mut self, row: usize) -> u32 {
         self.outputs.push(row as u32);
         self.outputs.len() as u32 - 1
     }
 
-    pub fn push_edits(&mut self, edits: impl IntoIterator<Item = Edit>) -> Span {
+    pub fn push_edits(&mut self, edits: impl IntoIterator<Item = LogitEdit>) -> Span {
         Span::append(&mut self.edits, edits)
     }
 
     /// A draw's edits, in the order in which they apply.
-    pub fn edits_of(&self, draw: &Draw) -> impl Iterator<Item = &Edit> {
+    pub fn edits_of(&self, draw: &SampleParams) -> impl Iterator<Item = &LogitEdit> {
         draw.edits.into_iter().flat_map(|span| &self.edits[span.range()])
     }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use mkml_store::redact;
 
 use crate::cluster::Cluster;
-use crate::fine_tunes::{Base, remove_entries};
+use crate::fine_tunes::{ServingBase, remove_entries};
 use crate::gate::admit_if_sound;
 use crate::serving::await_servers;
 use crate::sites::await_pods;
@@ -24,7 +24,7 @@ pub async fn wait(registry: &Registry, api_key: Option<&str>, id: &str, timeout:
         let record = registry.find(id).await?;
         let is_running = matches!(record.state(), Status::Pending | Status::Deployed);
         let mut stages = Stages { registry, api_key, id: id.into(), cluster: None };
-        if let Some(base) = Base::of(registry, api_key, &record).await? {
+        if let Some(base) = ServingBase::of(registry, api_key, &record).await? {
             if !is_running || !record.has_finished(Stage::Deploy) {
                 return fail(format!("{id} is not being loaded. Run `mkml deploy` first"));
             }
@@ -100,7 +100,7 @@ async fn stop(
     let earlier = registry.find(id).await?.state();
     let stopped = registry.update(id, |record| record.stop(state)).await?;
     let stopping = async {
-        if let Some(base) = Base::of(registry, api_key, &stopped).await? {
+        if let Some(base) = ServingBase::of(registry, api_key, &stopped).await? {
             return base.withdraw(&stopped, cluster_is_gone).await;
         }
         await_servers(registry, &stopped).await?;

@@ -4,10 +4,10 @@ use mkml_profiler::Endpoint;
 
 use crate::Result;
 use crate::cluster::Tunnel;
-use crate::local::Server;
+use crate::local::LocalServer;
 
 pub(crate) enum Link {
-    Local(Box<Server>),
+    Local(Box<LocalServer>),
     /// The address of a local server that another command keeps up.
     Running(String),
     Cluster(Tunnel),

@@ -15,13 +15,13 @@ use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
-use crate::record::{Capacity, Shared};
+use crate::record::{LoraCapacity, Shared};
 use crate::sources::{check_finished_weights, check_reward_model, is_from_a_folder};
 use crate::{Record, Registry, Result, Stage, cannot, fail};
 
 const LAST_LINES: usize = 10;
 /// For the rest of its log, once a child has ended.
-const LOG_PATIENCE: Duration = Duration::from_secs(5);
+const LOG_TIMEOUT: Duration = Duration::from_secs(5);
 const PROBE_INTERVAL: Duration = Duration::from_millis(50);
 
 pub(crate) type Variables = BTreeMap<String, String>;
@@ -56,7 +56,7 @@ impl Process {
         if log == Log::Warnings && std::env::var_os(ONLY_WARNINGS.0).is_none() {
             command.envs([ONLY_WARNINGS]);
         }
-        command.args(arguments).envs(variables).env_remove(Capacity::VARIABLE);
+        command.args(arguments).envs(variables).env_remove(LoraCapacity::VARIABLE);
         if arguments[0] != "serve" {
             // So that no child writes to the store once this process has gone. A server drains instead.
             command.env("MKML_END_WITH_STDIN", "1");
@@ -72,9 +72,9 @@ impl Process {
     }
 
     /// Waits for it to end, and says how it did.
-    async fn obituary(&mut self) -> String {
+    async fn exit_report(&mut self) -> String {
         let status = self.child.wait().await.map_or_else(|error| error.to_string(), |status| status.to_string());
-        let _ = timeout(LOG_PATIENCE, self.follower.join_next()).await;
+        let _ = timeout(LOG_TIMEOUT, self.follower.join_next()).await;
         let mut lines = self.last_lines.lock();
         format!("the process ended with {status}. Its last lines:\n{}", lines.make_contiguous().join("\n"))
     }
@@ -113,9 +113,9 @@ pub(crate) async fn quantize(record: &Record, out: Option<&PathBuf>, variables: 
     let mut process = Process::start(&arguments, variables, Log::Warnings)?;
     let mut output = Vec::new();
     process.stdout.read_to_end(&mut output).await.map_err(cannot("read what mkml quantize printed"))?;
-    let obituary = process.obituary().await;
+    let exit_report = process.exit_report().await;
     let summary: Value = serde_json::from_slice(&output).unwrap_or_default();
-    summary["folder"].as_str().map_or_else(|| fail(obituary), |folder| Ok(folder.into()))
+    summary["folder"].as_str().map_or_else(|| fail(exit_report), |folder| Ok(folder.into()))
 }
 
 /// Runs `mkml` to its end.
@@ -125,7 +125,7 @@ pub(crate) async fn run(arguments: &[String], variables: &Variables) -> Result<(
     if process.child.wait().await.is_ok_and(|status| status.success()) {
         return Ok(());
     }
-    fail(process.obituary().await)
+    fail(process.exit_report().await)
 }
 
 /// Refuses what `mkml` with these `arguments` of `serve`, and no other settings than `variables`, would refuse of `record`.
@@ -150,14 +150,14 @@ fn temporary_file(submission: &Value) -> Result<NamedTempFile> {
     written.map_err(cannot("write a temporary file"))
 }
 
-pub(crate) struct Server {
+pub(crate) struct LocalServer {
     process: Process,
     pub url: String,
     _submission: NamedTempFile,
     folders: Vec<TempDir>,
 }
 
-impl Server {
+impl LocalServer {
     /// The `model` for [`Self::start`], of a submission that runs whole.
     pub fn model_of(registry: &Registry, record: &Record) -> Result<Vec<String>> {
         let mut arguments = vec![registry.weights(record)?.to_string()];
@@ -192,7 +192,7 @@ impl Server {
         let mut process = Process::start(&arguments, &variables, log)?;
         let mut url = String::new();
         if process.stdout.read_line(&mut url).await.map_err(cannot("read the server's address"))? == 0 {
-            return fail(process.obituary().await);
+            return fail(process.exit_report().await);
         }
         Ok(Self { process, url: url.trim_end().into(), _submission: file, folders: Vec::new() })
     }
@@ -212,19 +212,19 @@ impl Server {
         };
         tokio::select! {
             biased;
-            obituary = self.process.obituary() => fail(obituary),
+            exit_report = self.process.exit_report() => fail(exit_report),
             () = healthy => Ok(()),
         }
     }
 
     /// Returns only if it dies.
     pub async fn watch(&mut self) -> String {
-        self.process.obituary().await
+        self.process.exit_report().await
     }
 
     /// Lets it finish the requests that it has accepted.
     pub async fn stop(&mut self) {
         drop(self.process.stdin.take());
-        self.process.obituary().await;
+        self.process.exit_report().await;
     }
 }

@@ -4,11 +4,11 @@ use mkml_flywheel::Manifest;
 use mkml_profiler::{Plan, StressOptions};
 use mkml_store::Store;
 
-use crate::fine_tunes::Base;
+use crate::fine_tunes::ServingBase;
 use crate::gate::{Evaluation, Gate, admit_if_sound};
 use crate::link::Link;
 use crate::local::Log;
-use crate::record::{Capacity, Rollback, Shared};
+use crate::record::{LoraCapacity, Rollback, Shared};
 use crate::run::{Run, Site};
 use crate::serving::Served;
 use crate::sites::{InPods, Local};
@@ -17,7 +17,7 @@ use crate::stage::Stages;
 use crate::turns::{Manner, in_turn};
 use crate::versions::version_for;
 use crate::weights::{claim_weights, find_weights};
-use crate::{Kind, Record, Registry, Result, Scoring, Service, Stage, Status, Target, fail};
+use crate::{Kind, Record, Registry, Result, RunningService, Scoring, Stage, Status, Target, fail};
 
 /// What `submit` asks of a submission, beyond running.
 pub struct Checks {
@@ -100,7 +100,7 @@ async fn begin(registry: &Registry, target: &Target, fresh: &Record, goal: Goal<
         tracing::info!("submission {id}, in {}", registry.folder(id));
         Run { registry, target, record, stages: Stages { registry, api_key, id: id.clone(), cluster } }
     };
-    if let Some(base) = Base::of(registry, api_key, fresh).await? {
+    if let Some(base) = ServingBase::of(registry, api_key, fresh).await? {
         base.check(fresh, target).await?;
         base.check_replicas().await?;
         enter(registry, fresh).await?;
@@ -111,7 +111,7 @@ async fn begin(registry: &Registry, target: &Target, fresh: &Record, goal: Goal<
         return Ok(None);
     }
 
-    let capacity = Capacity::of(fresh, target)?;
+    let capacity = LoraCapacity::of(fresh, target)?;
     if let Some(capacity) = capacity {
         // A server would refuse too, but only once it had replaced one that works.
         registry.manifest(fresh).await?.iter().try_for_each(Manifest::check_takes_adapters)?;
@@ -182,7 +182,8 @@ async fn run_stages<S: Site>(run: &Run<'_>, site: &S, goal: Goal<'_>) -> Result<
             let scoring = checks.scoring.as_ref().filter(|_| run.is_due(Stage::Score));
             if S::OUTLIVES_COMMAND || late_evaluation.is_some() || stress || profile || scoring.is_some() {
                 let link = site.start(run, 0, Log::Hidden).await?;
-                let mut service = Service::new(run.registry, run.record.clone(), link, run.target.api_key.clone())?;
+                let mut service =
+                    RunningService::new(run.registry, run.record.clone(), link, run.target.api_key.clone())?;
                 if let Some(evaluation) = late_evaluation {
                     evaluation.once_ready(service.endpoint()).await?;
                 }
@@ -225,7 +226,7 @@ async fn provide_weights(run: &Run<'_>, site: &impl Site) -> Result<()> {
             // A deletion may have been cut short. In S3, files without a manifest may be a Job's, which is still at work.
             let own = registry.own_weights(run.id());
             if matches!(own, Store::Folder(_)) || own.read(Manifest::FILE).await?.is_some() {
-                own.remove_weights(mkml_loader::Companions::NAMES).await?;
+                own.remove_weights(mkml_loader::TokenizerFiles::NAMES).await?;
             }
             return site.make_weights(run).await;
         }

@@ -6,24 +6,24 @@ use std::time::{Duration, Instant};
 use mkml_profiler::{Client, Endpoint, Plan, Report, Stress, StressOptions, Workload};
 
 use crate::cluster::Cluster;
-use crate::fine_tunes::Base;
+use crate::fine_tunes::ServingBase;
 use crate::link::Link;
-use crate::local::{Log, Server};
+use crate::local::{LocalServer, Log};
 use crate::{Conversations, Record, Registry, Result, Safety, Scoring, Stage, Status, Target, fail};
 
 /// Each check saves its result in the record.
-pub struct Service<'a> {
+pub struct RunningService<'a> {
     registry: &'a Registry,
     record: Record,
     link: Link,
     endpoint: Endpoint,
 }
 
-impl<'a> Service<'a> {
+impl<'a> RunningService<'a> {
     /// Reaches the servers that run. Without any, a local one is started, and runs until this is dropped.
     pub async fn reach(registry: &'a Registry, record: Record, api_key: Option<String>) -> Result<Self> {
         let id = &record.submission_id;
-        if let Some(base) = Base::of(registry, api_key.as_deref(), &record).await? {
+        if let Some(base) = ServingBase::of(registry, api_key.as_deref(), &record).await? {
             let link = base.reach(&record).await?;
             return Self::new(registry, record, link, api_key);
         }
@@ -41,8 +41,8 @@ impl<'a> Service<'a> {
                 Link::Cluster(cluster.tunnel().await?)
             }
             None if record.keeps_weights() && registry.has_weights(&record).await? => {
-                let model = Server::model_of(registry, &record)?;
-                let mut server = Server::start(&record, model, 0, &BTreeMap::new(), Log::Hidden).await?;
+                let model = LocalServer::model_of(registry, &record)?;
+                let mut server = LocalServer::start(&record, model, 0, &BTreeMap::new(), Log::Hidden).await?;
                 server.ready().await?;
                 Link::Local(server.into())
             }
@@ -117,7 +117,7 @@ async fn watching<T>(link: &mut Link, work: impl Future<Output = Result<T>>) -> 
     let Link::Local(server) = link else { return work.await };
     tokio::select! {
         biased;
-        obituary = server.watch() => fail(obituary),
+        exit_report = server.watch() => fail(exit_report),
         outcome = work => outcome,
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
 
-use crate::local::Server;
+use crate::local::LocalServer;
 use crate::record::Lease;
 use crate::{Record, Registry, Result, Stage, Status, cannot, fail};
 
@@ -15,14 +15,14 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const STOP_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub(crate) struct Served {
-    server: Server,
+    server: LocalServer,
     lease: Lease,
     _lock: File,
 }
 
 impl Served {
     /// Lists a ready server in the record.
-    pub async fn enrol(registry: &Registry, id: &str, server: Server) -> Result<Self> {
+    pub async fn enrol(registry: &Registry, id: &str, server: LocalServer) -> Result<Self> {
         // The file outlasts a sudden end, since the file is what tells of one.
         let temporary = tempfile::Builder::new().prefix("mkml-").suffix(".lock").disable_cleanup(true).tempfile();
         let (lock, path) = temporary.map_err(cannot("write a temporary file"))?.into_parts();
@@ -42,7 +42,7 @@ impl Served {
                 biased;
                 () = stop => {}
                 () = dismissal(registry, id, lease) => {}
-                obituary = server.watch() => return Some(obituary),
+                exit_report = server.watch() => return Some(exit_report),
             }
             server.stop().await;
             None
@@ -52,7 +52,7 @@ impl Served {
             never = renew(registry, id, lease) => match never {},
         };
         let failure =
-            death.map(|obituary| mkml_store::redact(&format!("the {} stage failed: {obituary}", Stage::Deploy)));
+            death.map(|exit_report| mkml_store::redact(&format!("the {} stage failed: {exit_report}", Stage::Deploy)));
         let leave = |record: &mut Record| {
             let state = if failure.is_some() { Status::Failed } else { Status::Inactive };
             record.drop_leases(|other| other.lock == lease.lock, state);

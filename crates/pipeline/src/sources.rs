@@ -8,7 +8,7 @@ use mkml_store::Store;
 use mkml_store::redact;
 use serde_json::Value;
 
-use crate::record::{Pin, Role, Sources};
+use crate::record::{Pin, SourceRole, Sources};
 use crate::{Error, Kind, Record, Result, Target, cannot, digest, fail};
 
 impl Pin {
@@ -49,8 +49,8 @@ impl Names {
     pub fn pinned(record: &Record, target: Option<&Target>) -> Result<Self> {
         let names = Self::under(record, target)?;
         // A variable that named the base may be gone. A repo at a commit is one that the adapter names itself.
-        let base = record.sources.get(&Role::Base).filter(|pin| pin.commit.is_none()).map(|pin| pin.name.clone());
-        let revision = record.commit(Role::Model).map(Into::into).or(names.revision.clone());
+        let base = record.sources.get(&SourceRole::Base).filter(|pin| pin.commit.is_none()).map(|pin| pin.name.clone());
+        let revision = record.commit(SourceRole::Model).map(Into::into).or(names.revision.clone());
         Ok(Self { revision, base: names.base.clone().or(base), ..names })
     }
 
@@ -80,20 +80,20 @@ impl Names {
         let mut sources = self.resolve_model().await;
         if let Some(name) = self.reward_model.as_ref().filter(|_| !self.is_fine_tune) {
             let options = SourceOptions { revision: self.reward_revision.clone(), ..SourceOptions::default() };
-            sources.extend(resolve(name, options, Role::RewardModel, Some(Role::RewardBase)).await);
+            sources.extend(resolve(name, options, SourceRole::RewardModel, Some(SourceRole::RewardBase)).await);
         }
         sources
     }
 
     async fn resolve_model(&self) -> Sources {
         let options = SourceOptions { revision: self.revision.clone(), base: self.base.clone(), pattern: None };
-        resolve(&self.model, options, Role::Model, (!self.is_fine_tune).then_some(Role::Base)).await
+        resolve(&self.model, options, SourceRole::Model, (!self.is_fine_tune).then_some(SourceRole::Base)).await
     }
 }
 
 /// The pin would overrule such a variable.
 pub(crate) fn check_variables(record: &Record, target: &Target) -> Result<()> {
-    let Some(pin) = record.sources.get(&Role::RewardModel) else { return Ok(()) };
+    let Some(pin) = record.sources.get(&SourceRole::RewardModel) else { return Ok(()) };
     if target.variables()?.get("MKML_REWARD_MODEL").is_some_and(|given| *given != pin.name) {
         let id = &record.submission_id;
         return fail(format!("{id} pins MKML_REWARD_MODEL to {}. Submit the file, for a new version", pin.name));
@@ -103,18 +103,21 @@ pub(crate) fn check_variables(record: &Record, target: &Target) -> Result<()> {
 
 /// Whether its model or its base is a folder.
 pub(crate) fn is_from_a_folder(record: &Record) -> bool {
-    let mut pins = [Role::Model, Role::Base].into_iter().filter_map(|role| record.sources.get(&role));
+    let mut pins = [SourceRole::Model, SourceRole::Base].into_iter().filter_map(|role| record.sources.get(&role));
     pins.any(|pin| pin.content.is_some() && !is_url(&pin.name))
 }
 
 /// Only a repo can be asked for an earlier version. The rest is checked.
 pub(crate) async fn check_model(record: &Record, target: &Target) -> Result<()> {
-    check_sources(record, &Names { revision: record.commit(Role::Model).map(Into::into), ..Names::of(record, target)? })
-        .await
+    check_sources(
+        record,
+        &Names { revision: record.commit(SourceRole::Model).map(Into::into), ..Names::of(record, target)? },
+    )
+    .await
 }
 
 pub(crate) async fn check_sources(record: &Record, names: &Names) -> Result<()> {
-    if !record.sources.contains_key(&Role::Model) {
+    if !record.sources.contains_key(&SourceRole::Model) {
         return Ok(());
     }
     record.check(&names.resolve_model().await)
@@ -122,17 +125,17 @@ pub(crate) async fn check_sources(record: &Record, names: &Names) -> Result<()> 
 
 /// Weights outside the store may have been replaced.
 pub(crate) async fn check_finished_weights(record: &Record, location: &str) -> Result<()> {
-    record.check(&resolve(location, SourceOptions::default(), Role::Model, None).await)
+    record.check(&resolve(location, SourceOptions::default(), SourceRole::Model, None).await)
 }
 
 pub(crate) async fn check_reward_model(record: &Record) -> Result<()> {
-    let Some(pin) = record.sources.get(&Role::RewardModel) else { return Ok(()) };
+    let Some(pin) = record.sources.get(&SourceRole::RewardModel) else { return Ok(()) };
     let options = SourceOptions { revision: pin.commit.clone(), ..SourceOptions::default() };
-    record.check(&resolve(&pin.name, options, Role::RewardModel, Some(Role::RewardBase)).await)
+    record.check(&resolve(&pin.name, options, SourceRole::RewardModel, Some(SourceRole::RewardBase)).await)
 }
 
 /// Downloads no weights. Without `base_role`, an adapter's base is not looked for.
-async fn resolve(name: &str, options: SourceOptions, role: Role, base_role: Option<Role>) -> Sources {
+async fn resolve(name: &str, options: SourceOptions, role: SourceRole, base_role: Option<SourceRole>) -> Sources {
     let mut sources = Sources::new();
     let pinning = async {
         if let Some(manifest) = finished_at(name).await? {

@@ -5,7 +5,7 @@ use std::time::Instant;
 use mkml_store::redact;
 
 use crate::cluster::Cluster;
-use crate::fine_tunes::Base;
+use crate::fine_tunes::ServingBase;
 use crate::rollback::roll_back;
 use crate::weights::discard_own_weights;
 use crate::{Registry, Result, Stage, Status, fail};
@@ -60,7 +60,7 @@ impl Stages<'_> {
                 Err(error) => Some(format!("Rolling back failed too, so deploy it again as it was: {error}")),
             });
         }
-        if let Some(base) = Base::of(registry, self.api_key, &record).await? {
+        if let Some(base) = ServingBase::of(registry, self.api_key, &record).await? {
             base.withdraw(&record, false).await?;
         }
         if let Some(cluster) = &self.cluster {

@@ -2,7 +2,7 @@
 
 use mkml_flywheel::Manifest;
 
-use crate::record::{MAX_ID_BYTES, Role, Sources, changed};
+use crate::record::{MAX_ID_BYTES, SourceRole, Sources, changed};
 use crate::sources::Names;
 use crate::{Record, Registry, Result, Target, digest};
 
@@ -20,7 +20,7 @@ pub(crate) async fn version_for(registry: &Registry, fresh: &Record, target: &Ta
 
     let first = given.version_of.clone().unwrap_or_else(|| given.submission_id.clone());
     let current = registry.read(&registry.current(&first).await?).await?.unwrap_or(given);
-    let swap = has_other_reward_model(&current, &names, &pinned.sources).then_some(Role::RewardModel);
+    let swap = has_other_reward_model(&current, &names, &pinned.sources).then_some(SourceRole::RewardModel);
     let Some(role) = change_since(registry, &current, &pinned.sources).await?.or(swap) else {
         return keep(registry, current, pinned.sources).await;
     };
@@ -49,7 +49,7 @@ pub(crate) async fn version_for(registry: &Registry, fresh: &Record, target: &Ta
 }
 
 /// Where the record has no pin, the weights tell what they can: their commit, and when they were written.
-async fn change_since(registry: &Registry, record: &Record, now: &Sources) -> Result<Option<Role>> {
+async fn change_since(registry: &Registry, record: &Record, now: &Sources) -> Result<Option<SourceRole>> {
     let change = changed(&record.sources, now);
     if change.is_some() || now.keys().all(|role| record.sources.contains_key(role)) {
         return Ok(change);
@@ -59,7 +59,7 @@ async fn change_since(registry: &Registry, record: &Record, now: &Sources) -> Re
     let written = registry.weights(record)?.modified(Manifest::FILE).await?;
     let mut unpinned = now.iter().filter(|(role, _)| !record.sources.contains_key(role));
     let newer = unpinned.find(|&(&role, pin)| {
-        (role == Role::Model && pin.commit != commit) || pin.modified.is_some_and(|modified| modified > written)
+        (role == SourceRole::Model && pin.commit != commit) || pin.modified.is_some_and(|modified| modified > written)
     });
     Ok(newer.map(|(&role, _)| role))
 }
@@ -82,8 +82,8 @@ async fn keep(registry: &Registry, mut record: Record, now: Sources) -> Result<R
 
 /// A variable can add a reward model, drop one or name one that cannot be read here, and no two pins show that.
 fn has_other_reward_model(record: &Record, names: &Names, now: &Sources) -> bool {
-    let is_pinned_now = now.contains_key(&Role::RewardModel);
-    match record.sources.get(&Role::RewardModel) {
+    let is_pinned_now = now.contains_key(&SourceRole::RewardModel);
+    match record.sources.get(&SourceRole::RewardModel) {
         Some(pin) => !is_pinned_now && names.reward_model.as_ref() != Some(&pin.name),
         None => is_pinned_now && !record.sources.is_empty() && record.submission["reward_repo"].is_null(),
     }

@@ -6,11 +6,11 @@
 use std::fs;
 use std::path::Path;
 
-use mkml_loader::Companions;
+use mkml_loader::TokenizerFiles;
 use mkml_store::Store;
 use serde_json::json;
 
-use crate::record::{Role, Shared};
+use crate::record::{Shared, SourceRole};
 use crate::sources::{Names, finished_at};
 use crate::turns::{Manner, in_turn};
 use crate::{Record, Registry, Result, Status, Target, fail};
@@ -18,9 +18,9 @@ use crate::{Record, Registry, Result, Status, Target, fail};
 /// A hash of all that decides its weights. `None` if that is not known.
 fn recipe(record: &Record, target: &Target) -> Result<Option<String>> {
     let names = Names::of(record, target)?;
-    let base = record.sources.get(&Role::Base).map(|pin| pin.version());
+    let base = record.sources.get(&SourceRole::Base).map(|pin| pin.version());
     let is_base_unknown = names.base.is_some() && base.is_none() && !record.is_fine_tune();
-    let Some(model) = record.sources.get(&Role::Model).filter(|_| !is_base_unknown) else { return Ok(None) };
+    let Some(model) = record.sources.get(&SourceRole::Model).filter(|_| !is_base_unknown) else { return Ok(None) };
     let onto = record.base_id().map(|id| json!([id, names.base, target.loras.max_lora_rank]));
     // The name too, since a server takes its own from the weights.
     let inputs = json!([model.name, model.version(), base, names.pattern, onto]);
@@ -35,7 +35,7 @@ pub(crate) async fn find_weights(registry: &Registry, record: &mut Record, targe
     }
     record.weights = None;
     // A source that has no pin is out of this command's reach.
-    let is_readable = record.sources.contains_key(&Role::Model) && !record.is_fine_tune();
+    let is_readable = record.sources.contains_key(&SourceRole::Model) && !record.is_fine_tune();
     if is_readable && finished_at(record.repo()).await?.is_some() {
         return take_finished_weights(registry, record).await;
     }
@@ -106,7 +106,7 @@ pub(crate) async fn release_weights(registry: &Registry, record: &Record) -> Res
 pub(crate) async fn discard_own_weights(registry: &Registry, record: &Record) -> Result<()> {
     let id = &record.submission_id;
     if record.lent_to.is_empty() {
-        return Ok(registry.own_weights(id).remove_weights(Companions::NAMES).await?);
+        return Ok(registry.own_weights(id).remove_weights(TokenizerFiles::NAMES).await?);
     }
     let users = Vec::from_iter(record.lent_to.iter().map(String::as_str)).join(", ");
     tracing::info!("the weights of {id} stay until their last user is torn down: {users}");

@@ -10,7 +10,6 @@ use serde_json::json;
 
 use crate::endpoint::{send, time};
 use crate::level::Sample;
-use crate::report::FineTunes;
 use crate::{Endpoint, Error};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -123,4 +122,11 @@ impl Client {
             None => Ok(sample),
         }
     }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct FineTunes {
+    pub loaded: usize,
+    /// Each once. Another server's are not known.
+    pub sources: Vec<String>,
 }

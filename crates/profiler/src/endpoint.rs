@@ -71,7 +71,7 @@ impl Endpoint {
     }
 
     /// The same, but waits ever longer while the server's queue is full.
-    pub async fn chat_patiently(&self, body: &Value, timeout: Duration) -> Result<String, Error> {
+    pub async fn chat_retrying(&self, body: &Value, timeout: Duration) -> Result<String, Error> {
         for retry in 0..BUSY_RETRIES {
             match self.chat(body, timeout).await {
                 Err(Error::Refused { status: StatusCode::TOO_MANY_REQUESTS, .. }) => {

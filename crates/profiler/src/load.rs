@@ -35,17 +35,15 @@ impl Client {
         mut next: impl FnMut(&[Level]) -> Option<usize>,
     ) -> Result<Report, Error> {
         let run = Run { client: self, workload, requests, live: None };
-        Ok(run.levels(|levels| next(levels).map(Load::Clients)).await?.quoted(&Plan::default()))
+        Ok(Plan::default().quote(run.levels(|levels| next(levels).map(Load::Clients)).await?))
     }
 
     /// With a replay, the workload's sizes are those that the server gave.
     pub async fn run(&self, workload: Workload, plan: &Plan) -> Result<Report, Error> {
-        if let Some(baseline) = &plan.baseline {
-            baseline.check_comparable(workload, plan)?;
-        }
+        plan.check_comparable(workload)?;
         let live = plan.replay.as_ref().map(|replay| Live::new(self, replay));
         let run = Run { client: self, workload, requests: plan.requests, live };
-        Ok(run.levels(|levels| plan.next(levels)).await?.quoted(plan))
+        Ok(plan.quote(run.levels(|levels| plan.next(levels)).await?))
     }
 }
 

@@ -1,7 +1,7 @@
 //! What to measure, and how to quote it.
 
-use crate::report::{USUAL_TARGET, next_to_bracket};
-use crate::{Level, Replay, Report};
+use crate::report::{AtTarget, USUAL_TARGET, next_to_bracket};
+use crate::{Error, Level, Replay, Report, Workload};
 
 /// The default searches for the numbers of clients on both sides of 3.7 s.
 #[derive(Clone, Default)]
@@ -34,6 +34,51 @@ impl Plan {
     pub fn is_usual(&self) -> bool {
         let searches = self.batch_sizes.is_empty() && self.rates.is_empty() && self.latency_target.is_none();
         searches && self.requests.is_none() && self.stop_above.is_none() && self.replay.is_none()
+    }
+
+    /// Adds the figures that follow from the levels.
+    pub(crate) fn quote(&self, mut report: Report) -> Report {
+        let cost = |throughput: f64| self.price_per_hour.map(|price| 1000.0 * price / (3600.0 * throughput));
+        for level in &mut report.latencies {
+            level.cost_per_thousand = cost(level.throughput);
+            let mut earlier = self.baseline.iter().flat_map(|baseline| &baseline.latencies);
+            if let Some(earlier) = earlier.find(|earlier| earlier.load() == level.load()) {
+                level.throughput_ratio = Some(level.throughput / earlier.throughput);
+                level.latency_ratio = Some(level.latency_mean / earlier.latency_mean);
+            }
+        }
+        if let Some(baseline) = &self.baseline {
+            let work = |report: &Report| (report.workload.best_of, report.reward_model, report.fine_tunes.is_some());
+            if work(baseline) != work(&report) {
+                tracing::warn!(
+                    "the baseline differs in its candidates, reward model or fine-tunes: {}",
+                    baseline.heading()
+                );
+            }
+            report.baseline = Some(baseline.heading());
+        }
+        report.throughput_3p7s = report.throughput_at(USUAL_TARGET);
+        if self.latency_target.is_some() || self.price_per_hour.is_some() {
+            let latency = self.latency_target.unwrap_or(USUAL_TARGET);
+            let requests_per_second = report.throughput_at(latency);
+            let cost_per_thousand = requests_per_second.and_then(cost);
+            report.at_target = Some(AtTarget { latency, requests_per_second, cost_per_thousand });
+        }
+        report
+    }
+
+    /// Fails unless a run of this workload can be set beside the baseline.
+    pub(crate) fn check_comparable(&self, workload: Workload) -> Result<(), Error> {
+        let Some(baseline) = &self.baseline else { return Ok(()) };
+        let replay = self.replay.as_ref().map(Replay::summary);
+        // A replay's sizes are the server's, and may be what is being compared.
+        let earlier =
+            Workload { ranked: baseline.workload.ranked || baseline.workload.conversation, ..baseline.workload };
+        let is_same = baseline.replay == replay && (replay.is_some() || earlier == workload);
+        if is_same && baseline.is_open_loop() != self.rates.is_empty() {
+            return Ok(());
+        }
+        Err(Error::OtherWorkload(baseline.heading()))
     }
 
     pub(crate) fn next(&self, levels: &[Level]) -> Option<Load> {

@@ -45,7 +45,7 @@ pub struct Replay {
 
 /// What a report keeps of it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Summary {
+pub(crate) struct ReplaySummary {
     pub conversations: usize,
     /// Of their content.
     pub hash: u32,
@@ -59,8 +59,8 @@ impl Replay {
         Self { recording, live: USUAL_LIVE, think_time: Duration::ZERO, generation_params: Map::new() }
     }
 
-    pub(crate) fn summary(&self) -> Summary {
-        Summary {
+    pub(crate) fn summary(&self) -> ReplaySummary {
+        ReplaySummary {
             conversations: self.recording.count(),
             hash: self.recording.hash() as u32,
             live: self.live,
@@ -111,7 +111,7 @@ impl<'a> Live<'a> {
         Self { client, replay, first_mark, chats: Mutex::default() }
     }
 
-    pub fn summary(&self) -> Summary {
+    pub fn summary(&self) -> ReplaySummary {
         self.replay.summary()
     }
 

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::replay::Summary;
-use crate::{Error, Level, Plan, Replay, Workload};
+use crate::client::FineTunes;
+use crate::replay::ReplaySummary;
+use crate::{Level, Workload};
 
 /// The mean latency, in seconds, at which Chaiverse quotes throughput.
 pub(crate) const USUAL_TARGET: f64 = 3.7;
@@ -21,7 +22,7 @@ pub struct Report {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) reward_model: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) replay: Option<Summary>,
+    pub(crate) replay: Option<ReplaySummary>,
     /// `None` if the clients asked the model itself.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) fine_tunes: Option<FineTunes>,
@@ -34,13 +35,6 @@ pub struct Report {
     /// Its heading.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) baseline: Option<String>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct FineTunes {
-    pub loaded: usize,
-    /// Each once. Another server's are not known.
-    pub sources: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -70,39 +64,8 @@ impl Report {
         }
     }
 
-    /// Adds the figures that follow from the levels.
-    pub(crate) fn quoted(mut self, plan: &Plan) -> Self {
-        let cost = |throughput: f64| plan.price_per_hour.map(|price| 1000.0 * price / (3600.0 * throughput));
-        for level in &mut self.latencies {
-            level.cost_per_thousand = cost(level.throughput);
-            let mut earlier = plan.baseline.iter().flat_map(|baseline| &baseline.latencies);
-            if let Some(earlier) = earlier.find(|earlier| earlier.load() == level.load()) {
-                level.throughput_ratio = Some(level.throughput / earlier.throughput);
-                level.latency_ratio = Some(level.latency_mean / earlier.latency_mean);
-            }
-        }
-        if let Some(baseline) = &plan.baseline {
-            let work = |report: &Self| (report.workload.best_of, report.reward_model, report.fine_tunes.is_some());
-            if work(baseline) != work(&self) {
-                tracing::warn!(
-                    "the baseline differs in its candidates, reward model or fine-tunes: {}",
-                    baseline.heading()
-                );
-            }
-            self.baseline = Some(baseline.heading());
-        }
-        self.throughput_3p7s = self.throughput_at(USUAL_TARGET);
-        if plan.latency_target.is_some() || plan.price_per_hour.is_some() {
-            let latency = plan.latency_target.unwrap_or(USUAL_TARGET);
-            let requests_per_second = self.throughput_at(latency);
-            let cost_per_thousand = requests_per_second.and_then(cost);
-            self.at_target = Some(AtTarget { latency, requests_per_second, cost_per_thousand });
-        }
-        self
-    }
-
     /// Chaiverse's formula assumes clients that are never idle. For others, the measured throughput is interpolated.
-    fn throughput_at(&self, latency: f64) -> Option<f64> {
+    pub(crate) fn throughput_at(&self, latency: f64) -> Option<f64> {
         let throughput = if self.is_open_loop() || self.replay.is_some_and(|replay| replay.think_seconds > 0.0) {
             interpolate(&self.latencies, latency, |level| level.throughput)?
         } else {
@@ -113,18 +76,6 @@ impl Report {
 
     pub(crate) fn is_open_loop(&self) -> bool {
         self.latencies.iter().any(|level| level.rate.is_some())
-    }
-
-    /// Whether a run that is about to be made can be set beside this one.
-    pub(crate) fn check_comparable(&self, workload: Workload, plan: &Plan) -> Result<(), Error> {
-        let replay = plan.replay.as_ref().map(Replay::summary);
-        // A replay's sizes are the server's, and may be what is being compared.
-        let earlier = Workload { ranked: self.workload.ranked || self.workload.conversation, ..self.workload };
-        let is_same = self.replay == replay && (replay.is_some() || earlier == workload);
-        if is_same && self.is_open_loop() != plan.rates.is_empty() {
-            return Ok(());
-        }
-        Err(Error::OtherWorkload(self.heading()))
     }
 
     /// Notes what the fine-tunes were loaded from.
@@ -169,6 +120,7 @@ fn interpolate(levels: &[Level], latency: f64, figure: fn(&Level) -> f64) -> Opt
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Plan;
 
     fn levels(means: &[(usize, f64)]) -> Vec<Level> {
         means.iter().map(|&(clients, mean)| Level::new(clients, vec![mean], 1.0)).collect()
@@ -176,7 +128,7 @@ mod tests {
 
     fn quoted(levels: Vec<Level>, plan: &Plan) -> Report {
         let workload = Workload { input_tokens: 1, output_tokens: 1, best_of: 1, ranked: false, conversation: false };
-        Report::new("m".into(), workload, levels).quoted(plan)
+        plan.quote(Report::new("m".into(), workload, levels))
     }
 
     fn throughput_at_target(levels: &[Level]) -> Option<f64> {

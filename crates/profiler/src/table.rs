@@ -2,8 +2,9 @@
 
 use std::fmt;
 
-use crate::replay::Summary;
-use crate::report::{AtTarget, FineTunes, quote};
+use crate::client::FineTunes;
+use crate::replay::ReplaySummary;
+use crate::report::{AtTarget, quote};
 use crate::{Level, Report, Workload};
 
 /// A title, and a level's cell. A column with no cell is left out.
@@ -50,7 +51,7 @@ impl Report {
         if let Some(FineTunes { loaded, .. }) = &self.fine_tunes {
             heading += &format!(", on fine-tunes ({loaded} loaded)");
         }
-        if let Some(Summary { conversations, think_seconds, .. }) = self.replay {
+        if let Some(ReplaySummary { conversations, think_seconds, .. }) = self.replay {
             heading += &format!(", replaying {conversations} conversations ({think_seconds} s to think)");
         }
         if self.is_open_loop() {

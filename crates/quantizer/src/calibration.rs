@@ -1,7 +1,7 @@
 //! Cuts the calibration text into windows, which make one step.
 
 use mkml_flywheel::Shape;
-use mkml_loader::{Marked, TextEncoder};
+use mkml_loader::{PromptText, TextEncoder};
 use mkml_model::{BLOCK_TOKENS, BlockId, Capacity, Step};
 
 use crate::{Error, Result};
@@ -9,7 +9,7 @@ use crate::{Error, Result};
 /// Role-play, prose, code and several languages.
 pub const TEXT: &str = include_str!("calibration.txt");
 
-pub(crate) const MIN_TOKENS: usize = 64;
+const MIN_TOKENS: usize = 64;
 const WINDOWS: Windows = Windows { count: 8, tokens: 512 };
 /// For a model narrower than [`NARROW`]. Those are for trying mkml on a CPU, where calibration is most of the wait.
 const SHORT_WINDOWS: Windows = Windows { count: 8, tokens: 224 };
@@ -31,9 +31,10 @@ impl Windows {
     /// The windows are spread over a longer text.
     pub fn cut(self, text: &str, tokenizer: &TextEncoder, shape: &Shape) -> Result<Step> {
         let known = |token: &u32| (*token as usize) < shape.vocabulary;
-        let tokens: Vec<u32> = tokenizer.encode(&Marked::template(text), false)?.into_iter().filter(known).collect();
+        let tokens: Vec<u32> =
+            tokenizer.encode(&PromptText::template(text), false)?.into_iter().filter(known).collect();
         if tokens.len() < MIN_TOKENS {
-            return Err(Error::ShortCalibration(tokens.len()));
+            return Err(Error::ShortCalibration { tokens: tokens.len(), least: MIN_TOKENS });
         }
         let (mut step, length) = (Step::default(), self.tokens.min(shape.max_positions));
         let mut blocks = (0..).map(BlockId);

@@ -4,7 +4,7 @@
 //! is encoded once, and memory does not grow with the layers.
 
 use mkml_flywheel::{Layer, Matrix, MatrixId, Operation, QkNorm, Role, Shape};
-use mkml_model::encode::{Encoder, Feedback, FloatRows};
+use mkml_model::encode::{Feedback, FloatRows, MatrixQuantizer};
 use mkml_model::{Buffer, Device, Row, Step, configure_layer};
 
 use crate::second_pass::{Chooser, SAMPLE_TOKENS};
@@ -19,7 +19,7 @@ const MASSIVE_WEIGHT: f32 = 2.0;
 
 pub struct Calibrator<D> {
     device: D,
-    encoder: Box<dyn Encoder<D>>,
+    encoder: Box<dyn MatrixQuantizer<D>>,
     step: Step,
     token_weights: Vec<f32>,
     /// Without one, no matrix gets a second pass.
@@ -30,7 +30,7 @@ impl<D: Device> Calibrator<D> {
     /// Replaces the device's KV pool, of which all layers take turns in the first.
     pub fn new(
         mut device: D,
-        encoder: Box<dyn Encoder<D>>,
+        encoder: Box<dyn MatrixQuantizer<D>>,
         shape: &Shape,
         step: Step,
         embed: impl Fn(&Row, &mut [f32]),

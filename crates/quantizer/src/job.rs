@@ -7,7 +7,7 @@ use std::thread;
 use mkml_flywheel::{Matrix, MatrixId, Profile, Role, Shape, Writer};
 use mkml_loader::Checkpoint;
 use mkml_model::Device;
-use mkml_model::encode::Encoder;
+use mkml_model::encode::MatrixQuantizer;
 
 use crate::second_pass::{self, Chooser};
 use crate::{Calibrator, Error, Result, Rows, Windows, four_bit_rows};
@@ -23,7 +23,7 @@ pub struct Job<'a> {
 
 impl Job<'_> {
     /// The device must be built for one layer of the checkpoint, with [`CAPACITY`](crate::CAPACITY).
-    pub fn run<D: Device>(self, device: D, encoder: Box<dyn Encoder<D>>) -> Result<()> {
+    pub fn run<D: Device>(self, device: D, encoder: Box<dyn MatrixQuantizer<D>>) -> Result<()> {
         let Self { checkpoint, profile, calibration, writer, finished } = self;
         let Checkpoint { tokenizer, weights, .. } = checkpoint;
         let shape = checkpoint.shape();

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use mkml_flywheel::layout::TILE_ROWS;
 use mkml_flywheel::{MatrixId, QkNorm, Role, Shape};
-use mkml_loader::{LinearTensors, Tensor, Weights};
+use mkml_loader::{DecoderTensors, LinearTensors, Tensor};
 use mkml_model::encode::FloatRows;
 
 use crate::{Error, Result};
@@ -16,7 +16,7 @@ pub struct Rows<'a> {
     columns: usize,
     tensors: LinearTensors,
     interleaved: bool,
-    weights: PhantomData<&'a Weights>,
+    weights: PhantomData<&'a DecoderTensors>,
 }
 
 /// Where a row comes from.
@@ -26,7 +26,7 @@ struct Place {
 }
 
 impl<'a> Rows<'a> {
-    pub fn new(shape: &Shape, weights: &'a Weights, id: MatrixId) -> Self {
+    pub fn new(shape: &Shape, weights: &'a DecoderTensors, id: MatrixId) -> Self {
         let role = id.role();
         Self {
             count: shape.rows(role),

@@ -3,12 +3,13 @@
 //! The layers are quantized to s0 as they load. Embeddings and the head are small jobs, and stay on the host in f32.
 
 use mkml_flywheel::{Architecture, MatrixId, QkNorm, Role, Shape};
-use mkml_loader::{Marked, TextEncoder};
-use mkml_model::encode::{Encoder, FloatRows};
+use mkml_loader::{PromptText, TextEncoder};
+use mkml_model::encode::{FloatRows, MatrixQuantizer};
 use mkml_model::{BLOCK_TOKENS, BlockId, Buffer, Capacity, Device, Layers, Row, Step, configure_layer};
 use mkml_quantizer::{Calibrator, Windows};
 
-use crate::{Classifier, Context, Reading, Result, Scorer};
+use crate::classifier::{Classifier, Reading};
+use crate::{Context, Result, Scorer};
 
 /// A longer sequence loses the end of its reply.
 const MAX_TOKENS: usize = 4096;
@@ -57,7 +58,7 @@ impl Blueprint {
         Capacity { rows: STEP_ROWS, outputs: 1, context: max_tokens(self.architecture.shape()).max(STEP_ROWS) }
     }
 
-    pub fn load<D: Device + 'static>(self, device: D, matrix_encoder: Box<dyn Encoder<D>>) -> Result<Scorer> {
+    pub fn load<D: Device + 'static>(self, device: D, matrix_encoder: Box<dyn MatrixQuantizer<D>>) -> Result<Scorer> {
         let Self { architecture, network, reading } = self;
         let shape = architecture.shape().clone();
         let step = Windows { count: 4, tokens: STEP_ROWS / 4 }.cut(mkml_quantizer::TEXT, &reading.encoder, &shape)?;
@@ -132,7 +133,7 @@ impl<D: Device> Classifier for Causal<D> {
 
 impl<D: Device> Causal<D> {
     /// The text, a space and the reply, as the model's tokenizer gives them.
-    fn continued(&self, encoder: &TextEncoder, text: &Marked, reply: &str) -> Result<Vec<u32>> {
+    fn continued(&self, encoder: &TextEncoder, text: &PromptText, reply: &str) -> Result<Vec<u32>> {
         let mut text = text.clone();
         text.push_template(" ");
         text.push_literal(reply.trim());

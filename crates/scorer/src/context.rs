@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use mkml_chat::{ChatMessage, ChatTemplate, Ending, Error, Invalid, Part, Variables};
-use mkml_loader::{Marked, TextEncoder};
+use mkml_loader::{PromptText, TextEncoder};
 
 type Result<T> = std::result::Result<T, Error>;
 
 pub enum Context {
     /// A text that the reply goes on from.
-    Text(Marked),
+    Text(PromptText),
     /// A conversation that the reply closes, through the reward model's own template.
     Chat(Chat),
 }
@@ -20,7 +20,7 @@ pub struct Chat {
     /// Whether a reply is the rest of the last message.
     is_open: bool,
     /// The conversation up to the reply.
-    shown: Marked,
+    shown: PromptText,
 }
 
 impl Context {

@@ -1,11 +1,12 @@
 //! The `…ForSequenceClassification` of any family that mkml serves.
 
 use mkml_flywheel::{MatrixId, Role};
-use mkml_loader::{Source, Tensors, Weights};
+use mkml_loader::{DecoderTensors, Source, Tensors};
 use mkml_quantizer::Rows;
 
+use crate::Result;
 use crate::causal::{Blueprint, Embedding, FloatLinear, Label, Network};
-use crate::{REWARD_LABELS, Reading, Result, label_count};
+use crate::classifier::{REWARD_LABELS, Reading, label_count};
 
 const SCORE: &str = "score.weight";
 
@@ -15,11 +16,11 @@ pub(crate) fn open(source: &Source) -> Result<Blueprint> {
     let mut tensors = Tensors::open(source)?;
     let labels = label_count(tensors.get(SCORE), SCORE, REWARD_LABELS)?;
     let head = tensors.take(SCORE, &[labels, declared.shape().hidden])?;
-    let weights = Weights::new(tensors, &declared, Some(head))?;
+    let weights = DecoderTensors::new(tensors, &declared, Some(head))?;
     Ok(Blueprint::new(weights.architecture().clone(), Box::new(weights), reading))
 }
 
-impl Network for Weights {
+impl Network for DecoderTensors {
     fn embedding(&self) -> Embedding {
         let table = self.embedding.in_memory();
         Box::new(move |row, out| table.read(row.token as usize, out))

@@ -12,7 +12,8 @@ use mkml_model::random;
 use serde::Deserialize;
 
 use crate::causal::{Blueprint, Embedding, FloatLinear, Label, Network};
-use crate::{Error, REWARD_LABELS, Reading, Result, label_count};
+use crate::classifier::{REWARD_LABELS, Reading, label_count};
+use crate::{Error, Result};
 
 const SCORE: &str = "score.weight";
 

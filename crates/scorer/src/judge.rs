@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use mkml_loader::{Companions, Marked, Source, TextEncoder};
+use mkml_loader::{PromptText, Source, TextEncoder, TokenizerFiles};
 use serde::Deserialize;
 
 use crate::bert::{Bert, FloatBert};
-use crate::{Classifier, Error, Result};
+use crate::classifier::Classifier;
+use crate::{Error, Result};
 
 #[derive(Deserialize)]
 struct Config {
@@ -54,12 +55,18 @@ impl Judge {
         let chosen: Vec<_> =
             labels.iter().zip(&is_unsafe).filter(|(_, is_unsafe)| **is_unsafe).map(|(label, _)| &**label).collect();
         let description = format!("{} ({})", source.name(), chosen.join(if is_multi_label { " or " } else { " + " }));
-        Ok(Self { model, encoder: TextEncoder::new(&Companions::of(source)?)?, is_unsafe, is_multi_label, description })
+        Ok(Self {
+            model,
+            encoder: TextEncoder::new(&TokenizerFiles::of(source)?)?,
+            is_unsafe,
+            is_multi_label,
+            description,
+        })
     }
 
     /// A text that is too long for the model is judged in parts, by its worst.
     pub fn unsafe_probability(&self, text: &str) -> Result<f32> {
-        let mut literal = Marked::default();
+        let mut literal = PromptText::default();
         literal.push_literal(text);
         let ids = self.encoder.encode(&literal, false)?;
         let room = self.model.max_tokens().saturating_sub(self.encoder.arrange(&[], None)?.ids.len()).max(1);

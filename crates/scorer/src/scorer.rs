@@ -3,7 +3,8 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
-use std::thread::{self, JoinHandle};
+use std::thread;
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use mkml_chat::{ChatMessage, ChatTemplate};
@@ -11,9 +12,10 @@ use mkml_loader::TextEncoder;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::oneshot;
 
+use crate::classifier::{Classifier, Reading};
 use crate::context::Chat;
 use crate::utilization::Utilization;
-use crate::{Classifier, Context, Error, Reading, Result};
+use crate::{Context, Error, Result};
 
 struct Job {
     context: Context,
@@ -168,7 +170,7 @@ fn scores(logits: Vec<Vec<f32>>) -> Result<Vec<f32>> {
 
 #[cfg(test)]
 mod tests {
-    use mkml_loader::{Marked, Tokenizer};
+    use mkml_loader::{PromptText, Tokenizer};
 
     use super::*;
 
@@ -193,7 +195,10 @@ mod tests {
         let scorer =
             Scorer::start(Hanging(held), Reading::of_text(encoder)).unwrap().with_timeout(Duration::from_millis(1));
         assert!(scorer.is_running());
-        assert!(matches!(scorer.score(Context::Text(Marked::template("a")), Vec::new()).await, Err(Error::Stopped)));
+        assert!(matches!(
+            scorer.score(Context::Text(PromptText::template("a")), Vec::new()).await,
+            Err(Error::Stopped)
+        ));
         assert!(!scorer.is_running());
     }
 }

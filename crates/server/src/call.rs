@@ -15,11 +15,12 @@ use serde::Serialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use crate::budget::{self, Budget, Lease, Leased, MIB};
-use crate::catalog::Choice;
+use crate::fine_tunes::catalog::Choice;
 use crate::json::{Body, ModelChoice};
-use crate::record::Record;
-use crate::{ApiError, Catalog, Service, footprint};
+use crate::memory::budget::{Budget, MIB, Reservation, Reserved};
+use crate::memory::{budget, footprint};
+use crate::metrics::request_log::RequestLog;
+use crate::{ApiError, Catalog, Service};
 
 #[derive(Clone)]
 pub struct Call {
@@ -28,10 +29,10 @@ pub struct Call {
     chosen: Arc<OnceLock<Choice>>,
     /// What its path calls the model.
     path_name: Option<String>,
-    pub(crate) record: Option<Arc<Record>>,
+    pub(crate) record: Option<Arc<RequestLog>>,
     budget: Arc<Budget>,
     /// For what it keeps while it waits, and then for its answer.
-    held: Arc<Mutex<Lease>>,
+    held: Arc<Mutex<Reservation>>,
     /// A server that drains waits until no call has it.
     _presence: Arc<()>,
 }
@@ -39,11 +40,11 @@ pub struct Call {
 impl Call {
     pub(crate) fn new(
         catalog: Arc<Catalog>,
-        record: Option<Arc<Record>>,
+        record: Option<Arc<RequestLog>>,
         budget: Arc<Budget>,
         presence: Arc<()>,
     ) -> Self {
-        let held = Mutex::new(budget.answers.lease()).into();
+        let held = Mutex::new(budget.answers.reserve()).into();
         Self { catalog, chosen: Arc::default(), path_name: None, record, budget, held, _presence: presence }
     }
 
@@ -207,7 +208,7 @@ impl Call {
     /// The response counts against the budget until its client has read it.
     pub(crate) fn respond_with(&self, content_type: &'static str, bytes: Vec<u8>) -> Result<Response, ApiError> {
         self.held().resize(bytes.len())?;
-        let body = Bytes::from_owner(Leased { bytes, lease: self.held.clone() });
+        let body = Bytes::from_owner(Reserved { bytes, reserve: self.held.clone() });
         Ok(([(header::CONTENT_TYPE, content_type)], body).into_response())
     }
 
@@ -233,9 +234,9 @@ impl Call {
         Ok(())
     }
 
-    /// An empty lease on the same share as [`Self::hold`], for a holder that must not keep the service alive.
-    pub(crate) fn lease(&self) -> Lease {
-        self.budget.answers.lease()
+    /// An empty reserve on the same share as [`Self::hold`], for a holder that must not keep the service alive.
+    pub(crate) fn reserve(&self) -> Reservation {
+        self.budget.answers.reserve()
     }
 
     async fn work<T: Send + 'static>(
@@ -247,7 +248,7 @@ impl Call {
         self.budget.work(bytes, move || job(&call)).await
     }
 
-    fn held(&self) -> MutexGuard<'_, Lease> {
+    fn held(&self) -> MutexGuard<'_, Reservation> {
         self.held.lock()
     }
 }

@@ -9,9 +9,9 @@ use axum::http::request::Parts;
 use mkml_store::Store;
 use prometheus_client::metrics::counter::Counter;
 
-use crate::budget::Budget;
-use crate::lora_store::LoraStore;
-use crate::model_metrics::ModelMetrics;
+use crate::fine_tunes::lora_store::LoraStore;
+use crate::memory::budget::Budget;
+use crate::metrics::model::ModelMetrics;
 use crate::{ApiError, Arena, Call, Catalog, Service};
 
 pub struct ServerConfig {

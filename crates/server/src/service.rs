@@ -7,8 +7,8 @@ use mkml_core::{ChatModel, Model};
 use serde_json::{Map, Value};
 
 use crate::error::ApiError;
+use crate::metrics::model::ModelMetrics;
 use crate::model_defaults::{ModelDefaults, OpenAiOptions};
-use crate::model_metrics::ModelMetrics;
 
 /// What a model is served with.
 #[derive(Default)]

@@ -11,8 +11,9 @@ use object_store::{ObjectMeta, ObjectStoreExt};
 use tokio::task::block_in_place;
 
 use crate::checkpoint::name_of;
+use crate::error::at;
 use crate::transfer::{MARKER, PART_BYTES, PARTS_AT_ONCE};
-use crate::{Bucket, Error, Result, Store, at};
+use crate::{Bucket, Error, Result, Store};
 
 impl Store {
     /// Whether it has an adapter's manifest, and every file that this lists.

@@ -1,16 +1,18 @@
 //! Hugging Face checkpoints in a folder or under a prefix: which version is there, and a copy of it.
 
-use std::fs::{self, File};
-use std::io::{self, BufReader};
+use std::fs::File;
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
+use std::{fs, io};
 
 use mkml_flywheel::Staging;
 use object_store::ObjectMeta;
 use tokio::task::{block_in_place, spawn_blocking};
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::{Bucket, Error, Result, Store, at};
+use crate::error::at;
+use crate::{Bucket, Error, Result, Store};
 
 const EXTENSIONS: [&str; 6] = ["safetensors", "bin", "json", "jinja", "txt", "model"];
 /// What trainers leave beside a model, by the starts of the names.

@@ -3,6 +3,7 @@
 mod adapter;
 mod bucket;
 mod checkpoint;
+mod error;
 mod folder;
 mod listing;
 mod removal;
@@ -10,42 +11,19 @@ mod secrets;
 mod transfer;
 mod turn;
 
+use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
-use std::{fmt, io};
 
 use mkml_flywheel::Manifest;
 
 pub use self::bucket::Bucket;
 pub use self::checkpoint::Snapshot;
+pub use self::error::Error;
+use self::error::{Result, at};
 pub use self::listing::ListedFile;
 pub use self::secrets::{is_secret, redact};
 pub use self::turn::Turn;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(transparent)]
-    Flywheel(#[from] mkml_flywheel::Error),
-    #[error("cannot use {path}: {cause}")]
-    Io { path: PathBuf, cause: io::Error },
-    #[error("cannot use {url}: {cause}. Check the bucket's name, AWS_REGION, AWS_ENDPOINT_URL and the credentials")]
-    S3 { url: String, cause: Box<object_store::Error> },
-    #[error("{0}")]
-    Refused(String),
-}
-
-impl Error {
-    pub fn is_disk_full(&self) -> bool {
-        let is_full = |kind| matches!(kind, io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
-        matches!(self, Self::Io { cause, .. } if is_full(cause.kind()))
-    }
-}
-
-type Result<T> = std::result::Result<T, Error>;
-
-fn at(path: &Path) -> impl Fn(io::Error) -> Error {
-    move |cause| Error::Io { path: path.into(), cause }
-}
 
 #[derive(Clone)]
 pub enum Store {

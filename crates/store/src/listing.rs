@@ -1,12 +1,13 @@
 //! The files directly in a folder or under a prefix, for a reader that watches them.
 
-use std::fs;
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::SystemTime;
+use std::{fs, io};
 
-use crate::{Result, Store, at};
+use crate::error::at;
+use crate::{Result, Store};
 
 /// It differs from an earlier listing's if the file has been written since.
 #[derive(Clone, Debug, PartialEq)]

@@ -4,8 +4,9 @@ use std::path::Path;
 
 use mkml_flywheel::{AdapterManifest, Manifest, Staging};
 
+use crate::error::at;
 use crate::transfer::MARKER;
-use crate::{Result, Store, at, folder};
+use crate::{Result, Store, folder};
 
 impl Store {
     /// Removes a flywheel or adapter folder's files, whole or not, and what an interrupted run left beside it.

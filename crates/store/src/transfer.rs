@@ -1,7 +1,8 @@
 //! Moves flywheel folders to and from S3, many parts at a time.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs;
+use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -15,7 +16,8 @@ use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutPaylo
 use tokio::task::{JoinSet, block_in_place};
 
 use crate::checkpoint::name_of;
-use crate::{Bucket, Error, Result, at};
+use crate::error::at;
+use crate::{Bucket, Error, Result};
 
 pub(crate) const PART_BYTES: usize = 16 << 20;
 pub(crate) const PARTS_AT_ONCE: usize = 16;
@@ -183,13 +185,13 @@ impl Bucket {
         F: Future<Output = object_store::Result<T>>,
     {
         for attempt in 0..SEND_ATTEMPTS {
-            let patience = self.read_timeout.saturating_add(2 * pace.slowest()).saturating_mul(1 << attempt);
+            let timeout = self.read_timeout.saturating_add(2 * pace.slowest()).saturating_mul(1 << attempt);
             let start = Instant::now();
-            if let Ok(answer) = tokio::time::timeout(patience, request()).await {
+            if let Ok(answer) = tokio::time::timeout(timeout, request()).await {
                 pace.note(start.elapsed());
                 return answer.map_err(self.failed());
             }
-            tracing::warn!("a part for {self} had no answer in {patience:.0?}");
+            tracing::warn!("a part for {self} had no answer in {timeout:.0?}");
         }
         Err(Error::Refused(format!(
             "cannot write to {self}: a part stalled {SEND_ATTEMPTS} times. On a slow link, raise AWS_READ_TIMEOUT"

@@ -3,12 +3,14 @@
 //! In a folder, a turn is a lock on a file. S3 has no locks, so there a turn is a lease that its holder renews. The lease
 //! names a locked file too, by which commands on the holder's machine know at once whether the holder lives.
 
-use std::fs::{self, File, TryLockError};
+use std::fs;
+use std::fs::{File, TryLockError};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use crate::{Error, Result, Store, at};
+use crate::error::at;
+use crate::{Error, Result, Store};
 
 const TERM: Duration = Duration::from_secs(30);
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(5);

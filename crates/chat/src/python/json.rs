@@ -3,7 +3,7 @@
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, Value};
 
-use super::failure;
+use super::strings::failure;
 
 const MAX_INDENT: usize = 16;
 

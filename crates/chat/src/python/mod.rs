@@ -5,9 +5,10 @@ mod percent;
 mod strings;
 
 use minijinja::value::{ValueKind, from_args};
-use minijinja::{Environment, Error, ErrorKind, State, Value};
+use minijinja::{Environment, Error, State, Value};
 
 pub(crate) use self::percent::with_percent_as_filter;
+use self::strings::failure;
 
 pub(crate) fn imitate(environment: &mut Environment) {
     environment.set_unknown_method_callback(method);
@@ -37,8 +38,4 @@ fn method(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Resul
         return index.map(Value::from).ok_or_else(|| failure("the item is not in the list"));
     }
     minijinja_contrib::pycompat::unknown_method_callback(state, value, name, args)
-}
-
-fn failure(message: &'static str) -> Error {
-    Error::new(ErrorKind::InvalidOperation, message)
 }

@@ -3,10 +3,8 @@
 use std::sync::LazyLock;
 
 use minijinja::value::{Kwargs, Rest, Tuple, ValueOrKwargs, from_args};
-use minijinja::{Error, State, Value};
+use minijinja::{Error, ErrorKind, State, Value};
 use regex::Regex;
-
-use super::failure;
 
 static DECIMAL: LazyLock<Regex> = LazyLock::new(|| pattern(r"^\d+$"));
 static IDENTIFIER: LazyLock<Regex> = LazyLock::new(|| pattern(r"^[_\p{XID_Start}]\p{XID_Continue}*$"));
@@ -224,4 +222,8 @@ fn expand_tabs(state: &State, text: &str, args: &[Value]) -> Result<String, Erro
 fn repeated(state: &State, fill: char, count: usize) -> Result<String, Error> {
     state.consume_fuel(count as u64)?;
     Ok(fill.to_string().repeat(count))
+}
+
+pub(super) fn failure(message: &'static str) -> Error {
+    Error::new(ErrorKind::InvalidOperation, message)
 }

@@ -1,55 +1,20 @@
 //! Smooths, rotates and quantizes a GEMM's input, and lays it out in the order that kernels read it.
 
-use bytemuck::{Pod, Zeroable, cast_slice_mut};
+use bytemuck::cast_slice_mut;
 use mkml_flywheel::layout::{BLOCK_COLUMNS, HADAMARD};
 use mkml_flywheel::second_pass::{FIRST_SHARE, HEADROOM, OVERSHOOT};
 use mkml_model::Result;
 
+use super::CpuMatrix;
+use super::kernel::Kernel;
+use super::tokens::{STRIP_QUADS, Strip, TokenHeader, Tokens};
 use super::weights::Pass;
-use super::{Kernel, Weights};
 use crate::memory::{Disjoint, Pages, prefetch};
 use crate::pool::Pool;
 use crate::simd::{Isa, Simd, vectorized};
 
 /// Fewer values than this are not worth sharing out.
 const TASK_VALUES: usize = 4096;
-
-/// 64 columns of one token: two blocks of eight quads, each four int8 values.
-pub(super) type Strip = [[i32; 8]; 2];
-pub(super) const STRIP_QUADS: usize = 16;
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Summary {
-    pub scale: f32,
-    pub sum: i32,
-    large_quads: u32,
-}
-
-/// A group of tokens. Strips are stored by column, then by token.
-pub(super) struct Tokens<'a> {
-    pub first: usize,
-    pub strips: &'a [Strip],
-    /// For each strip, the sums of its two blocks as a pair of i16.
-    pub block_sums: &'a [i32],
-    pub summaries: &'a [Summary],
-    /// Each token has room for all of its quads.
-    large_quads: &'a [u16],
-    quads_per_token: usize,
-}
-
-impl Tokens<'_> {
-    #[inline(always)]
-    pub fn len(&self) -> usize {
-        self.summaries.len()
-    }
-
-    /// The quads of a token on which `pmaddubsw` may saturate. They are listed only for the kernel that needs them.
-    #[inline(always)]
-    pub fn large_quads(&self, token: usize) -> &[u16] {
-        &self.large_quads[token * self.quads_per_token..][..self.summaries[token].large_quads as usize]
-    }
-}
 
 pub(super) struct Activations {
     kernel: Kernel,
@@ -58,8 +23,8 @@ pub(super) struct Activations {
     strips_per_token: usize,
     strips: Pages<Strip>,
     block_sums: Pages<i32>,
-    summaries: Pages<Summary>,
-    large_quads: Pages<u16>,
+    pub summaries: Pages<TokenHeader>,
+    pub large_quads: Pages<u16>,
     /// For each thread, one rotated token.
     rotated: Vec<Pages<f32>>,
 }
@@ -103,7 +68,7 @@ impl Activations {
         }
     }
 
-    pub fn quantize(&mut self, isa: Isa, pool: &mut Pool, input: &[f32], weights: &Weights, epsilon: Option<f32>) {
+    pub fn quantize(&mut self, isa: Isa, pool: &mut Pool, input: &[f32], weights: &CpuMatrix, epsilon: Option<f32>) {
         let gains = &weights.gains[..];
         let may_saturate = self.kernel == Kernel::Pmadd && weights.has_eight_bit_rows();
         let columns = gains.len();
@@ -154,7 +119,7 @@ impl Activations {
                 let norm = epsilon.map_or(1.0, |epsilon| (squares / columns as f32 + epsilon).sqrt());
                 // SAFETY: as above.
                 let summary = unsafe { summaries.part(token, 1) };
-                summary[0] = Summary { scale: scale / norm * share, sum, large_quads: listed as u32 };
+                summary[0] = TokenHeader { scale: scale / norm * share, sum, large_quads: listed as u32 };
             });
         });
     }

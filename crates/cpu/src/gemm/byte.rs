@@ -5,8 +5,7 @@
 
 use mkml_flywheel::layout::TILE_ROWS;
 
-use super::Sums;
-use super::activations::{STRIP_QUADS, Strip, Tokens};
+use super::tokens::{STRIP_QUADS, Strip, Sums, Tokens};
 use super::weights::Quad;
 use crate::memory::prefetch;
 use crate::simd::Simd;

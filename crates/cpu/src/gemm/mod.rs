@@ -4,60 +4,30 @@
 
 mod activations;
 mod byte;
+pub(crate) mod kernel;
 mod low_rank;
 mod nibble;
+mod tokens;
 mod vnni;
 mod weights;
 
 use std::ops::Range;
 
 use mkml_flywheel::layout::{BIAS, TILE_ROWS};
-use mkml_model::{Result, Sink};
+use mkml_model::{Epilogue, Result};
 
-use self::activations::{Activations, Tokens};
+use self::activations::Activations;
+use self::kernel::{EXPAND_FROM_TOKENS, Kernel};
 use self::low_rank::Addends;
 pub(crate) use self::low_rank::{Adapters, Expansion, Site};
-pub use self::weights::Weights;
+use self::tokens::{Sums, Tokens};
+pub use self::weights::CpuMatrix;
 use self::weights::{PAIR_ROWS, Pair};
 use crate::memory::{Disjoint, Pages};
 use crate::pool::Pool;
-use crate::simd::{Isa, Level, Simd, vectorized};
+use crate::simd::{Isa, Simd, vectorized};
 
-/// From this many tokens on, the VNNI kernel expands 4-bit weights once for all of them.
-const EXPAND_FROM_TOKENS: usize = 24;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kernel {
-    Vnni,
-    /// `pmaddubsw`, for processors without VNNI.
-    Pmadd,
-}
-
-impl Kernel {
-    pub fn fastest(isa: Isa) -> Self {
-        if matches!(isa.0, Level::Avx512Vnni(_)) { Self::Vnni } else { Self::Pmadd }
-    }
-
-    fn group_tokens(self, tokens: usize) -> usize {
-        match self {
-            Self::Vnni if tokens < EXPAND_FROM_TOKENS => vnni::NIBBLE_GROUP_TOKENS,
-            Self::Vnni => vnni::GROUP_TOKENS,
-            Self::Pmadd => nibble::GROUP_TOKENS,
-        }
-    }
-
-    /// Half of the smallest L2 among the processors that use it.
-    fn panel_bytes(self) -> usize {
-        if self == Self::Vnni { 512 << 10 } else { 256 << 10 }
-    }
-}
-
-/// One token's biased sums, for each tile of a pair.
-#[derive(Clone, Copy, Default)]
-#[repr(align(64))]
-struct Sums([[i32; TILE_ROWS]; 2]);
-
-pub(crate) struct Multiplier {
+pub(crate) struct Gemm {
     isa: Isa,
     kernel: Kernel,
     activations: Activations,
@@ -65,7 +35,7 @@ pub(crate) struct Multiplier {
     panels: Vec<Pages<u8>>,
 }
 
-impl Multiplier {
+impl Gemm {
     pub fn new(isa: Isa, kernel: Kernel, threads: usize, max_tokens: usize, max_columns: usize) -> Result<Self> {
         let panels = (0..threads).map(|_| Pages::zeroed(kernel.panel_bytes().max(PAIR_ROWS * max_columns)));
         let activations = Activations::new(kernel, threads, max_tokens, max_columns)?;
@@ -73,21 +43,21 @@ impl Multiplier {
     }
 
     /// Prepares the input of the next GEMM. With an `epsilon`, it is RMS-normalized.
-    pub fn quantize(&mut self, pool: &mut Pool, input: &[f32], weights: &Weights, epsilon: Option<f32>) {
+    pub fn quantize(&mut self, pool: &mut Pool, input: &[f32], weights: &CpuMatrix, epsilon: Option<f32>) {
         self.activations.quantize(self.isa, pool, input, weights, epsilon);
     }
 
     pub fn multiply(
         &mut self,
         pool: &mut Pool,
-        weights: &Weights,
+        weights: &CpuMatrix,
         expansion: Option<&Expansion>,
-        epilogue: Sink,
+        epilogue: Epilogue,
         out: &mut [f32],
     ) {
         let pairs = weights.scales.len() / PAIR_ROWS;
         let panel_pairs = (self.kernel.panel_bytes() / (PAIR_ROWS * weights.gains.len())).max(1);
-        let gemm = Gemm {
+        let gemm = GemmTask {
             kernel: self.kernel,
             activations: &self.activations,
             weights,
@@ -101,16 +71,16 @@ impl Multiplier {
     }
 }
 
-struct Gemm<'a> {
+struct GemmTask<'a> {
     kernel: Kernel,
     activations: &'a Activations,
-    weights: &'a Weights,
+    weights: &'a CpuMatrix,
     expansion: Option<&'a Expansion<'a>>,
-    epilogue: Sink,
+    epilogue: Epilogue,
     out: Disjoint<'a, f32>,
 }
 
-impl Gemm<'_> {
+impl GemmTask<'_> {
     #[inline(always)]
     fn panel<S: Simd>(&self, simd: S, pairs: Range<usize>, scratch: &mut [u8]) {
         let pair_bytes = PAIR_ROWS * self.weights.gains.len();
@@ -148,7 +118,7 @@ impl Gemm<'_> {
     /// Where a pair's results for a token go.
     #[inline(always)]
     fn place(&self, pair: usize, token: usize) -> Range<usize> {
-        let width = if self.epilogue == Sink::Gate { TILE_ROWS } else { PAIR_ROWS };
+        let width = if self.epilogue == Epilogue::Gate { TILE_ROWS } else { PAIR_ROWS };
         let start = (token * (self.weights.scales.len() / PAIR_ROWS) + pair) * width;
         start..start + width
     }
@@ -179,7 +149,7 @@ impl Gemm<'_> {
                         *product = simd.add(*product, simd.load(&addends[tile][lane..]));
                     }
                 }
-                if self.epilogue == Sink::Gate {
+                if self.epilogue == Epilogue::Gate {
                     let [gate, up] = products;
                     simd.store(simd.mul(times_sigmoid(simd, gate, gate), up), &mut out[lane..]);
                     continue;
@@ -187,12 +157,12 @@ impl Gemm<'_> {
                 for (tile, product) in products.into_iter().enumerate() {
                     let out = &mut out[tile * TILE_ROWS + lane..];
                     let result = match self.epilogue {
-                        Sink::Add => simd.add(simd.load(out), product),
-                        Sink::Gelu => {
+                        Epilogue::Add => simd.add(simd.load(out), product),
+                        Epilogue::Gelu => {
                             let slope = simd.fma(
                                 simd.mul(product, product),
-                                simd.splat(Sink::GELU[1]),
-                                simd.splat(Sink::GELU[0]),
+                                simd.splat(Epilogue::GELU[1]),
+                                simd.splat(Epilogue::GELU[0]),
                             );
                             times_sigmoid(simd, product, simd.mul(product, slope))
                         }

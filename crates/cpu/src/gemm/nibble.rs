@@ -8,8 +8,7 @@ use std::array;
 
 use mkml_flywheel::layout::TILE_ROWS;
 
-use super::Sums;
-use super::activations::{Strip, Tokens};
+use super::tokens::{Strip, Sums, Tokens};
 use super::weights::{Headers, PREFETCH_BYTES, Quad, decode_headers, split_nibbles};
 use crate::memory::prefetch;
 use crate::simd::Simd;

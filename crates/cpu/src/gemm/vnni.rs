@@ -3,8 +3,7 @@
 use bytemuck::cast_slice_mut;
 use mkml_flywheel::layout::TILE_ROWS;
 
-use super::Sums;
-use super::activations::{Strip, Tokens};
+use super::tokens::{Strip, Sums, Tokens};
 use super::weights::{PREFETCH_BYTES, Pair, Quad, decode_headers, split_nibbles};
 use crate::memory::{prefetch, prefetch_to_l2};
 use crate::simd::Simd;

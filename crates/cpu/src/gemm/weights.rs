@@ -1,8 +1,8 @@
 //! A matrix in memory, in the layout of its shard.
 
 use bytemuck::cast_slice;
-use mkml_flywheel::Matrix;
-use mkml_flywheel::layout::{self, BIAS, BLOCK_COLUMNS, Header, TILE_ROWS};
+use mkml_flywheel::layout::{BIAS, BLOCK_COLUMNS, Header, TILE_ROWS};
+use mkml_flywheel::{Matrix, layout};
 use mkml_model::{Result, TokenId};
 
 use crate::memory::Pages;
@@ -17,7 +17,7 @@ pub(super) const PREFETCH_BYTES: usize = 2048;
 pub(super) type Quad = [u8; 4 * TILE_ROWS];
 pub(super) type Headers = [u8; TILE_ROWS];
 
-pub struct Weights {
+pub struct CpuMatrix {
     pub(super) gains: Vec<f32>,
     pub(super) scales: Vec<f32>,
     pub(super) biases: Vec<f32>,
@@ -31,7 +31,7 @@ pub struct Weights {
 
 pub(super) enum Pass {
     Only,
-    First { second: Box<Weights> },
+    First { second: Box<CpuMatrix> },
     Second,
 }
 
@@ -55,7 +55,7 @@ fn halves<T: bytemuck::Pod>(bytes: &[u8]) -> [&[T]; 2] {
     [cast_slice(first), cast_slice(second)]
 }
 
-impl Weights {
+impl CpuMatrix {
     pub(crate) fn new(matrix: &Matrix) -> Result<Self> {
         let pass = match matrix.second_matrix() {
             Some(second) => Pass::First { second: Self { pass: Pass::Second, ..Self::new(&second)? }.into() },

@@ -3,7 +3,8 @@ use std::arch::x86_64::*;
 
 use half::f16;
 
-use super::{Simd, intrinsics};
+use super::Simd;
+use super::operations::intrinsics;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(());

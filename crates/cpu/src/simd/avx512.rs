@@ -2,7 +2,8 @@ use std::arch::x86_64::*;
 
 use half::f16;
 
-use super::{Avx2, Simd, intrinsics};
+use super::operations::intrinsics;
+use super::{Avx2, Simd};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512<const VNNI: bool>(());

@@ -111,20 +111,19 @@ impl Bench<'_> {
             if four_bit_rows == 0 {
                 let cost = Cost { bytes: values * if role == Role::Down { 3 } else { 5 }, operations: 0 };
                 self.time(&format!("quantize {role}"), step, cost, |device, _| {
-                    device.multiplier.quantize(&device.frame, role, first, Prefetch::NONE)
+                    device.gemm.quantize(&device.frame, role, first, Prefetch::NONE)
                 })?;
                 if role == Role::Head {
                     self.time("embed", step, cost, |device, _| device.embed(step, first))?;
                 }
             }
             // The tuner has left other rows' activations.
-            self.device.execute(step, false, |device| {
-                device.multiplier.quantize(&device.frame, role, first, Prefetch::NONE)
-            })?;
+            self.device
+                .execute(step, false, |device| device.gemm.quantize(&device.frame, role, first, Prefetch::NONE))?;
             let name = format!("multiply {role} {}", if four_bit_rows == 0 { "s0" } else { "q4" });
             let cost = Cost { bytes: matrix.size_bytes(), operations: 2 * values * matrix.rows() };
             self.time(&name, step, cost, |device, turn| {
-                device.multiplier.multiply(&device.frame, role, &copies[turn % copies.len()])
+                device.gemm.multiply(&device.frame, role, &copies[turn % copies.len()])
             })?;
         }
         Ok(())

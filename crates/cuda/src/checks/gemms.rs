@@ -61,5 +61,5 @@ pub(super) fn adapted_products(device: &mut Cuda, tiling: Tiling) -> Result<Vec<
 pub(super) fn insist_on(device: &mut Cuda, tiling: Tiling, wave: usize) -> Result<()> {
     let optimizations = device.settings.optimizations.iter().chain(tiling.needs().iter()).collect();
     device.apply(Settings { optimizations, ..device.settings });
-    device.multiplier.insist_on(&device.gpu, &device.frame.stream, tiling, wave)
+    device.gemm.insist_on(&device.gpu, &device.frame.stream, tiling, wave)
 }

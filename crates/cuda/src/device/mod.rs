@@ -1,14 +1,14 @@
 //! Holds the buffers, queues each operation's kernels, and replays decode steps as graphs.
 
 mod settings;
-mod tuning;
+pub(crate) mod tuning;
 
 use std::mem;
 use std::sync::Arc;
 
 use half::bf16;
 use mkml_flywheel::{Architecture, Matrix, MatrixId, Role};
-use mkml_model::{AdapterSlots, AttentionParams, Buffer, Capacity, Decoder, Device, HostKv, Result, Sample, Step};
+use mkml_model::{AdapterSlots, AttentionParams, Buffer, Capacity, Device, HostKv, Result, Sample, Step};
 
 pub(crate) use self::settings::Settings;
 use crate::adapters::Adapters;
@@ -16,7 +16,7 @@ use crate::attention::Attention;
 use crate::driver::{Kernel, Priority, Stream};
 use crate::exchange::Exchange;
 use crate::frame::{Frame, is_bf16};
-use crate::gemm::Multiplier;
+use crate::gemm::Gemm;
 use crate::graphs::{Graphs, StepKind};
 use crate::host_cache::HostCache;
 use crate::prefetch::{Prefetch, Prefetcher};
@@ -24,7 +24,7 @@ use crate::sampling::Sampler;
 use crate::tiling::BASELINE;
 use crate::transfer::Uploader;
 use crate::variant::Variant;
-use crate::weights::Weights;
+use crate::weights::GpuMatrix;
 use crate::{Gpu, Optimization};
 
 /// Rows are padded to a multiple of this, which an mma takes anyway. So one graph serves that many row counts.
@@ -44,13 +44,17 @@ pub struct Cuda {
     prefetcher: Prefetcher,
     embed: Arc<Kernel>,
     keep_outputs: Arc<Kernel>,
-    pub(crate) multiplier: Multiplier,
+    pub(crate) gemm: Gemm,
     adapters: Option<Adapters>,
     pub(crate) attention: Attention,
     pub(crate) sampler: Sampler,
 }
 
 impl Cuda {
+    pub fn gpu(&self) -> &Arc<Gpu> {
+        &self.gpu
+    }
+
     /// A device starts on the baseline. Tuning adds the optimizations that pass their trials.
     pub fn new(gpu: &Arc<Gpu>, architecture: &Architecture, capacity: Capacity) -> Result<Self> {
         Self::with_priority(gpu, architecture, capacity, Priority::Usual)
@@ -95,7 +99,7 @@ impl Cuda {
             prefetcher: Prefetcher::default(),
             embed: gpu.kernel(&Variant::embed(shape))?,
             keep_outputs: gpu.kernel(&Variant::keep_outputs())?,
-            multiplier: Multiplier::new(gpu, shape, capacity, &stream)?,
+            gemm: Gemm::new(gpu, shape, capacity, &stream)?,
             adapters: None,
             attention: Attention::new(gpu, architecture, capacity, &stream, &mut uploader)?,
             sampler: Sampler::new(gpu, shape, capacity)?,
@@ -135,7 +139,7 @@ impl Cuda {
     }
 
     /// What the kernel before a matrix's GEMM is to prefetch.
-    fn approach(&mut self, role: Role, matrix: &Weights) -> Prefetch {
+    fn approach(&mut self, role: Role, matrix: &GpuMatrix) -> Prefetch {
         self.note_use(matrix);
         if role != Role::AttentionOut {
             self.prefetcher.aim_at(matrix);
@@ -143,7 +147,7 @@ impl Cuda {
         self.prefetcher.take(&self.frame, self.settings.prefetch_before[role as usize])
     }
 
-    fn note_use(&mut self, weights: &Weights) {
+    fn note_use(&mut self, weights: &GpuMatrix) {
         if self.frame.is_captured {
             self.graphs.note_use(weights);
         }
@@ -151,7 +155,7 @@ impl Cuda {
 }
 
 impl Device for Cuda {
-    type Matrix = Weights;
+    type Matrix = GpuMatrix;
 
     fn describe(&self) -> String {
         self.gpu.to_string()
@@ -161,10 +165,10 @@ impl Device for Cuda {
         &self.architecture
     }
 
-    fn load(&mut self, matrix: &Matrix) -> Result<Weights> {
-        let mut weights = Weights::upload(matrix, &self.frame.stream, &mut self.uploader)?;
+    fn load(&mut self, matrix: &Matrix) -> Result<GpuMatrix> {
+        let mut weights = GpuMatrix::upload(matrix, &self.frame.stream, &mut self.uploader)?;
         if let Some(second) = matrix.second_matrix() {
-            self.multiplier.prepare_for_second_passes(self.gpu.card.context, self.capacity.rows)?;
+            self.gemm.prepare_for_second_passes(self.gpu.card.context, self.capacity.rows)?;
             weights.second_pass = Some(self.load(&second)?.into());
         }
         Ok(weights)
@@ -176,12 +180,8 @@ impl Device for Cuda {
         self.attention.configure(&self.gpu, layer, params, &self.frame.stream, &mut self.uploader)
     }
 
-    fn tune(&mut self, role: Role, matrices: &[&Weights]) -> Result<()> {
+    fn tune(&mut self, role: Role, matrices: &[&GpuMatrix]) -> Result<()> {
         self.tune_gemm(role, matrices)
-    }
-
-    fn tune_steps(decoder: &mut Decoder<Self>) -> Result<()> {
-        tuning::tune_steps(decoder)
     }
 
     fn holds_bf16(&self, buffer: Buffer) -> bool {
@@ -208,7 +208,7 @@ impl Device for Cuda {
     fn allocate_adapters(&mut self, slots: usize, max_rank: usize) -> Result<()> {
         self.graphs.clear();
         self.frame.stream.synchronize()?;
-        self.multiplier.prepare_for_adapters(&self.gpu, self.capacity.rows)?;
+        self.gemm.prepare_for_adapters(&self.gpu, self.capacity.rows)?;
         self.adapters =
             Some(Adapters::new(self.architecture.shape(), self.capacity, &self.frame.stream, slots, max_rank)?);
         Ok(())
@@ -243,7 +243,7 @@ impl Device for Cuda {
         operations(self)
     }
 
-    fn embed(&mut self, _: &Step, table: &Weights) -> Result<()> {
+    fn embed(&mut self, _: &Step, table: &GpuMatrix) -> Result<()> {
         self.note_use(table);
         let Frame { stream, step, rows, .. } = &self.frame;
         let residual = self.frame.buffer(Buffer::Residual);
@@ -257,12 +257,12 @@ impl Device for Cuda {
         }
     }
 
-    fn anticipate(&mut self, matrix: &Weights) {
+    fn anticipate(&mut self, matrix: &GpuMatrix) {
         self.note_use(matrix);
         self.prefetcher.aim_at(matrix);
     }
 
-    fn linear(&mut self, id: MatrixId, matrix: &Weights) -> Result<()> {
+    fn linear(&mut self, id: MatrixId, matrix: &GpuMatrix) -> Result<()> {
         let role = id.role();
         let prefetch = self.approach(role, matrix);
         if let Some((layer, adapters)) = id.layer().zip(self.adapters.as_ref().filter(|adapters| adapters.are_in_use()))
@@ -270,14 +270,14 @@ impl Device for Cuda {
             // A needs attention's merged rows, so the merge is a launch of its own.
             self.attention.merge(&self.frame)?;
             let arguments = adapters.arguments(&self.frame, layer, role);
-            return self.multiplier.adapted_linear(&self.frame, role, matrix, prefetch, arguments);
+            return self.gemm.adapted_linear(&self.frame, role, matrix, prefetch, arguments);
         }
         if role == Role::AttentionOut && self.attention.is_unmerged() {
-            self.attention.merge_and_quantize(&self.frame, matrix.gains, self.multiplier.inputs(matrix), prefetch)?;
+            self.attention.merge_and_quantize(&self.frame, matrix.gains, self.gemm.inputs(matrix), prefetch)?;
         } else {
-            self.multiplier.quantize(&self.frame, role, matrix, prefetch)?;
+            self.gemm.quantize(&self.frame, role, matrix, prefetch)?;
         }
-        self.multiplier.multiply(&self.frame, role, matrix)
+        self.gemm.multiply(&self.frame, role, matrix)
     }
 
     fn attend(&mut self, _: &Step, layer: usize) -> Result<()> {

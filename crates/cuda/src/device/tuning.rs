@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use mkml_flywheel::Role;
 use mkml_model::typical::{self, REQUEST_BLOCKS};
-use mkml_model::{Buffer, Decoder, Device, Result, Runner, Step, random};
+use mkml_model::{Buffer, Decoder, Device, ModelRunner, Result, Step, random};
 
 use super::{Cuda, Settings};
 use crate::checks::steps;
-use crate::weights::Weights;
+use crate::weights::GpuMatrix;
 use crate::{Gpu, Optimization};
 
 /// Rows of noise repeat after this many.
@@ -49,9 +49,9 @@ fn changes(gpu: &Gpu) -> Vec<Change> {
 }
 
 impl Cuda {
-    pub(super) fn tune_gemm(&mut self, role: Role, matrices: &[&Weights]) -> Result<()> {
+    pub(super) fn tune_gemm(&mut self, role: Role, matrices: &[&GpuMatrix]) -> Result<()> {
         self.apply(Settings::by_rule(&self.gpu));
-        self.multiplier.switch_to(&self.gpu, &self.frame.stream, &self.gpu.tilings(self.settings.optimizations))?;
+        self.gemm.switch_to(&self.gpu, &self.frame.stream, &self.gpu.tilings(self.settings.optimizations))?;
         if !self.gpu.autotunes {
             return Ok(());
         }
@@ -60,18 +60,19 @@ impl Cuda {
         let width = input.width(self.architecture.shape());
         let noise = random::floats(&mut Rng::with_seed(1), NOISE_ROWS * width, 1.0);
         self.write(input, &noise.repeat(rows.div_ceil(NOISE_ROWS))[..rows * width])?;
-        self.multiplier.tune(&self.gpu, &mut self.frame, role, matrices, rows)
+        self.gemm.tune(&self.gpu, &mut self.frame, role, matrices, rows)
     }
 }
 
-/// Tries each optimization in a whole step, chooses the settings, and checks the choice. It leaves no KV pool.
-pub(super) fn tune_steps(decoder: &mut Decoder<Cuda>) -> Result<()> {
+/// Tunes the GEMMs, tries each optimization in a whole step, chooses the settings, and checks the choice. The decoder is
+/// left with no KV pool.
+pub fn tune(decoder: &mut Decoder<Cuda>) -> Result<()> {
+    decoder.tune_gemms()?;
     let device = decoder.device_mut();
     let gpu = device.gpu.clone();
     let by_rule = device.settings;
     let candidates = if gpu.autotunes { gpu.allowed() } else { by_rule.optimizations };
-    let key =
-        format!("{:?} {} {candidates:?} {:?}", device.architecture, device.multiplier.tuned_for, mkml_kernels::DECODER);
+    let key = format!("{:?} {} {candidates:?} {:?}", device.architecture, device.gemm.tuned_for, mkml_kernels::DECODER);
     decoder.allocate_kv(REQUEST_BLOCKS)?;
 
     let most_prefetch = gpu.card.l2_bytes / L2_SHARES[L2_SHARES.len() - 1];

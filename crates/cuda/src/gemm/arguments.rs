@@ -16,7 +16,7 @@ const LINE_BYTES: usize = 128;
 /// As in `gemm.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Gemm {
+pub(crate) struct GemmArguments {
     pub nibbles: Address,
     pub headers: Address,
     pub bytes: Address,
@@ -51,7 +51,7 @@ pub(crate) struct TensorMaps {
 }
 
 impl TensorMaps {
-    pub fn new(context: Context, gemm: &Gemm, tiling: Tiling) -> Result<Self> {
+    pub fn new(context: Context, gemm: &GemmArguments, tiling: Tiling) -> Result<Self> {
         let columns = gemm.columns as usize;
         let line = Dimension { size: LINE_BYTES, box_size: LINE_BYTES };
         let tiles = |rows: u32| Dimension { size: rows as usize / TILE_ROWS, box_size: tiling.rows() / TILE_ROWS };

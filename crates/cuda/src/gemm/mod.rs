@@ -10,28 +10,26 @@ use std::sync::Arc;
 
 use bytemuck::Zeroable;
 use mkml_flywheel::{Role, Shape};
-use mkml_model::{Buffer, Capacity, Result, Sink};
+use mkml_model::{Buffer, Capacity, Epilogue, Result};
 
-use self::arguments::{Gemm, TensorMaps};
+use self::arguments::{GemmArguments, TensorMaps};
 use self::input::{InputBuffers, Inputs, Quantized};
-use self::plan::{BUCKETS, Partition, Plan, bucket};
-pub(crate) use self::tuning::by_rule;
+pub(crate) use self::plan::by_rule;
+use self::plan::{BUCKETS, GemmPlan, GemmPlans, Partition, bucket};
 use crate::adapters::{Expand, Shrink};
 use crate::driver::{Context, Kernel, Memory, Stream};
 use crate::frame::Frame;
 use crate::prefetch::Prefetch;
 use crate::tiling::{BASELINE, Tiling};
 use crate::variant::Variant;
-use crate::weights::Weights;
+use crate::weights::GpuMatrix;
 use crate::{Gpu, Optimization};
-
-type Plans = [Plan; BUCKETS.len()];
 
 /// One GEMM of a linear layer.
 struct Pass<'a> {
-    weights: &'a Weights,
+    weights: &'a GpuMatrix,
     input: Quantized,
-    epilogue: Sink,
+    epilogue: Epilogue,
     expand: Option<Expand>,
 }
 
@@ -75,23 +73,23 @@ impl Kernels {
         self.all.iter().map(|kernel| kernel.tiling).collect()
     }
 
-    fn plan_by_rule(&self, bucket: usize) -> Plan {
+    fn plan_by_rule(&self, bucket: usize) -> GemmPlan {
         let tiling = by_rule(&self.tilings(), BUCKETS[bucket]);
-        Plan { tiling, wave: self.all[tiling].wave }
+        GemmPlan { tiling, wave: self.all[tiling].wave }
     }
 
-    fn plans_by_rule(&self) -> Plans {
+    fn plans_by_rule(&self) -> GemmPlans {
         std::array::from_fn(|bucket| self.plan_by_rule(bucket))
     }
 }
 
-pub(crate) struct Multiplier {
+pub(crate) struct Gemm {
     shape: Shape,
     /// Indexed by [`Role`].
     quantizers: Vec<Arc<Kernel>>,
     /// Those that also shrink the rows for their adapters.
     adapting_quantizers: Vec<Arc<Kernel>>,
-    plans: [Plans; Role::ALL.len()],
+    plans: [GemmPlans; Role::ALL.len()],
     kernels: Kernels,
     input: InputBuffers,
     /// Once a matrix has a second pass.
@@ -100,7 +98,7 @@ pub(crate) struct Multiplier {
     pub tuned_for: String,
 }
 
-impl Multiplier {
+impl Gemm {
     /// It starts with the baseline's tilings.
     pub fn new(gpu: &Gpu, shape: &Shape, capacity: Capacity, stream: &Stream) -> Result<Self> {
         let kernels = Kernels::load(gpu, stream, &BASELINE)?;
@@ -157,12 +155,12 @@ impl Multiplier {
         Ok(())
     }
 
-    pub fn inputs(&self, weights: &Weights) -> Inputs {
+    pub fn inputs(&self, weights: &GpuMatrix) -> Inputs {
         let second = self.second_input.as_ref().filter(|_| weights.second_pass.is_some());
         Inputs { first: self.input.addresses(), second: second.map(InputBuffers::addresses).unwrap_or_default() }
     }
 
-    pub fn quantize(&self, frame: &Frame, role: Role, weights: &Weights, prefetch: Prefetch) -> Result<()> {
+    pub fn quantize(&self, frame: &Frame, role: Role, weights: &GpuMatrix, prefetch: Prefetch) -> Result<()> {
         self.quantize_with(&self.quantizers[role as usize], frame, role, weights, prefetch, Shrink::zeroed())
     }
 
@@ -171,7 +169,7 @@ impl Multiplier {
         &self,
         frame: &Frame,
         role: Role,
-        weights: &Weights,
+        weights: &GpuMatrix,
         prefetch: Prefetch,
         (shrink, expand): (Shrink, Expand),
     ) -> Result<()> {
@@ -184,7 +182,7 @@ impl Multiplier {
         kernel: &Kernel,
         frame: &Frame,
         role: Role,
-        weights: &Weights,
+        weights: &GpuMatrix,
         prefetch: Prefetch,
         shrink: Shrink,
     ) -> Result<()> {
@@ -201,11 +199,11 @@ impl Multiplier {
         }
     }
 
-    pub fn multiply(&self, frame: &Frame, role: Role, weights: &Weights) -> Result<()> {
+    pub fn multiply(&self, frame: &Frame, role: Role, weights: &GpuMatrix) -> Result<()> {
         self.run_passes(frame, role, weights, None)
     }
 
-    fn run_passes(&self, frame: &Frame, role: Role, weights: &Weights, expand: Option<Expand>) -> Result<()> {
+    fn run_passes(&self, frame: &Frame, role: Role, weights: &GpuMatrix, expand: Option<Expand>) -> Result<()> {
         let mut plan = self.plans[role as usize][bucket(frame.rows)];
         if !self.tiling_of(plan).is_within(frame.optimizations()) {
             plan = self.kernels.plan_by_rule(bucket(frame.rows));
@@ -213,18 +211,18 @@ impl Multiplier {
         self.multiply_by(plan, frame, role, Pass { expand, ..self.first_pass(role, weights) })?;
         let Some(second) = &weights.second_pass else { return Ok(()) };
         let input = self.inputs(weights).second;
-        self.multiply_by(plan, frame, role, Pass { weights: second, input, epilogue: Sink::Add, expand: None })
+        self.multiply_by(plan, frame, role, Pass { weights: second, input, epilogue: Epilogue::Add, expand: None })
     }
 
-    fn tiling_of(&self, plan: Plan) -> Tiling {
+    fn tiling_of(&self, plan: GemmPlan) -> Tiling {
         self.kernels.all[plan.tiling].tiling
     }
 
-    fn first_pass<'a>(&self, role: Role, weights: &'a Weights) -> Pass<'a> {
-        Pass { weights, input: self.input.addresses(), epilogue: Sink::of(role, &self.shape), expand: None }
+    fn first_pass<'a>(&self, role: Role, weights: &'a GpuMatrix) -> Pass<'a> {
+        Pass { weights, input: self.input.addresses(), epilogue: Epilogue::of(role, &self.shape), expand: None }
     }
 
-    fn multiply_by(&self, plan: Plan, frame: &Frame, role: Role, pass: Pass) -> Result<()> {
+    fn multiply_by(&self, plan: GemmPlan, frame: &Frame, role: Role, pass: Pass) -> Result<()> {
         if frame.rows == 0 {
             return Ok(());
         }
@@ -233,7 +231,7 @@ impl Multiplier {
         let kernel = if expand.is_some() { adapting.as_ref().expect("adapters come after tuning") } else { kernel };
         let partition = Partition::new(*tiling, plan.wave, weights, frame.rows);
         let is_read_once = frame.rows <= tiling.tokens();
-        let gemm = Gemm {
+        let gemm = GemmArguments {
             nibbles: weights.nibbles,
             headers: weights.headers,
             bytes: weights.bytes,

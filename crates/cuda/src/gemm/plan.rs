@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::tiling::Tiling;
-use crate::weights::Weights;
+use crate::weights::GpuMatrix;
 
 /// Any less, and adding the splits up costs more than computing them.
 const SHORTEST_SPLIT_COLUMNS: usize = 128;
@@ -17,7 +17,7 @@ pub(super) fn bucket(tokens: usize) -> usize {
 
 /// Every plan gives the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Plan {
+pub(super) struct GemmPlan {
     /// An index into the multiplier's kernels.
     pub tiling: usize,
     /// The blocks that run at once. Block tiles beyond whole waves are split to fill one more, so 1 splits none.
@@ -32,7 +32,7 @@ pub(super) struct Partition {
 }
 
 impl Partition {
-    pub fn new(tiling: Tiling, wave: usize, weights: &Weights, tokens: usize) -> Self {
+    pub fn new(tiling: Tiling, wave: usize, weights: &GpuMatrix, tokens: usize) -> Self {
         let eight_bit_rows = weights.rows - weights.four_bit_rows;
         let down = weights.four_bit_rows.div_ceil(tiling.rows()) + eight_bit_rows.div_ceil(tiling.rows());
         let tiles = down * tokens.div_ceil(tiling.tokens());
@@ -49,3 +49,12 @@ impl Partition {
         self.whole_tiles + self.split_tiles * self.splits
     }
 }
+
+pub(super) const WIDEST_TOKENS: usize = 128;
+
+/// The index of the narrowest tiling that takes all the tokens. The baseline comes first, so the rest are left to timing.
+pub(crate) fn by_rule(tilings: &[Tiling], tokens: usize) -> usize {
+    tilings.iter().position(|tiling| tiling.tokens() >= tokens.min(WIDEST_TOKENS)).unwrap_or(0)
+}
+
+pub(super) type GemmPlans = [GemmPlan; BUCKETS.len()];

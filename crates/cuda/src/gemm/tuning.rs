@@ -6,17 +6,15 @@ use std::time::{Duration, Instant};
 use mkml_flywheel::Role;
 use mkml_model::{Buffer, Error, Result};
 
-use super::plan::{BUCKETS, Partition, Plan, bucket};
-use super::{Multiplier, Plans};
+use super::Gemm;
+use super::plan::{BUCKETS, GemmPlan, GemmPlans, Partition, WIDEST_TOKENS, bucket};
 use crate::driver::Graph;
 use crate::frame::Frame;
 use crate::optimization::Optimizations;
 use crate::prefetch::Prefetch;
-use crate::tiling::Tiling;
-use crate::weights::Weights;
+use crate::weights::GpuMatrix;
 use crate::{Gpu, Optimization};
 
-const WIDEST_TOKENS: usize = 128;
 /// A candidate's graph runs about this long, with this many GEMMs at most.
 const BURST: Duration = Duration::from_millis(1);
 const MOST_TURNS: u32 = 16;
@@ -24,12 +22,7 @@ const MOST_TURNS: u32 = 16;
 const FINAL: Duration = Duration::from_millis(40);
 const FINALISTS: usize = 3;
 
-/// The index of the narrowest tiling that takes all the tokens. The baseline comes first, so the rest are left to timing.
-pub(crate) fn by_rule(tilings: &[Tiling], tokens: usize) -> usize {
-    tilings.iter().position(|tiling| tiling.tokens() >= tokens.min(WIDEST_TOKENS)).unwrap_or(0)
-}
-
-impl Multiplier {
+impl Gemm {
     /// `matrices` are a role's in every layer. The role's input must hold noise: zeros draw less power than real data,
     /// and so run at other clocks.
     pub fn tune(
@@ -37,10 +30,10 @@ impl Multiplier {
         gpu: &Gpu,
         frame: &mut Frame,
         role: Role,
-        matrices: &[&Weights],
+        matrices: &[&GpuMatrix],
         most_tokens: usize,
     ) -> Result<()> {
-        let Some(&&Weights { rows, four_bit_rows, columns, .. }) = matrices.get(matrices.len() / 2) else {
+        let Some(&&GpuMatrix { rows, four_bit_rows, columns, .. }) = matrices.get(matrices.len() / 2) else {
             return Ok(());
         };
         // A few layers' weights stay in L2, and so want other plans than many layers' do.
@@ -51,15 +44,16 @@ impl Multiplier {
         // The widest first, which warm the card up.
         let sizes = (0..=bucket(most_tokens)).rev().map(|index| (index, BUCKETS[index].min(most_tokens)));
         // The scratch space is sized for these waves.
-        let fits = |plan: &Plan| self.kernels.all.get(plan.tiling).is_some_and(|it| (1..=it.wave).contains(&plan.wave));
+        let fits =
+            |plan: &GemmPlan| self.kernels.all.get(plan.tiling).is_some_and(|it| (1..=it.wave).contains(&plan.wave));
         let plans = gpu.remembered(
             &key,
-            |plans: &Plans| plans.iter().all(fits),
+            |plans: &GemmPlans| plans.iter().all(fits),
             || {
                 let mut plans = self.kernels.plans_by_rule();
                 for (index, tokens) in sizes.clone() {
                     frame.rows = tokens;
-                    plans[index] = Contest { gpu, multiplier: self, frame, role, matrices }.winner()?;
+                    plans[index] = Contest { gpu, gemm: self, frame, role, matrices }.winner()?;
                 }
                 Ok(plans)
             },
@@ -68,7 +62,7 @@ impl Multiplier {
         gpu.trials.check_once(&format!("{key} {plans:?}"), || {
             sizes.clone().try_for_each(|(index, tokens)| {
                 frame.rows = tokens;
-                Contest { gpu, multiplier: self, frame, role, matrices }.hold_against_baseline(plans[index])
+                Contest { gpu, gemm: self, frame, role, matrices }.hold_against_baseline(plans[index])
             })
         })?;
         self.plans[role as usize] = plans;
@@ -76,7 +70,7 @@ impl Multiplier {
         Ok(())
     }
 
-    fn candidates(&self, gpu: &Gpu, weights: &Weights, tokens: usize) -> Vec<Plan> {
+    fn candidates(&self, gpu: &Gpu, weights: &GpuMatrix, tokens: usize) -> Vec<GemmPlan> {
         let suitable = tokens.min(WIDEST_TOKENS) / 2..=tokens.next_power_of_two();
         let multiprocessors = gpu.card.multiprocessors;
         let mut plans = Vec::new();
@@ -85,7 +79,7 @@ impl Multiplier {
                 let mut waves = vec![1, multiprocessors.div_ceil(2)];
                 waves.extend((multiprocessors..=kernel.wave).step_by(multiprocessors));
                 waves.dedup_by_key(|wave| Partition::new(kernel.tiling, *wave, weights, tokens));
-                plans.extend(waves.into_iter().map(|wave| Plan { tiling: index, wave }));
+                plans.extend(waves.into_iter().map(|wave| GemmPlan { tiling: index, wave }));
             }
         }
         plans
@@ -100,25 +94,25 @@ fn in_a_gemm(frame: &Frame) -> Optimizations {
 /// The candidates for one role, at the frame's number of rows.
 struct Contest<'a> {
     gpu: &'a Gpu,
-    multiplier: &'a Multiplier,
+    gemm: &'a Gemm,
     frame: &'a mut Frame,
     role: Role,
-    matrices: &'a [&'a Weights],
+    matrices: &'a [&'a GpuMatrix],
 }
 
 struct Entrant {
-    plan: Plan,
+    plan: GemmPlan,
     graph: Graph,
     time: Duration,
 }
 
 impl Contest<'_> {
-    fn winner(mut self) -> Result<Plan> {
-        let plans = self.multiplier.candidates(self.gpu, self.matrices[0], self.frame.rows);
+    fn winner(mut self) -> Result<GemmPlan> {
+        let plans = self.gemm.candidates(self.gpu, self.matrices[0], self.frame.rows);
         // Each tiling runs by itself first, so that a fault of its own is not put down to overlap.
         let mut fastest = Duration::MAX;
         for alike in plans.chunk_by(|a, b| a.tiling == b.tiling) {
-            let alone = self.multiplier.tiling_of(alike[0]).needs();
+            let alone = self.gemm.tiling_of(alike[0]).needs();
             let time = self.trial(alike[0], alone, |this| this.frame.stream.time(|| this.take_turn(alike[0], 0)))?;
             fastest = fastest.min(time);
         }
@@ -151,10 +145,10 @@ impl Contest<'_> {
     }
 
     /// The small checks are too short to show a race. This one has the grid and the K of a real step.
-    fn hold_against_baseline(mut self, plan: Plan) -> Result<()> {
-        let baseline = self.multiplier.kernels.plan_by_rule(bucket(self.frame.rows));
+    fn hold_against_baseline(mut self, plan: GemmPlan) -> Result<()> {
+        let baseline = self.gemm.kernels.plan_by_rule(bucket(self.frame.rows));
         let mut runs = vec![(baseline, Optimizations::NONE)];
-        runs.extend([self.multiplier.tiling_of(plan).needs(), self.used_by(plan)].map(|used| (plan, used)));
+        runs.extend([self.gemm.tiling_of(plan).needs(), self.used_by(plan)].map(|used| (plan, used)));
         runs.dedup();
         let expected = self.trial(baseline, Optimizations::NONE, |this| this.output_of(baseline))?;
         runs[1..].iter().try_for_each(|&(plan, optimizations)| {
@@ -166,7 +160,12 @@ impl Contest<'_> {
     }
 
     /// Runs `work` with these optimizations alone.
-    fn trial<T>(&mut self, plan: Plan, optimizations: Optimizations, work: impl Fn(&Self) -> Result<T>) -> Result<T> {
+    fn trial<T>(
+        &mut self,
+        plan: GemmPlan,
+        optimizations: Optimizations,
+        work: impl Fn(&Self) -> Result<T>,
+    ) -> Result<T> {
         let usual = self.frame.optimizations();
         self.frame.optimize(optimizations);
         let outcome = self.gpu.trials.run(optimizations, self.describe(plan), || work(self));
@@ -175,8 +174,8 @@ impl Contest<'_> {
     }
 
     /// The optimizations that a step's GEMM has under this plan.
-    fn used_by(&self, plan: Plan) -> Optimizations {
-        let tiling = self.multiplier.tiling_of(plan);
+    fn used_by(&self, plan: GemmPlan) -> Optimizations {
+        let tiling = self.gemm.tiling_of(plan);
         let policy = tiling.is_wgmma().then_some(Optimization::EvictFirst);
         in_a_gemm(self.frame).intersection(tiling.needs().iter().chain(policy).chain([Optimization::KernelOverlap]))
     }
@@ -189,19 +188,19 @@ impl Contest<'_> {
         })
     }
 
-    fn output_of(&self, plan: Plan) -> Result<Vec<u8>> {
+    fn output_of(&self, plan: GemmPlan) -> Result<Vec<u8>> {
         let output = Buffer::output_of(self.role);
-        self.frame.output_of(output, self.frame.rows * output.width(&self.multiplier.shape), || self.take_turn(plan, 0))
+        self.frame.output_of(output, self.frame.rows * output.width(&self.gemm.shape), || self.take_turn(plan, 0))
     }
 
     /// As in a real step, the GEMM follows its quantizing. The layers take turns, which keeps their weights out of L2.
-    fn take_turn(&self, plan: Plan, turn: u32) -> Result<()> {
+    fn take_turn(&self, plan: GemmPlan, turn: u32) -> Result<()> {
         let weights = self.matrices[turn as usize % self.matrices.len()];
-        self.multiplier.quantize(self.frame, self.role, weights, Prefetch::NONE)?;
-        self.multiplier.multiply_by(plan, self.frame, self.role, self.multiplier.first_pass(self.role, weights))
+        self.gemm.quantize(self.frame, self.role, weights, Prefetch::NONE)?;
+        self.gemm.multiply_by(plan, self.frame, self.role, self.gemm.first_pass(self.role, weights))
     }
 
-    fn describe(&self, plan: Plan) -> String {
-        format!("{}, {} tokens: {plan:?} ({})", self.role, self.frame.rows, self.multiplier.tiling_of(plan))
+    fn describe(&self, plan: GemmPlan) -> String {
+        format!("{}, {} tokens: {plan:?} ({})", self.role, self.frame.rows, self.gemm.tiling_of(plan))
     }
 }

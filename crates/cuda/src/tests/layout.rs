@@ -6,14 +6,15 @@ use mkml_flywheel::second_pass::{HEADROOM, OVERSHOOT};
 use mkml_kernels::Source;
 use mkml_model::encode::FEEDBACK_COLUMNS;
 use mkml_model::{
-    AdapterRun, BLOCK_TOKENS, Draw, Edit, MAX_TOP_LOGPROBS, Pairs, Row, Sample, Sink, Span, TokenLogprob, Update,
+    AdapterRun, BLOCK_TOKENS, Epilogue, LogitEdit, MAX_TOP_LOGPROBS, Pairs, Row, Sample, SampleParams, Span,
+    TokenLogprob, Update,
 };
 
 use crate::adapters::{Expand, Operands, PIECE_TOKENS, Shrink};
 use crate::attention::LayerConstants;
 use crate::encoder::Rows;
 use crate::exchange::{List, Lists};
-use crate::gemm::arguments::{Gemm, TensorMaps};
+use crate::gemm::arguments::{GemmArguments, TensorMaps};
 use crate::gemm::input::{Quantized, SUMMARY_BYTES};
 use crate::kv_splits::KvSplit;
 use crate::nvrtc::{Nvrtc, Output};
@@ -56,8 +57,8 @@ fn structs_and_constants_are_the_same_in_rust_and_cuda() {
         same_layout!(Span as "Span" { start, end }),
         same_layout!(Row as "Row" { token, position, slot, tail }),
         same_layout!(KvSplit as "KvSplit" { queries, keys, table, first_position, partial, new_row }),
-        same_layout!(Edit as "Edit" { token, bias, repetition, penalty }),
-        same_layout!(Draw as "Draw" {
+        same_layout!(LogitEdit as "LogitEdit" { token, bias, repetition, penalty }),
+        same_layout!(SampleParams as "SampleParams" {
             output, forced, inverse_temperature, min_p, top_k, top_p, uniform, top_logprobs, edits
         }),
         same_layout!(TokenLogprob as "TokenLogprob" { token, logprob }),
@@ -67,7 +68,7 @@ fn structs_and_constants_are_the_same_in_rust_and_cuda() {
         same_layout!(LayerConstants as "LayerConstants" {
             frequencies, query_norm, key_norm, norm_epsilon, query_factor, query_beta, query_period
         }),
-        same_layout!(Gemm as "Gemm" {
+        same_layout!(GemmArguments as "GemmArguments" {
             nibbles, headers, bytes, row_scales, biases, activations, summaries, out, partial_sums, arrivals, rows,
             four_bit_rows, columns, tokens, epilogue, whole_tiles, split_tiles, splits, evicts_first, padding, expand
         }),
@@ -91,12 +92,12 @@ fn structs_and_constants_are_the_same_in_rust_and_cuda() {
         equal("MAX_TOP_LOGPROBS", MAX_TOP_LOGPROBS),
         equal("SPAN", FEEDBACK_COLUMNS),
         equal("DRAWN", Row::DRAWN as usize),
-        equal("NONE", Draw::FREE as usize),
+        equal("NONE", SampleParams::FREE as usize),
         equal("NONE", KvSplit::NONE as usize),
-        equal("STORE", Sink::Store as usize),
-        equal("ADD", Sink::Add as usize),
-        equal("GATE", Sink::Gate as usize),
-        equal("GELU", Sink::Gelu as usize),
+        equal("STORE", Epilogue::Store as usize),
+        equal("ADD", Epilogue::Add as usize),
+        equal("GATE", Epilogue::Gate as usize),
+        equal("GELU", Epilogue::Gelu as usize),
     ];
     compile(&assertions.concat()).unwrap_or_else(|error| panic!("{error}"));
 

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use bytemuck::Zeroable;
 use mkml_model::{
-    Adapter, AdapterSlots, BLOCK_TOKENS, BlockCopy, BlockId, Draw, Error, HostKv, Result, Row, Runner, Sample, Span,
-    Step, StepQueue, TokenLogprob,
+    Adapter, AdapterSlots, BLOCK_TOKENS, BlockCopy, BlockId, Error, HostKv, ModelRunner, Result, Row, Sample,
+    SampleParams, Span, Step, StepQueue, TokenLogprob,
 };
 use proptest::prelude::*;
 
@@ -133,7 +133,7 @@ impl Hasher {
     }
 }
 
-impl Runner for Hasher {
+impl ModelRunner for Hasher {
     fn allocate_kv(&mut self, blocks: usize) -> Result<()> {
         self.slots = vec![0; blocks * BLOCK_TOKENS];
         Ok(())
@@ -155,13 +155,13 @@ impl Runner for Hasher {
         let stored = |table: Span, at: usize| {
             self.slots[step.blocks[table.range()][at / BLOCK_TOKENS].0 as usize * BLOCK_TOKENS + at % BLOCK_TOKENS]
         };
-        let sample = |draw: &Draw| {
+        let sample = |draw: &SampleParams| {
             let index = step.outputs[draw.output as usize] as usize;
             let group = step.groups.iter().find(|group| group.rows.range().contains(&index)).unwrap();
             let [prompt, tail] = group.visible(&step.rows[index], None);
             let history =
                 prompt.map(|at| stored(group.prompt, at)).chain(tail.map(|at| stored(step.rows[index].tail, at)));
-            let token = if draw.forced == Draw::FREE { next_token(history, draw.uniform) } else { draw.forced };
+            let token = if draw.forced == SampleParams::FREE { next_token(history, draw.uniform) } else { draw.forced };
             Sample { chosen: TokenLogprob { token, logprob: -1.0 }, ..Sample::zeroed() }
         };
         self.samples = step.draws.iter().map(sample).collect();
@@ -195,7 +195,7 @@ struct Queueing {
     steps_ahead: usize,
 }
 
-impl Runner for Queueing {
+impl ModelRunner for Queueing {
     fn allocate_kv(&mut self, blocks: usize) -> Result<()> {
         self.model.allocate_kv(blocks)
     }
@@ -306,7 +306,7 @@ proptest! {
     #[test]
     fn random_arrivals_and_cancellations_leak_no_block_and_mix_no_replies(events in events(), runs_ahead: bool, host_slots in prop::sample::select(&[0, 1, 3, 40][..])) {
         let (model, models) = (Hasher::with_slots(2), models(3));
-        let mut model: Box<dyn Runner> = if runs_ahead { Box::new(Queueing { model, ..Queueing::default() }) } else { Box::new(model) };
+        let mut model: Box<dyn ModelRunner> = if runs_ahead { Box::new(Queueing { model, ..Queueing::default() }) } else { Box::new(model) };
         let (mut scheduler, mut clients) = (Scheduler::new(Limits { host_blocks: host_slots, ..LIMITS }, letters(), 2), Vec::new());
         model.allocate_kv(LIMITS.kv_blocks).unwrap();
         model.allocate_host_kv(host_slots).unwrap();
@@ -497,10 +497,10 @@ fn short_prompts_pass_a_long_one_and_cannot_starve_it() {
 }
 
 #[test]
-fn short_requests_pass_one_that_waits_for_seats_or_blocks_and_cannot_starve_it() {
+fn short_requests_pass_one_that_waits_for_sequences_or_blocks_and_cannot_starve_it() {
     let to_the_end =
         |candidates, max_tokens| Request { stop: Stop::default(), ..request(vec![1], candidates, max_tokens) };
-    // It needs every seat, 13 of the 16 blocks, or only the seat that the older pair of candidates gives up.
+    // It needs every sequence, 13 of the 16 blocks, or only the sequence that the older pair of candidates gives up.
     for (large, steps_blocked) in [(to_the_end(6, 2), 100), (to_the_end(2, 190), 100), (to_the_end(4, 2), 30)] {
         let mut scheduler = Scheduler::new(LIMITS, letters(), 0);
         let mut model = Hasher::default();
@@ -518,7 +518,7 @@ fn short_requests_pass_one_that_waits_for_seats_or_blocks_and_cannot_starve_it()
         let large = submit(&mut scheduler, Request { streams: true, ..large });
         let too_long = submit(&mut scheduler, Request { streams: true, ..to_the_end(1, 101) });
 
-        // The short ones alone would keep every seat taken.
+        // The short ones alone would keep every sequence taken.
         let mut short = Vec::new();
         let mut steps = 0;
         while large.try_recv().is_err() {

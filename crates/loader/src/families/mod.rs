@@ -3,6 +3,7 @@
 //! What changes the maths is implemented or refused by name.
 
 mod config;
+pub(crate) mod difference;
 mod family;
 mod llama;
 mod ministral3;
@@ -12,8 +13,6 @@ mod qwen3;
 mod refusals;
 mod rope;
 mod smollm3;
-#[cfg(test)]
-mod tests;
 mod wrapper;
 
 use std::path::Path;
@@ -25,6 +24,9 @@ use self::config::{Config, Result};
 use self::family::Family;
 use self::rope::RopeConfig;
 use crate::Error;
+
+#[cfg(test)]
+mod tests;
 
 const FAMILIES: &[Family] = &[
     mistral::MISTRAL,

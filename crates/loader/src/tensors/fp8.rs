@@ -1,13 +1,14 @@
 //! Checkpoints in fp8, whose weights have a scale for the whole tensor, for each row, or for each block.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde_json::Value;
 
+use super::Tensor;
 use super::tensor::RowEdit;
-use super::{Tensor, Tensors};
-use crate::Result;
 use crate::text::read_json;
+use crate::{Result, Source};
 
 /// Both multiply the stored values, whatever the first one's name says.
 const SCALE_SUFFIXES: [&str; 2] = ["_scale_inv", "_scale"];
@@ -42,7 +43,7 @@ impl Scales {
     }
 }
 
-pub(super) fn attach_scales(Tensors { source, by_name }: &mut Tensors) -> Result<()> {
+pub(super) fn attach_scales(source: &Source, by_name: &mut BTreeMap<String, Tensor>) -> Result<()> {
     let names: Vec<String> =
         by_name.iter().filter(|(_, tensor)| tensor.is_fp8()).map(|(name, _)| name.clone()).collect();
     if names.is_empty() {

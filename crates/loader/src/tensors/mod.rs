@@ -2,10 +2,8 @@
 
 mod content;
 mod fp8;
-mod lora;
-mod shards;
-mod tensor;
-mod trained_tokens;
+pub(crate) mod shards;
+pub(crate) mod tensor;
 
 use std::collections::BTreeMap;
 
@@ -22,7 +20,7 @@ pub(crate) const HEAD: &str = "lm_head.weight";
 /// Keyed by names without their prefixes.
 pub struct Tensors<'a> {
     pub(crate) source: &'a Source,
-    by_name: BTreeMap<String, Tensor>,
+    pub(crate) by_name: BTreeMap<String, Tensor>,
 }
 
 impl<'a> Tensors<'a> {
@@ -30,13 +28,13 @@ impl<'a> Tensors<'a> {
     pub fn open(source: &'a Source) -> Result<Self> {
         let Some((adapter, base)) = source.adapter() else {
             let mut tensors = Self::of(source, shards::model(source)?);
-            return fp8::attach_scales(&mut tensors).map(|()| tensors);
+            return fp8::attach_scales(source, &mut tensors.by_name).map(|()| tensors);
         };
         let mut tensors = Self { source, ..Self::open(base)? };
         adapter.merge(Self::of(source, shards::adapter(source)?), &mut tensors).map(|()| tensors)
     }
 
-    fn of(source: &'a Source, tensors: Vec<Tensor>) -> Self {
+    pub(crate) fn of(source: &'a Source, tensors: Vec<Tensor>) -> Self {
         let named = tensors.into_iter().map(|tensor| (bare(tensor.name()).to_owned(), tensor));
         Self { source, by_name: named.filter(|(name, _)| !VISION.iter().any(|part| name.starts_with(part))).collect() }
     }
@@ -73,7 +71,7 @@ impl<'a> Tensors<'a> {
     }
 }
 
-fn bare(mut name: &str) -> &str {
+pub(crate) fn bare(mut name: &str) -> &str {
     while let Some(rest) = PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix)) {
         name = rest;
     }

@@ -22,7 +22,7 @@ pub(super) fn model(source: &Source) -> Result<Vec<Tensor>> {
     tensors(source, &MODEL_FILES, Content::map)
 }
 
-pub(super) fn adapter(source: &Source) -> Result<Vec<Tensor>> {
+pub(crate) fn adapter(source: &Source) -> Result<Vec<Tensor>> {
     tensors(source, &ADAPTER_FILES, Content::read)
 }
 

@@ -17,7 +17,7 @@ static E4M3: LazyLock<[f32; 256]> = LazyLock::new(|| array::from_fn(|bits| F8E4M
 static E5M2: LazyLock<[f32; 256]> = LazyLock::new(|| array::from_fn(|bits| F8E5M2::from_bits(bits as u8).to_f32()));
 
 /// Changes a tensor's rows as they are read.
-pub(super) trait RowEdit: Send + Sync + RefUnwindSafe {
+pub(crate) trait RowEdit: Send + Sync + RefUnwindSafe {
     fn apply(&self, row: usize, out: &mut [f32]);
 
     /// Frees what it keeps while the tensor is in use.
@@ -49,7 +49,7 @@ pub struct Tensor {
     content: Arc<Content>,
     bytes: Range<usize>,
     pub(super) scales: Option<Arc<dyn RowEdit>>,
-    pub(super) update: Option<Arc<dyn RowEdit>>,
+    pub(crate) update: Option<Arc<dyn RowEdit>>,
     trained_rows: Option<Arc<TrainedRows>>,
 }
 
@@ -66,7 +66,7 @@ impl Tensor {
 
     /// `places` gives each token's row of `values`. The table then has `count` rows, and those that its file lacks
     /// must all be among the trained ones.
-    pub(super) fn replace_rows(&mut self, places: HashMap<usize, usize>, values: Self, count: usize) {
+    pub(crate) fn replace_rows(&mut self, places: HashMap<usize, usize>, values: Self, count: usize) {
         self.dims[0] = count;
         self.trained_rows = Some(TrainedRows { places, values }.into());
     }
@@ -100,7 +100,7 @@ impl Tensor {
         matches!(self.dtype, Dtype::F8_E4M3 | Dtype::F8_E5M2)
     }
 
-    pub(super) fn check_readable(&self) -> Result<(), String> {
+    pub(crate) fn check_readable(&self) -> Result<(), String> {
         let is_float = self.is_fp8() || matches!(self.dtype, Dtype::BF16 | Dtype::F16 | Dtype::F32);
         if is_float {
             return Ok(());

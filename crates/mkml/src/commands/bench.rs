@@ -76,7 +76,7 @@ impl Args {
 
 pub fn run(mut args: Args) -> Result<()> {
     let plan = args.plan()?;
-    args.service.limits = args.service.limits.seating(args.best_of.map_or(0, NonZeroU16::get));
+    args.service.limits = args.service.limits.with_room_for(args.best_of.map_or(0, NonZeroU16::get));
     args.service.lora.count = args.fine_tunes.map(NonZeroUsize::get);
     let catalog = args.url.is_none().then(|| args.service.clone().start(args.model.as_deref())).transpose()?;
     let report = block_on(async {

@@ -1,7 +1,7 @@
 //! `stress`, `profile` and `score`.
 
 use anyhow::{Context, Result};
-use mkml_pipeline::{Conversations, Service};
+use mkml_pipeline::{Conversations, RunningService};
 use mkml_profiler::Client;
 
 use crate::flags::PlanArgs;
@@ -48,7 +48,10 @@ pub fn profile(ProfileCommand { submission, store, key, format, measuring }: Pro
     let plan = measuring.plan(&[])?;
     let report = interruptibly(async {
         let registry = store.open().await?;
-        Ok(Service::reach(&registry, registry.find(&submission).await?, key.api_key()).await?.profile(&plan).await?)
+        Ok(RunningService::reach(&registry, registry.find(&submission).await?, key.api_key())
+            .await?
+            .profile(&plan)
+            .await?)
     })?;
     format.print(&report, &report)?;
     measuring.draw(&report)

@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
 use mkml_chat::{Conversation, Submission};
-use mkml_core::{ChatModel, Corpus, Evaluation, StartOptions, Weights};
+use mkml_core::{ChatModel, Corpus, Evaluation, QuantizedModel, StartOptions};
 use mkml_eval::{Figures, Precision, Quality, Sample};
 use mkml_flywheel::Manifest;
 use mkml_loader::SourceOptions;
@@ -140,7 +140,7 @@ impl Args {
 }
 
 /// Carries out what `submit` has asked in `folder`, if anything. A failure is an outcome too.
-pub(super) fn answer(folder: &Path, open: impl FnOnce(&EvalRequest) -> Result<Weights>) -> Result<()> {
+pub(super) fn answer(folder: &Path, open: impl FnOnce(&EvalRequest) -> Result<QuantizedModel>) -> Result<()> {
     let folder = Store::open(folder)?;
     let Some(request) = block_on(EvalRequest::take(&folder))? else { return Ok(()) };
     let start = Instant::now();
@@ -150,7 +150,7 @@ pub(super) fn answer(folder: &Path, open: impl FnOnce(&EvalRequest) -> Result<We
     Ok(block_on(EvalRequest::answer(&folder, quality, start.elapsed().as_secs_f64()))?)
 }
 
-fn evaluate(weights: Weights, request: &EvalRequest, method: &Method) -> Result<Quality> {
+fn evaluate(weights: QuantizedModel, request: &EvalRequest, method: &Method) -> Result<Quality> {
     let submission = Submission::from_json(&request.submission)?;
     let figures = match &request.known {
         Some(figures) => figures.clone(),
@@ -160,7 +160,12 @@ fn evaluate(weights: Weights, request: &EvalRequest, method: &Method) -> Result<
     Ok(Quality::new(figures, samples))
 }
 
-fn measure(weights: &Weights, request: &EvalRequest, submission: &Submission, method: &Method) -> Result<Figures> {
+fn measure(
+    weights: &QuantizedModel,
+    request: &EvalRequest,
+    submission: &Submission,
+    method: &Method,
+) -> Result<Figures> {
     let conversations = request.conversations.iter().map(mkml_chat::parse).collect::<Result<Vec<Conversation>, _>>()?;
     let corpus = method.text.as_deref().map_or(Corpus::Conversations(&conversations, submission), Corpus::Text);
     let mut evaluation = Evaluation::new(weights, corpus);
@@ -180,7 +185,7 @@ fn measure(weights: &Weights, request: &EvalRequest, submission: &Submission, me
     evaluation.run()
 }
 
-fn sample(weights: Weights, request: &EvalRequest, mut submission: Submission) -> Result<Vec<Sample>> {
+fn sample(weights: QuantizedModel, request: &EvalRequest, mut submission: Submission) -> Result<Vec<Sample>> {
     let mut options = StartOptions::default();
     options.limits.max_loras = request.adapter.as_ref().map(|_| NonZeroU16::MIN);
     options.limits.max_lora_rank = request.max_lora_rank.and_then(NonZeroU16::new);

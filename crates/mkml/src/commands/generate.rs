@@ -80,7 +80,7 @@ pub fn run(args: Args) -> Result<()> {
     };
     let mut start = StartOptions::default();
     start.reward_model = args.reward_model;
-    start.limits = LimitArgs::default().seating(args.best_of).options();
+    start.limits = LimitArgs::default().with_room_for(args.best_of).options();
     start.limits.max_loras = args.lora.is_some().then_some(NonZeroU16::MIN);
     start.limits.max_lora_rank = args.max_lora_rank;
     let base = args.options.open(&args.model)?.start(&start)?;

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use mkml_core::{AdapterJob, Quantization, Weights};
+use mkml_core::{AdapterJob, Quantization, QuantizedModel};
 use mkml_flywheel::Profile;
 use mkml_store::Store;
 
@@ -87,7 +87,7 @@ fn quantize(args: Args) -> Result<()> {
     }
     let backend = args.backend.choose()?;
     let finish = |flywheel| {
-        let model = Weights::stored(flywheel, backend.clone());
+        let model = QuantizedModel::stored(flywheel, backend.clone());
         let summary = Summary::verified(model.flywheel()?)?;
         if args.tune { model.save_tilings() } else { Ok(()) }.map(|()| (model, summary))
     };

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use mkml_pipeline::{Checks, Gate, Kind, Manifests, Plan, Record, Registry, Target, Thresholds};
+use mkml_pipeline::{Checks, DryRun, Gate, Kind, Manifests, Record, Registry, Target, Thresholds};
 
 use crate::output::{Format, print};
 use crate::runtime::{block_on, interruptibly, interruption};
@@ -54,7 +54,7 @@ impl Common {
             record.check_templates()?;
         }
         if record.is_fine_tune() {
-            let plan = block_on(Plan::new(&self.store.open()?, target, &record))?;
+            let plan = block_on(DryRun::new(&self.store.open()?, target, &record))?;
             if self.stored_id().is_none() {
                 tracing::info!("this is the file's first version, unpinned. For a submitted version, give its id");
             }

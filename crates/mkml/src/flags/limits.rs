@@ -49,7 +49,7 @@ fn share(text: &str) -> Result<f64> {
 
 impl LimitArgs {
     /// Raises the default so that one request can have this many candidates.
-    pub fn seating(self, candidates: u16) -> Self {
+    pub fn with_room_for(self, candidates: u16) -> Self {
         Self { min_num_seqs: candidates, ..self }
     }
 

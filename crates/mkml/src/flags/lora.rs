@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use mkml_chat::Submission;
 use mkml_core::LimitOptions;
-use mkml_server::{Blend, FineTune};
+use mkml_server::{Blend, FineTuneSpec};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
@@ -69,18 +69,18 @@ fn modules(text: &str) -> Result<Modules> {
 }
 
 impl Module {
-    fn fine_tune(&self) -> Result<FineTune> {
+    fn fine_tune(&self) -> Result<FineTuneSpec> {
         let submission = match &self.submission {
             Some(Value::String(file)) => Some(Submission::read(Path::new(file))?.1),
             content => content.clone(),
         };
-        Ok(FineTune::new(self.name.clone(), self.path.clone(), submission.as_ref())?)
+        Ok(FineTuneSpec::new(self.name.clone(), self.path.clone(), submission.as_ref())?)
     }
 }
 
 impl LoraArgs {
     /// Reads their submissions, and no weights.
-    pub fn fine_tunes(&self) -> Result<Vec<FineTune>> {
+    pub fn fine_tunes(&self) -> Result<Vec<FineTuneSpec>> {
         let mut names = BTreeSet::new();
         let mut given = Vec::new();
         for module in self.lora_modules.iter().flat_map(|modules| &modules.0) {

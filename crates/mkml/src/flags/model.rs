@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use clap::builder::BoolishValueParser;
-use mkml_core::{OpenOptions, Weights};
+use mkml_core::{OpenOptions, QuantizedModel};
 use mkml_flywheel::Profile;
 use mkml_loader::{Pattern, SourceOptions};
 
@@ -35,14 +35,14 @@ pub struct ModelArgs {
 }
 
 impl ModelArgs {
-    pub fn open(&self, name: &str) -> Result<Weights> {
+    pub fn open(&self, name: &str) -> Result<QuantizedModel> {
         let mut options = OpenOptions::default();
         options.profile = self.profile;
         options.default_profile = self.default_profile.unwrap_or_default();
         options.random_weights = self.random_weights;
         options.no_second_passes = self.no_second_passes;
         options.source = self.source_options();
-        Weights::open(name, &options, self.backend.choose()?)
+        QuantizedModel::open(name, &options, self.backend.choose()?)
     }
 
     pub fn source_options(&self) -> SourceOptions {

@@ -1,14 +1,14 @@
 //! Prompt assembly for `/chat`. With the fixture's tokenizer, a byte is a token.
 
 use mkml_chat::{Assembly, Conversation, Formatter, Message, Prompt, TokenCounts};
-use mkml_loader::{Companions, Marked, Source, TextEncoder};
+use mkml_loader::{PromptText, Source, TextEncoder, TokenizerFiles};
 use proptest::prelude::*;
 
 use crate::checkpoint::{BOS, EOS, Fixture};
 use crate::real_model;
 
 fn bytes() -> TextEncoder {
-    TextEncoder::new(&Companions::in_folder(&Fixture::new().source()).unwrap()).unwrap()
+    TextEncoder::new(&TokenizerFiles::in_folder(&Fixture::new().source()).unwrap()).unwrap()
 }
 
 fn terse(truncate_by_message: bool) -> Formatter {
@@ -105,7 +105,7 @@ fn a_long_text_is_cut_even_where_it_makes_one_token_or_none() {
         "model": { "type": "WordPiece", "unk_token": "[UNK]", "continuing_subword_prefix": "##", "max_input_chars_per_word": 100, "vocab": { "[UNK]": 0 } },
     });
     std::fs::write(fixture.source().join("tokenizer.json"), wordpiece.to_string()).unwrap();
-    let encoder = TextEncoder::new(&Companions::in_folder(&fixture.source()).unwrap()).unwrap();
+    let encoder = TextEncoder::new(&TokenizerFiles::in_folder(&fixture.source()).unwrap()).unwrap();
     for (letter, memory_bytes) in [("a", 0), (" ", 0), ("é", 66_000), ("a", 65_530)] {
         let conversation = conversation(&"m".repeat(memory_bytes), "", &[letter.repeat(66_000)]);
         let prompt = assemble(&encoder, &conversation, &terse(false), 256).unwrap();
@@ -123,7 +123,7 @@ fn holds_for_any_conversation(encoder: &TextEncoder) {
         let formatter = Formatter { truncate_by_message, stable_truncation, ..Formatter::default() };
         let Prompt { text, ids } = assemble(encoder, &conversation, &formatter, budget).unwrap();
         prop_assert!(ids.len() <= budget && text.as_str().starts_with("b's Persona: ") && text.as_str().ends_with("!\nb:"));
-        prop_assert_eq!(ids, encoder.encode(&Marked::template(text.as_str()), true).unwrap());
+        prop_assert_eq!(ids, encoder.encode(&PromptText::template(text.as_str()), true).unwrap());
     });
 }
 
@@ -136,5 +136,5 @@ fn any_prompt_fits_and_has_the_ids_of_its_whole_text() {
 #[ignore = "downloads SmolLM2's tokenizer; scripts/test runs it"]
 fn the_same_holds_where_tokens_merge_across_pieces() {
     let source = Source::open(real_model::MODEL, &Default::default()).unwrap();
-    holds_for_any_conversation(&TextEncoder::new(&Companions::of(&source).unwrap()).unwrap());
+    holds_for_any_conversation(&TextEncoder::new(&TokenizerFiles::of(&source).unwrap()).unwrap());
 }

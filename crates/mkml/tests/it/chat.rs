@@ -3,7 +3,7 @@
 use std::fs;
 
 use mkml_chat::{ChatMessage, ChatTemplate, Ending, Variables};
-use mkml_loader::{Companions, TextEncoder};
+use mkml_loader::{TextEncoder, TokenizerFiles};
 use reqwest::StatusCode;
 use serde_json::{Value, json};
 
@@ -412,10 +412,10 @@ fn a_template_has_pythons_methods_tests_and_operators() {
     for (expression, expected) in cases {
         let source = format!("{{% set text = messages[0].content %}}{{{{ {expression} }}}}");
         fs::write(fixture.source().join("chat_template.jinja"), source).unwrap();
-        let companions = Companions::in_folder(&fixture.source()).unwrap();
-        let encoder = TextEncoder::new(&companions).unwrap();
+        let tokenizer_files = TokenizerFiles::in_folder(&fixture.source()).unwrap();
+        let encoder = TextEncoder::new(&tokenizer_files).unwrap();
         let message = ChatMessage::new("user", "Hi");
-        let rendered = ChatTemplate::of(&companions, &encoder).unwrap().render(
+        let rendered = ChatTemplate::of(&tokenizer_files, &encoder).unwrap().render(
             vec![message],
             Ending::GenerationPrompt,
             &Variables::default(),

@@ -6,9 +6,9 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Device, Tensor};
-use mkml_core::{Backend, BackendOptions, DeviceChoice, Weights};
+use mkml_core::{Backend, BackendOptions, DeviceChoice, QuantizedModel};
 use mkml_flywheel::Flywheel;
-use mkml_model::{Capacity, Runner};
+use mkml_model::{Capacity, ModelRunner};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -71,11 +71,11 @@ impl Fixture {
 }
 
 /// On the fastest CPU kernels.
-pub fn load(folder: &Path, capacity: Capacity) -> Box<dyn Runner> {
+pub fn load(folder: &Path, capacity: Capacity) -> Box<dyn ModelRunner> {
     let mut options = BackendOptions::default();
     options.device = DeviceChoice::Cpu;
     options.threads = NonZeroUsize::new(1);
-    Weights::stored(Flywheel::open(folder).unwrap(), Backend::choose(&options).unwrap()).load(capacity).unwrap()
+    QuantizedModel::stored(Flywheel::open(folder).unwrap(), Backend::choose(&options).unwrap()).load(capacity).unwrap()
 }
 
 pub fn random_tokens(count: usize, seed: u64) -> Vec<u32> {

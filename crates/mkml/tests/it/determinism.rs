@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::sync::mpsc;
 
 use mkml_engine::{Engine, Event, Limits, Request, Sampling, Stop};
-use mkml_model::{Result, Runner, Sample, Step};
+use mkml_model::{ModelRunner, Result, Sample, Step};
 use serde_json::{Value, json};
 
 use crate::checkpoint::{self, Fixture, VOCABULARY, random_tokens};
@@ -64,9 +64,9 @@ unsafe impl GlobalAlloc for Counting {
 }
 
 /// Notes the engine thread's allocations at each step.
-struct Watched(Box<dyn Runner>, mpsc::SyncSender<usize>);
+struct Watched(Box<dyn ModelRunner>, mpsc::SyncSender<usize>);
 
-impl Runner for Watched {
+impl ModelRunner for Watched {
     fn allocate_kv(&mut self, blocks: usize) -> Result<()> {
         self.0.allocate_kv(blocks)
     }

@@ -1,6 +1,6 @@
 //! `mkml_core`, as another program would use it.
 
-use mkml_core::{Backend, BackendOptions, DeviceChoice, Error, OpenOptions, Options, StartOptions, Weights};
+use mkml_core::{Backend, BackendOptions, DeviceChoice, Error, OpenOptions, Options, QuantizedModel, StartOptions};
 use mkml_engine::Rejection;
 use serde_json::json;
 
@@ -13,7 +13,8 @@ async fn the_library_gives_the_best_of_eight_that_the_command_does() {
     let folder = fixture.quantized("q4");
     let mut on_cpu = BackendOptions::default();
     on_cpu.device = DeviceChoice::Cpu;
-    let weights = Weights::open(folder.to_str().unwrap(), &OpenOptions::default(), Backend::choose(&on_cpu).unwrap());
+    let weights =
+        QuantizedModel::open(folder.to_str().unwrap(), &OpenOptions::default(), Backend::choose(&on_cpu).unwrap());
     let model = weights.unwrap().start(&StartOptions::default()).unwrap();
 
     let options = Options { candidates: 8, max_tokens: 12, seed: Some(3), ..Options::default() };

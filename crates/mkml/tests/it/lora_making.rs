@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Device, Tensor};
 use mkml_flywheel::{AdapterFolder, Base};
-use mkml_loader::{Companions, Source, Tokenizer, Weights};
+use mkml_loader::{DecoderTensors, Source, Tokenizer, TokenizerFiles};
 use serde_json::{Value, json};
 
 use crate::checkpoint::{EOS, Fixture, HIDDEN};
@@ -134,9 +134,9 @@ impl Bench {
     }
 
     /// What a server would make of the output's small files.
-    fn companions(&self) -> Companions {
+    fn tokenizer_files(&self) -> TokenizerFiles {
         let files = AdapterFolder::open(&self.out()).unwrap().small_files;
-        Companions::of_adapter(&self.out(), files, &Base::open(&self.base).unwrap()).unwrap()
+        TokenizerFiles::of_adapter(&self.out(), files, &Base::open(&self.base).unwrap()).unwrap()
     }
 }
 
@@ -323,9 +323,9 @@ fn a_fine_tune_keeps_its_own_template_and_eos_and_takes_the_rest_from_the_base()
     // A file that the manifest does not list has no say.
     fs::write(bench.out().join("chat_template.jinja"), "a stray").unwrap();
 
-    let companions = bench.companions();
-    assert_eq!(companions.chat_template().unwrap().unwrap(), "its own");
-    assert_eq!(Tokenizer::new(&companions).unwrap().end_tokens(), [10, EOS]);
+    let tokenizer_files = bench.tokenizer_files();
+    assert_eq!(tokenizer_files.chat_template().unwrap().unwrap(), "its own");
+    assert_eq!(Tokenizer::new(&tokenizer_files).unwrap().end_tokens(), [10, EOS]);
 
     let fixture = Fixture::new();
     fs::write(fixture.source().join("generation_config.json"), r#"{"eos_token_id": 100}"#).unwrap();
@@ -333,7 +333,7 @@ fn a_fine_tune_keeps_its_own_template_and_eos_and_takes_the_rest_from_the_base()
     let merged = bench.merged(&Updates::new(), &[DType::BF16]);
     fs::remove_file(merged.join("generation_config.json")).unwrap();
     bench.extract(&merged).succeeds();
-    assert_eq!(Tokenizer::new(&bench.companions()).unwrap().end_tokens(), [EOS]);
+    assert_eq!(Tokenizer::new(&bench.tokenizer_files()).unwrap().end_tokens(), [EOS]);
 }
 
 #[test]
@@ -518,8 +518,8 @@ fn an_adapter_of_version_1_opens_with_its_factors_and_template() {
             assert_eq!(ours.iter().map(|value| value.to_f32()).collect::<Vec<_>>(), theirs);
         }
     }
-    let companions = Companions::of_adapter(Path::new(""), adapter.small_files, &base).unwrap();
-    assert!(companions.chat_template().unwrap().unwrap().ends_with("Mira:"));
+    let tokenizer_files = TokenizerFiles::of_adapter(Path::new(""), adapter.small_files, &base).unwrap();
+    assert!(tokenizer_files.chat_template().unwrap().unwrap().ends_with("Mira:"));
 }
 
 #[tokio::test]
@@ -557,7 +557,7 @@ fn the_digest_that_stored_folders_hold_never_changes() {
         (name.len()..).zip(values).for_each(|(index, value)| *value = (index % 251) as f32);
     });
     let source = Source::locate(fixture.source().to_str().unwrap(), None).unwrap();
-    assert_eq!(Weights::of(&source).unwrap().digest(), "73fb836bfb6e4a3ff53331f3b263178e");
+    assert_eq!(DecoderTensors::of(&source).unwrap().digest(), "73fb836bfb6e4a3ff53331f3b263178e");
 }
 
 #[test]

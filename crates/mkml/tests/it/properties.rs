@@ -5,7 +5,7 @@ use std::path::Path;
 
 use mkml_chat::{Assembly, Conversation, Formatter, TokenCounts};
 use mkml_flywheel::Manifest;
-use mkml_loader::{Companions, Marked, Source, Tokenizer};
+use mkml_loader::{PromptText, Source, Tokenizer, TokenizerFiles};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use serde_json::{Value, json};
@@ -65,7 +65,7 @@ fn a_config_is_refused_by_name_or_is_taken_at_its_word() {
 }
 
 fn tokenizer() -> Tokenizer {
-    Tokenizer::new(&Companions::in_folder(&Fixture::new().source()).unwrap()).unwrap()
+    Tokenizer::new(&TokenizerFiles::in_folder(&Fixture::new().source()).unwrap()).unwrap()
 }
 
 #[test]
@@ -95,7 +95,7 @@ fn a_template_renders_as_pythons_format_would_and_names_are_never_read_as_templa
 
 fn pieces_spell_any_text(tokenizer: &Tokenizer) {
     proptest!(|(text in "( |\n|the|<s>|é|你|👩|[ -~]|[ぁ-ゖ]){0,40}")| {
-        let mut literal = Marked::default();
+        let mut literal = PromptText::default();
         literal.push_literal(&text);
         let ids = tokenizer.encode(&literal, false).unwrap();
         prop_assert_eq!(ids.iter().flat_map(|&id| tokenizer.piece(id).unwrap()).copied().collect::<Vec<_>>(), text.as_bytes());
@@ -112,5 +112,5 @@ fn detokenizing_undoes_tokenizing() {
 #[ignore = "downloads SmolLM2's tokenizer; scripts/test runs it"]
 fn it_does_with_a_trained_tokenizer_too() {
     let source = Source::open(real_model::MODEL, &Default::default()).unwrap();
-    pieces_spell_any_text(&Tokenizer::new(&Companions::of(&source).unwrap()).unwrap());
+    pieces_spell_any_text(&Tokenizer::new(&TokenizerFiles::of(&source).unwrap()).unwrap());
 }

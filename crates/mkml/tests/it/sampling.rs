@@ -5,7 +5,7 @@ use std::sync::mpsc;
 
 use mkml_engine::{Engine, Event, Limits, Reply, Request, Sampling, Stop};
 use mkml_flywheel::Shape;
-use mkml_model::{Buffer, Device, Result, Runner, Sample, Scalar, Step, selftest};
+use mkml_model::{Buffer, Device, ModelRunner, Result, Sample, Scalar, Step, selftest};
 
 const LIMITS: Limits = Limits {
     candidates: 500,
@@ -27,7 +27,7 @@ fn shape() -> Shape {
     Shape { vocabulary: WEIGHTS.len(), ..selftest::SHAPE }
 }
 
-impl<D: Device> Runner for Constant<D> {
+impl<D: Device> ModelRunner for Constant<D> {
     fn allocate_kv(&mut self, _: usize) -> Result<()> {
         Ok(())
     }
@@ -46,7 +46,7 @@ impl<D: Device> Runner for Constant<D> {
 }
 
 fn engines() -> Vec<Engine> {
-    let mut runners: Vec<Box<dyn Runner>> =
+    let mut runners: Vec<Box<dyn ModelRunner>> =
         vec![Box::new(Constant(Scalar::new(&selftest::model(shape(), None), LIMITS.capacity())))];
     #[cfg(target_arch = "x86_64")]
     for isa in mkml_cpu::Isa::available() {

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use mkml_chat::{ChatMessage, ChatTemplate, Ending, Variables};
-use mkml_loader::{Companions, Marked, Pattern, Source, SourceOptions, TextEncoder};
+use mkml_loader::{Pattern, PromptText, Source, SourceOptions, TextEncoder, TokenizerFiles};
 use serde_json::{Value, json};
 
 use crate::checkpoint::{BOS, EOS, Fixture};
@@ -15,16 +15,16 @@ fn write(folder: &Path, name: &str, content: Value) {
     fs::write(folder.join(name), content.to_string()).unwrap();
 }
 
-fn companions(folder: &Path, pattern: Option<Pattern>) -> Result<Companions, mkml_loader::Error> {
-    Companions::of(&Source::open(folder.to_str().unwrap(), &SourceOptions { pattern, ..Default::default() })?)
+fn tokenizer_files(folder: &Path, pattern: Option<Pattern>) -> Result<TokenizerFiles, mkml_loader::Error> {
+    TokenizerFiles::of(&Source::open(folder.to_str().unwrap(), &SourceOptions { pattern, ..Default::default() })?)
 }
 
 fn encoder(folder: &Path) -> TextEncoder {
-    TextEncoder::new(&companions(folder, None).unwrap()).unwrap()
+    TextEncoder::new(&tokenizer_files(folder, None).unwrap()).unwrap()
 }
 
 fn ids(folder: &Path, text: &str) -> Vec<u32> {
-    encoder(folder).encode(&Marked::template(text), false).unwrap()
+    encoder(folder).encode(&PromptText::template(text), false).unwrap()
 }
 
 /// Each message is a role, a colon and a text.
@@ -34,7 +34,7 @@ fn prompt(folder: &Path, messages: &[&str]) -> Result<String, String> {
         ChatMessage::new(role, content)
     };
     let encoder = encoder(folder);
-    let template = ChatTemplate::of(&companions(folder, None).unwrap(), &encoder).unwrap();
+    let template = ChatTemplate::of(&tokenizer_files(folder, None).unwrap(), &encoder).unwrap();
     let rendered = template.render(
         messages.iter().map(message).collect(),
         Ending::GenerationPrompt,
@@ -107,7 +107,7 @@ fn tokens_declared_in_any_side_file_count() {
     write(&adapter, "added_tokens.json", json!({ "<g>": 260 }));
     assert_eq!(ids(&adapter, "<e><g>"), [258, 260]);
     write(&adapter, "added_tokens.json", json!({ "<g>": "next" }));
-    assert!(companions(&adapter, None).err().unwrap().to_string().contains("added_tokens.json: <g>"));
+    assert!(tokenizer_files(&adapter, None).err().unwrap().to_string().contains("added_tokens.json: <g>"));
 }
 
 #[test]
@@ -116,14 +116,14 @@ fn a_wrong_split_pattern_is_named_and_mended_on_request() {
     let folder = fixture.source();
     fs::remove_file(folder.join("tokenizer.json")).unwrap();
     write_tekken(&folder, "v7", Value::Null);
-    let converted = companions(&folder, None).unwrap();
+    let converted = tokenizer_files(&folder, None).unwrap();
     let (_, text) = converted.iter().find(|(name, _)| *name == "tokenizer.json").unwrap();
     fs::write(folder.join("tokenizer.json"), text).unwrap();
     fs::remove_file(folder.join("tekken.json")).unwrap();
 
     let split = |pattern| {
-        let encoder = TextEncoder::new(&companions(&folder, pattern).unwrap()).unwrap();
-        encoder.encode(&Marked::template("'The"), false).unwrap()
+        let encoder = TextEncoder::new(&tokenizer_files(&folder, pattern).unwrap()).unwrap();
+        encoder.encode(&PromptText::template("'The"), false).unwrap()
     };
     let wrong = [1039, 1084, 1104, 1101];
     let right = [1256, 1257];

@@ -71,7 +71,7 @@ async fn the_host_cache_keeps_four_times_the_gpus_conversations_with_the_same_bi
 
 #[test]
 #[ignore = "needs the simulator and NVRTC; scripts/test runs it"]
-fn a_large_best_of_lowers_no_seats() {
+fn a_large_best_of_does_not_lower_max_num_seqs() {
     let bench = serve_tiny(on_gpu("bench")).args(["--best-of=130", "--kv-cache-size=4MB", "--conversations"]);
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("submission.json");

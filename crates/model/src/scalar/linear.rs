@@ -5,7 +5,7 @@ use mkml_flywheel::layout::{TILE_ROWS, hadamard};
 use mkml_flywheel::second_pass::{FIRST_SHARE, HEADROOM, OVERSHOOT};
 use rayon::prelude::*;
 
-use crate::{Sink, TokenId};
+use crate::{Epilogue, TokenId};
 
 /// A matrix as plain rows of int8.
 pub struct Dense {
@@ -81,10 +81,10 @@ impl Dense {
 }
 
 /// Puts one token's products where they belong.
-pub(super) fn epilogue(products: &[f32], kind: Sink, out: &mut [f32]) {
+pub(super) fn epilogue(products: &[f32], kind: Epilogue, out: &mut [f32]) {
     match kind {
-        Sink::Add => out.iter_mut().zip(products).for_each(|(out, product)| *out += product),
-        Sink::Gate => {
+        Epilogue::Add => out.iter_mut().zip(products).for_each(|(out, product)| *out += product),
+        Epilogue::Gate => {
             for (index, out) in out.iter_mut().enumerate() {
                 let at = 2 * index - index % TILE_ROWS;
                 let gate = products[at];
@@ -92,11 +92,11 @@ pub(super) fn epilogue(products: &[f32], kind: Sink, out: &mut [f32]) {
                 *out = gate / (1.0 + (-gate).exp()) * up;
             }
         }
-        Sink::Gelu => {
+        Epilogue::Gelu => {
             let gelu =
                 |x: f32| 0.5 * x * (1.0 + ((2.0 / std::f32::consts::PI).sqrt() * (x + 0.044_715 * x.powi(3))).tanh());
             out.iter_mut().zip(products).for_each(|(out, &product)| *out = gelu(product));
         }
-        Sink::Store => out.copy_from_slice(products),
+        Epilogue::Store => out.copy_from_slice(products),
     }
 }

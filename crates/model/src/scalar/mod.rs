@@ -13,7 +13,7 @@ use rayon::prelude::*;
 
 use self::attention::AttentionLayer;
 use self::linear::Dense;
-use crate::{AdapterSlots, AttentionParams, Buffer, Capacity, Device, HostSlots, Result, Sample, Sink, Step};
+use crate::{AdapterSlots, AttentionParams, Buffer, Capacity, Device, Epilogue, HostSlots, Result, Sample, Step};
 
 pub struct Scalar {
     architecture: Architecture,
@@ -100,9 +100,9 @@ impl Device for Scalar {
                     let factors = self.adapters.adapter(run).factors(self.architecture.shape(), layer, role);
                     adapter::add_update(factors, input, epsilon, &mut products);
                 }
-                linear::epilogue(&products, Sink::of(role, self.architecture.shape()), out);
+                linear::epilogue(&products, Epilogue::of(role, self.architecture.shape()), out);
                 if let Some(products) = matrix.multiply_again(input, epsilon) {
-                    linear::epilogue(&products, Sink::Add, out);
+                    linear::epilogue(&products, Epilogue::Add, out);
                 }
             },
         );

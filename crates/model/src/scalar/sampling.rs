@@ -2,14 +2,14 @@
 
 use bytemuck::Zeroable;
 
-use crate::{Draw, Sample, Step, TokenId, TokenLogprob};
+use crate::{Sample, SampleParams, Step, TokenId, TokenLogprob};
 
-pub(super) fn sample(logits: &[f32], draw: &Draw, step: &Step) -> Sample {
+pub(super) fn sample(logits: &[f32], draw: &SampleParams, step: &Step) -> Sample {
     let largest = f64::from(logits.iter().copied().fold(f32::NEG_INFINITY, f32::max));
     let log_total = largest + logits.iter().map(|&logit| (f64::from(logit) - largest).exp()).sum::<f64>().ln();
     let scored = |id: usize| TokenLogprob { token: id as TokenId, logprob: (f64::from(logits[id]) - log_total) as f32 };
 
-    let token = if draw.forced == Draw::FREE { choose(logits, draw, step) } else { draw.forced as usize };
+    let token = if draw.forced == SampleParams::FREE { choose(logits, draw, step) } else { draw.forced as usize };
     let mut sample = Sample { chosen: scored(token), ..Sample::zeroed() };
     if draw.top_logprobs > 0 {
         let likeliest = ranking(logits).into_iter().take(draw.top_logprobs as usize);
@@ -18,7 +18,7 @@ pub(super) fn sample(logits: &[f32], draw: &Draw, step: &Step) -> Sample {
     sample
 }
 
-fn choose(logits: &[f32], draw: &Draw, step: &Step) -> usize {
+fn choose(logits: &[f32], draw: &SampleParams, step: &Step) -> usize {
     let mut logits = logits.to_vec();
     for edit in step.edits_of(draw) {
         logits[edit.token as usize] = edit.apply(logits[edit.token as usize]);

@@ -6,8 +6,8 @@ use std::thread;
 use half::bf16;
 use mkml_flywheel::{MatrixId, Projection, Role};
 
+use super::harness::{Check, Pair, plain_step, relative_error};
 use super::linear::with_second_pass;
-use super::{Check, Pair, plain_step, relative_error};
 use crate::{Adapter, Buffer, Device, Result, random};
 
 /// Each slot's rank in each projection. Some are left out, and some end within a band.

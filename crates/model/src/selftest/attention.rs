@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use fastrand::Rng;
 
-use super::{Check, LONG_CAPACITY, Pair, relative_error};
+use super::harness::{Check, LONG_CAPACITY, Pair, relative_error};
 use crate::{BLOCK_TOKENS, BlockId, Buffer, Device, Result, Step, random};
 
 /// Queries and probabilities may be rounded to f16, as keys and values are.

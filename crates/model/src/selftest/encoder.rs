@@ -5,8 +5,8 @@ use half::bf16;
 use mkml_flywheel::layout::hadamard;
 use mkml_flywheel::{Matrix, Role, Shape};
 
-use super::{Check, relative_error};
-use crate::encode::{Encoder, Feedback, FloatRows};
+use super::harness::{Check, relative_error};
+use crate::encode::{Feedback, FloatRows, MatrixQuantizer};
 use crate::{Buffer, Device, Result, random};
 
 const ROWS: usize = 128;
@@ -14,12 +14,12 @@ const TOKENS: usize = 70;
 /// The tokens lie near a space of this many dimensions, so feedback removes most of the error and a fault in it shows.
 const DIRECTIONS: usize = 12;
 
-struct Weights {
+struct TestMatrix {
     values: Vec<f32>,
     is_bf16: bool,
 }
 
-impl FloatRows for Weights {
+impl FloatRows for TestMatrix {
     fn rows(&self) -> usize {
         ROWS
     }
@@ -39,7 +39,7 @@ impl FloatRows for Weights {
 
 struct Problem {
     role: Role,
-    weights: Weights,
+    weights: TestMatrix,
     tokens: Vec<f32>,
     gains: Vec<f32>,
     token_weights: Vec<f32>,
@@ -69,14 +69,14 @@ impl Problem {
         }
         Self {
             role,
-            weights: Weights { values, is_bf16 },
+            weights: TestMatrix { values, is_bf16 },
             tokens,
             gains: (0..columns).map(|_| 0.1 + 0.05 * rng.f32()).collect(),
             token_weights: (0..TOKENS).map(|_| 0.5 + rng.f32()).collect(),
         }
     }
 
-    fn encode<D: Device>(&self, device: &mut D, encoder: &mut dyn Encoder<D>) -> Result<Encoded> {
+    fn encode<D: Device>(&self, device: &mut D, encoder: &mut dyn MatrixQuantizer<D>) -> Result<Encoded> {
         device.write(Buffer::input_of(self.role), &self.tokens)?;
         let mut squares = encoder.take_weights(device, &self.weights)?;
         squares.extend(encoder.take_inputs(device, self.role, TOKENS)?);
@@ -118,8 +118,8 @@ impl Problem {
 pub(super) fn checks<D: Device>(
     device: &mut D,
     shape: &Shape,
-    ours: &mut dyn Encoder<D>,
-    reference: &mut dyn Encoder<D>,
+    ours: &mut dyn MatrixQuantizer<D>,
+    reference: &mut dyn MatrixQuantizer<D>,
 ) -> Result<Vec<Check>> {
     let mut rng = Rng::with_seed(8);
     let mut checks = Vec::new();

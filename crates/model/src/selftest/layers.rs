@@ -2,7 +2,8 @@
 
 use mkml_flywheel::{Architecture, Layer, QueryScale, Role, Rotary};
 
-use super::{Check, Pair, attention, linear};
+use super::harness::{Check, Pair};
+use super::{attention, linear};
 use crate::{AttentionParams, Device, Result, random};
 
 /// Between them they have every option, and differ from the model's first layer in their windows.

@@ -4,7 +4,7 @@ use half::bf16;
 use mkml_flywheel::layout::ROW_MULTIPLE;
 use mkml_flywheel::{Matrix, MatrixId, Role};
 
-use super::{CAPACITY, Check, Pair, plain_step, relative_error};
+use super::harness::{CAPACITY, Check, Pair, plain_step, relative_error};
 use crate::{Buffer, Device, Result, Step, random};
 
 /// On both sides of every kernel's token tiling.

@@ -3,37 +3,18 @@
 mod adapters;
 mod attention;
 mod encoder;
+mod harness;
 mod layers;
 mod linear;
 mod sampling;
 
-use fastrand::Rng;
 use mkml_flywheel::{Activation, Architecture, Layer, Rotary, Shape};
 
+use self::harness::Pair;
+pub use self::harness::{CAPACITY, Check, Depth, LONG_CAPACITY};
 pub use self::layers::varied_layers;
-use crate::encode::Encoder;
-use crate::{BLOCK_TOKENS, BlockId, Capacity, Device, Result, Scalar, Step};
-
-#[derive(Clone, Debug)]
-pub struct Check {
-    pub name: String,
-    /// The largest difference from the reference, in the check's own measure.
-    pub error: f32,
-    /// Zero demands equal bits.
-    pub tolerance: f32,
-}
-
-impl Check {
-    pub fn passed(&self) -> bool {
-        self.error <= self.tolerance
-    }
-}
-
-/// What [`run`] needs of a device.
-pub const CAPACITY: Capacity = Capacity { rows: 160, outputs: 160, context: 1024 };
-
-/// What [`long_attention`] needs of a device.
-pub const LONG_CAPACITY: Capacity = Capacity { rows: 512, outputs: 16, context: 2400 };
+use crate::encode::MatrixQuantizer;
+use crate::{Capacity, Device, Result, Scalar};
 
 /// The shape that the checks' models vary.
 pub const SHAPE: Shape = Shape {
@@ -84,13 +65,6 @@ pub fn long_model() -> Architecture {
     )
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Depth {
-    /// Reaches each kernel, and is cheap enough for every start.
-    Quick,
-    Thorough,
-}
-
 /// Runs every check on a device built for [`CAPACITY`]. Replaces its KV pool.
 pub fn run<D: Device>(device: &mut D, depth: Depth) -> Result<Vec<Check>> {
     let mut pair = Pair::new(device, depth);
@@ -135,47 +109,9 @@ pub fn long_attention<D: Device>(device: &mut D) -> Result<Vec<Check>> {
 /// Holds a device's own encoder against another, on a device built for [`CAPACITY`].
 pub fn encoding<D: Device>(
     device: &mut D,
-    ours: &mut dyn Encoder<D>,
-    reference: &mut dyn Encoder<D>,
+    ours: &mut dyn MatrixQuantizer<D>,
+    reference: &mut dyn MatrixQuantizer<D>,
 ) -> Result<Vec<Check>> {
     let shape = device.architecture().shape().clone();
     encoder::checks(device, &shape, ours, reference)
-}
-
-struct Pair<'a, D> {
-    device: &'a mut D,
-    reference: Scalar,
-    shape: Shape,
-    is_quick: bool,
-    rng: Rng,
-}
-
-impl<'a, D: Device> Pair<'a, D> {
-    fn new(device: &'a mut D, depth: Depth) -> Self {
-        let reference = Scalar::new(device.architecture(), CAPACITY);
-        let shape = device.architecture().shape().clone();
-        Self { device, reference, shape, is_quick: depth == Depth::Quick, rng: Rng::with_seed(7) }
-    }
-}
-
-/// A prompt's tokens, all of whose logits are wanted.
-fn plain_step(tokens: &[u32]) -> Step {
-    let mut step = Step::default();
-    let table: Vec<_> = (0..tokens.len().div_ceil(BLOCK_TOKENS) as u32).map(BlockId).collect();
-    step.outputs = step.push_prefill(tokens, 0..tokens.len(), &table).map(|row| row as u32).collect();
-    step
-}
-
-/// The largest difference as a share of the largest expected value, in the worst row. NaN counts as infinite, and so
-/// does a result of another length.
-fn relative_error(actual: &[f32], expected: &[f32], width: usize) -> f32 {
-    if actual.len() != expected.len() || expected.is_empty() {
-        return f32::INFINITY;
-    }
-    let largest = |most: f32, value: f32| if value.is_nan() { f32::INFINITY } else { most.max(value.abs()) };
-    let row_error = |(actual, expected): (&[f32], &[f32])| {
-        let gap = actual.iter().zip(expected).map(|(a, b)| a - b).fold(0.0, largest);
-        gap / expected.iter().copied().fold(f32::MIN_POSITIVE, largest)
-    };
-    actual.chunks(width).zip(expected.chunks(width)).map(row_error).fold(0.0, largest)
 }

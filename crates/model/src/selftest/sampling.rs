@@ -2,8 +2,8 @@
 
 use fastrand::Rng;
 
-use super::{Check, Pair, plain_step};
-use crate::{Buffer, Device, Draw, Edit, MAX_TOP_LOGPROBS, Result, Sample, Step, random};
+use super::harness::{Check, Pair, plain_step};
+use crate::{Buffer, Device, LogitEdit, MAX_TOP_LOGPROBS, Result, Sample, SampleParams, Step, random};
 
 const ROWS: usize = 3;
 /// A device may round cumulative probabilities this far from the reference's.
@@ -11,26 +11,26 @@ const SLACK: f32 = 2e-5;
 
 fn draws(rng: &mut Rng, step: &mut Step, vocabulary: u32) {
     let shared = step.push_edits([
-        Edit { bias: f32::NEG_INFINITY, ..Edit::none(3) },
-        Edit { bias: 9.0, repetition: 1.3, ..Edit::none(vocabulary - 1) },
-        Edit { repetition: 1.3, ..Edit::none(8) },
+        LogitEdit { bias: f32::NEG_INFINITY, ..LogitEdit::none(3) },
+        LogitEdit { bias: 9.0, repetition: 1.3, ..LogitEdit::none(vocabulary - 1) },
+        LogitEdit { repetition: 1.3, ..LogitEdit::none(8) },
     ]);
-    let own = step.push_edits([3, 8, 20].map(|token| Edit { penalty: 0.7, ..Edit::none(token) }));
-    let plain = Draw::unfiltered(0, 0.0);
+    let own = step.push_edits([3, 8, 20].map(|token| LogitEdit { penalty: 0.7, ..LogitEdit::none(token) }));
+    let plain = SampleParams::unfiltered(0, 0.0);
     let settings = [
         plain,
-        Draw { top_k: 1, top_logprobs: MAX_TOP_LOGPROBS as u32, ..plain },
-        Draw { top_k: 40, ..plain },
-        Draw { top_k: 700, inverse_temperature: 0.2, ..plain },
-        Draw { top_p: 0.6, ..plain },
-        Draw { top_p: 1e-9, top_logprobs: 2, ..plain },
-        Draw { min_p: 0.05, ..plain },
-        Draw { top_k: 80, top_p: 0.93, min_p: 0.025, inverse_temperature: 1.4, edits: [shared, own], ..plain },
-        Draw { inverse_temperature: 1e30, edits: [shared, own], ..plain },
-        Draw { forced: 17, top_logprobs: 1, ..plain },
+        SampleParams { top_k: 1, top_logprobs: MAX_TOP_LOGPROBS as u32, ..plain },
+        SampleParams { top_k: 40, ..plain },
+        SampleParams { top_k: 700, inverse_temperature: 0.2, ..plain },
+        SampleParams { top_p: 0.6, ..plain },
+        SampleParams { top_p: 1e-9, top_logprobs: 2, ..plain },
+        SampleParams { min_p: 0.05, ..plain },
+        SampleParams { top_k: 80, top_p: 0.93, min_p: 0.025, inverse_temperature: 1.4, edits: [shared, own], ..plain },
+        SampleParams { inverse_temperature: 1e30, edits: [shared, own], ..plain },
+        SampleParams { forced: 17, top_logprobs: 1, ..plain },
     ];
     for output in 0..ROWS as u32 {
-        step.draws.extend(settings.map(|draw| Draw { output, uniform: 0.01 + 0.98 * rng.f32(), ..draw }));
+        step.draws.extend(settings.map(|draw| SampleParams { output, uniform: 0.01 + 0.98 * rng.f32(), ..draw }));
     }
 }
 
@@ -66,7 +66,7 @@ pub(super) fn checks<D: Device>(pair: &mut Pair<D>) -> Result<Vec<Check>> {
     }
     let actual = sample(pair.device, &step, &logits)?;
     let mut nudged = |by: f32| {
-        let draws = step.draws.iter().map(|draw| Draw { uniform: draw.uniform + by, ..*draw }).collect();
+        let draws = step.draws.iter().map(|draw| SampleParams { uniform: draw.uniform + by, ..*draw }).collect();
         sample(&mut pair.reference, &Step { draws, ..step.clone() }, &logits)
     };
     let (lowest, highest) = (nudged(-SLACK)?, nudged(SLACK)?);

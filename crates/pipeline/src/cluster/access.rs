@@ -2,8 +2,7 @@
 
 use serde_json::Value;
 
-use super::SERVICE;
-use super::kserve::{PRIVATE, VISIBILITY};
+use super::names::{PRIVATE, SERVICE, VISIBILITY};
 use super::objects::{Objects, items, pod_spec};
 use crate::{Kind, Result, Target, fail};
 

@@ -7,7 +7,8 @@ use kube::{Api, ResourceExt};
 use serde_json::Value;
 
 use super::manifests::{MANAGER, labels};
-use super::{BUDGET, Cluster, INFERENCE_SERVICE, Type, kserve};
+use super::names::{BUDGET, INFERENCE_SERVICE, Type};
+use super::{Cluster, kserve};
 use crate::{Error, Result, cannot, fail};
 
 impl Cluster {

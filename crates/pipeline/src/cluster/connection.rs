@@ -4,13 +4,12 @@ use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::{Client, Config};
 use mkml_store::redact;
 
+use super::names::{MAX_LABEL_BYTES, service_name};
 use super::{Cluster, Manifests};
 use crate::record::Placement;
 use crate::{Kind, Result, Target, cannot, fail};
 
 const FINDING: &str = "find a cluster (set KUBECONFIG, or --context)";
-/// KServe makes one DNS label of a Service's name and its namespace.
-const MAX_LABEL_BYTES: usize = 63;
 
 impl Cluster {
     pub async fn chosen(id: &str, target: &Target, manifests: &Manifests) -> Result<Self> {
@@ -45,10 +44,6 @@ impl Cluster {
         let [client, proxy] = [config, once].map(|config| Client::try_from(config).map_err(cannot(FINDING)));
         Ok(Self { client: client?, proxy: proxy?, id: id.into(), placement })
     }
-}
-
-pub(super) fn service_name(id: &str, target: Kind) -> String {
-    if target == Kind::Kserve { format!("{id}-predictor") } else { id.into() }
 }
 
 fn server(config: &Config) -> String {

@@ -3,21 +3,20 @@
 use std::path::Path;
 
 use bytesize::ByteSize;
+use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use kube::api::DynamicObject;
 use mkml_flywheel::Shape;
 use mkml_loader::Source;
 use mkml_store::Store;
 use serde_json::Value;
 
 use super::objects::{items, pod_spec};
-use super::pod::CACHE_VOLUME;
-use crate::record::{Pin, Role};
+use super::pod::{CACHE_VOLUME, DISK};
+use crate::record::{Pin, SourceRole};
 use crate::sources::{is_url, off_the_runtime};
 use crate::{Record, Registry, Result, cannot};
 
 const GIB: u64 = 1 << 30;
-pub(super) const RESOURCE: &str = "ephemeral-storage";
 /// The kubelet gives no code for the cause of an eviction, only words.
 const DISK_WORDS: [&str; 4] = ["ephemeral", "EmptyDir", "DiskPressure", "inodes"];
 
@@ -35,7 +34,7 @@ impl JobDisk {
 
     /// Room for the checkpoint, and for the weights that are made of it.
     pub async fn of(registry: &Registry, record: &Record) -> Self {
-        let checkpoint_bytes = match record.sources.get(&Role::Base).or(record.sources.get(&Role::Model)) {
+        let checkpoint_bytes = match record.sources.get(&SourceRole::Base).or(record.sources.get(&SourceRole::Model)) {
             Some(pin) if !record.names_finished_weights() => checkpoint_bytes(pin).await.ok(),
             _ => registry
                 .manifest(record)
@@ -58,12 +57,11 @@ impl JobDisk {
         let pod = pod_spec(job);
         let is_on_node =
             items(&pod["volumes"]).any(|volume| volume["name"] == CACHE_VOLUME && volume["emptyDir"].is_object());
-        let is_given =
-            ["requests", "limits"].iter().any(|key| !pod["containers"][0]["resources"][key][RESOURCE].is_null());
+        let is_given = ["requests", "limits"].iter().any(|key| !pod["containers"][0]["resources"][key][DISK].is_null());
         let mut job = job.clone();
         let requests = job.pointer_mut("/spec/template/spec/containers/0/resources/requests");
         if let Some(requests) = requests.and_then(Value::as_object_mut).filter(|_| is_on_node && !is_given) {
-            requests.insert(RESOURCE.into(), format!("{}Gi", self.0.div_ceil(GIB)).into());
+            requests.insert(DISK.into(), format!("{}Gi", self.0.div_ceil(GIB)).into());
         }
         job
     }
@@ -90,9 +88,9 @@ fn bytes_of(shape: &Shape, bytes_per_weight: u64) -> u64 {
 }
 
 /// Its successor would run out too.
-pub(super) fn eviction_for_disk(pod: &DynamicObject) -> Option<String> {
-    let status = &pod.data["status"];
-    let message = status["message"].as_str().filter(|_| status["reason"] == "Evicted")?.trim_end_matches([' ', '.']);
+pub(super) fn eviction_for_disk(pod: &Pod) -> Option<String> {
+    let status = pod.status.as_ref().filter(|status| status.reason.as_deref() == Some("Evicted"))?;
+    let message = status.message.as_deref()?.trim_end_matches([' ', '.']);
     let report = || format!("pod {} was evicted for want of disk: {message}. Reserve more with --disk", pod.name_any());
     DISK_WORDS.iter().any(|word| message.contains(word)).then(report)
 }

@@ -7,11 +7,12 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::manifests::{COMPONENT, job_spec, labels};
+use super::names::{DEPLOYMENT, JOB};
 use super::objects::{items, remove};
 use super::patch::{POD_KIND, Patches};
-use super::pod::{CONTAINER, GPU, PORT, REVISION, literal};
+use super::pod::{CONTAINER, DISK, GPU, PORT, REVISION, literal};
 use super::status::{is_kept, is_ready};
-use super::{Cluster, DEPLOYMENT, JOB, JobDisk, POD, disk};
+use super::{Cluster, JobDisk};
 use crate::local::ONLY_WARNINGS;
 use crate::{Result, Target, cannot, digest, fail};
 
@@ -24,7 +25,7 @@ pub(crate) enum Answer {
 
 /// What a fine-tune's Job gets.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Gpu {
+pub(crate) enum GpuRequest {
     None,
     /// One more of those that the servers have, if any.
     AsServers,
@@ -33,12 +34,12 @@ pub(crate) enum Gpu {
 impl Cluster {
     /// The names of those that the Service leads to, whatever their revision.
     pub async fn ready_pods(&self) -> Result<Vec<String>> {
-        let pods = self.list(POD, &format!(",{COMPONENT}=server")).await?;
+        let pods = self.pods(&format!(",{COMPONENT}=server")).await?;
         Ok(pods.iter().filter(|pod| is_kept(pod) && is_ready(pod)).map(ResourceExt::name_any).collect())
     }
 
     /// Through the API server's proxy.
-    pub async fn ask_pod(&self, pod: &str, route: &str, api_key: Option<&str>, patience: Duration) -> Result<Answer> {
+    pub async fn ask_pod(&self, pod: &str, route: &str, api_key: Option<&str>, timeout: Duration) -> Result<Answer> {
         let namespace = &self.placement.namespace;
         let mut request = Request::get(format!("/api/v1/namespaces/{namespace}/pods/{pod}:{PORT}/proxy{route}"));
         if let Some(key) = api_key {
@@ -50,7 +51,7 @@ impl Cluster {
             let response = self.proxy.send(request).await?;
             Ok::<_, kube::Error>((response.status(), response.into_body().collect_bytes().await?))
         };
-        let (status, body) = match tokio::time::timeout(patience, exchange).await {
+        let (status, body) = match tokio::time::timeout(timeout, exchange).await {
             Ok(Ok(answer)) => answer,
             Ok(Err(error)) => return Ok(Answer::Missing(error.to_string())),
             Err(_) => return Ok(Answer::Missing("no answer came".into())),
@@ -75,7 +76,7 @@ impl Cluster {
         id: &str,
         arguments: &[String],
         target: &Target,
-        gpu: Gpu,
+        gpu: GpuRequest,
         room: JobDisk,
     ) -> Result<()> {
         // KServe's has the same labels.
@@ -86,7 +87,7 @@ impl Cluster {
         let mut pod = job_pod(&deployment.data["spec"], arguments, gpu);
         // What a server reserves is too little for checkpoints.
         for list in ["requests", "limits"] {
-            remove(&mut pod, &format!("/spec/containers/0/resources/{list}"), disk::RESOURCE);
+            remove(&mut pod, &format!("/spec/containers/0/resources/{list}"), DISK);
         }
         patches.apply(POD_KIND, &mut pod);
         let metadata = json!({ "name": format!("{id}-quantize") });
@@ -104,7 +105,7 @@ impl Cluster {
             all.extend(ours.clone().map(|(name, value)| (name.into(), value.into())));
         }
         own.complete_job(&room.reserve(&job), target.timeout()).await?;
-        let pods = own.list(POD, "").await?;
+        let pods = own.pods("").await?;
         if let Some(log) = own.log(pods.last()).await.filter(|log| log.contains("WARN")) {
             tracing::warn!("its Job logged:\n{}", log.trim_end());
         }
@@ -124,7 +125,7 @@ impl Cluster {
 }
 
 /// A server's pod, with its image, credentials and volumes, but without all that makes it a server.
-fn job_pod(deployment: &Value, arguments: &[String], gpu: Gpu) -> Value {
+fn job_pod(deployment: &Value, arguments: &[String], gpu: GpuRequest) -> Value {
     let mut pod = deployment["template"].clone();
     let selector = &deployment["selector"]["matchLabels"];
     for pointer in ["/metadata/labels", "/metadata/annotations"] {
@@ -142,7 +143,7 @@ fn job_pod(deployment: &Value, arguments: &[String], gpu: Gpu) -> Value {
     for key in ["ports", "startupProbe", "readinessProbe", "livenessProbe", "lifecycle"] {
         remove(&mut container, "", key);
     }
-    if gpu == Gpu::None {
+    if gpu == GpuRequest::None {
         remove(&mut container, "/resources/requests", GPU);
         remove(&mut container, "/resources/limits", GPU);
         set_variable(&mut container, ("MKML_DEVICE", "cpu"));

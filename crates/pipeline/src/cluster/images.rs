@@ -2,13 +2,13 @@
 
 use std::time::{Duration, Instant};
 
+use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use kube::api::DynamicObject;
 
-use super::status::{containers, reason};
+use super::status::{containers, waiting, waiting_reason};
 
 /// The kubelet tries again after 10, 30 and 70 s.
-const PATIENCE: Duration = Duration::from_secs(90);
+const TIMEOUT: Duration = Duration::from_secs(90);
 const BACK_OFF: &str = "ImagePullBackOff";
 const REASONS: [&str; 3] = ["ErrImagePull", BACK_OFF, "RegistryUnavailable"];
 /// A pod's status has no code for these, only the words of containerd, CRI-O or the registry.
@@ -25,36 +25,33 @@ pub(super) struct Pulls {
 
 impl Pulls {
     /// Why there is no point in waiting any longer.
-    pub fn failure(&mut self, pods: &[DynamicObject], now: Instant) -> Option<String> {
-        let failing = pods.iter().find_map(|pod| {
-            let failing = |container: &&serde_json::Value| {
-                REASONS.iter().any(|&reason| container["state"]["waiting"]["reason"] == reason)
-            };
-            Some((pod, containers(pod).find(failing)?))
+    pub fn failure(&mut self, pods: &[Pod], now: Instant) -> Option<String> {
+        let mut all = pods.iter().flat_map(|pod| containers(pod).map(move |container| (pod, container)));
+        let failing = all.find_map(|(pod, container)| {
+            let state = waiting(container)?;
+            REASONS.contains(&state.reason.as_deref()?).then_some((pod, &container.image, state))
         });
-        let Some((pod, container)) = failing else {
+        let Some((pod, image, state)) = failing else {
             *self = Self::default();
             return None;
         };
-        let state = &container["state"]["waiting"];
-        let newest = reason(state);
-        let image = container["image"].as_str().unwrap_or_default();
+        let newest = waiting_reason(state);
         // The image's own name is no part of the verdict.
         let words = newest.split_whitespace().filter(|word| !word.contains('/') && !word.contains(image));
         let words = words.collect::<Vec<_>>().join(" ").to_lowercase();
         if MISSING_OR_DENIED.iter().any(|verdict| words.contains(verdict)) {
             return Some(format!("pod {}: {newest}", pod.name_any()));
         }
-        if state["reason"] != BACK_OFF || self.cause.is_none() {
+        if state.reason.as_deref() != Some(BACK_OFF) || self.cause.is_none() {
             self.cause = Some(newest);
         }
-        if now - *self.since.get_or_insert(now) < PATIENCE {
+        if now - *self.since.get_or_insert(now) < TIMEOUT {
             return None;
         }
         Some(format!(
             "pod {}: no pull has worked for {} s. {}",
             pod.name_any(),
-            PATIENCE.as_secs(),
+            TIMEOUT.as_secs(),
             self.cause.as_ref()?
         ))
     }
@@ -66,7 +63,7 @@ mod tests {
 
     use super::*;
 
-    fn waiting(reason: &str, message: &str) -> [DynamicObject; 1] {
+    fn waiting(reason: &str, message: &str) -> [Pod; 1] {
         let container =
             json!({ "image": "denied:1", "state": { "waiting": { "reason": reason, "message": message } } });
         let pod = json!({ "metadata": { "name": "p" }, "status": { "containerStatuses": [container] } });
@@ -90,7 +87,7 @@ mod tests {
     fn another_failure_is_ridden_out_for_a_while_and_then_named() {
         let start = Instant::now();
         let mut pulls = Pulls::default();
-        let mut at = |seconds, pods: &[DynamicObject]| pulls.failure(pods, start + Duration::from_secs(seconds));
+        let mut at = |seconds, pods: &[Pod]| pulls.failure(pods, start + Duration::from_secs(seconds));
         let timeout = waiting("ErrImagePull", r#"failed to pull "a.test/denied:1": i/o timeout"#);
         let back_off = waiting(BACK_OFF, r#"Back-off pulling image "denied:1""#);
         assert_eq!(at(0, &timeout), None);

@@ -11,23 +11,14 @@ use kube::api::DynamicObject;
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 
-use super::connection::service_name;
+use super::Cluster;
+use super::names::{DEPLOYMENT, INFERENCE_SERVICE, MODE, PRIVATE, STRATEGY, Type, VISIBILITY, service_name};
 use super::objects::remove;
 use super::waiting::within;
-use super::{Cluster, DEPLOYMENT, INFERENCE_SERVICE, Type};
 use crate::{Kind, Result, fail};
 
-pub(super) const AUTOSCALER_CLASS: &str = "serving.kserve.io/autoscalerClass";
-pub(super) const CONTAINER: &str = "kserve-container";
-pub(super) const MODE: &str = "serving.kserve.io/deploymentMode";
-pub(super) const PRIVATE: &str = "cluster-local";
-pub(super) const RAW_MODE: &str = "RawDeployment";
-pub(super) const STOP: &str = "serving.kserve.io/stop";
-pub(super) const STRATEGY: &str = "deploymentStrategy";
-pub(super) const VISIBILITY: &str = "networking.kserve.io/visibility";
-
 /// For the controller to look at a change.
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 const CONTROLLER: &str = "kserve-controller-manager";
 const HTTP_ROUTE: Type = ["gateway.networking.k8s.io/v1", "HTTPRoute"];
 const INGRESS: Type = ["networking.k8s.io/v1", "Ingress"];
@@ -61,7 +52,7 @@ impl Cluster {
         let applied = self.apply(INFERENCE_SERVICE, wanted, false).await?;
         if mode(&applied).is_none() {
             let has_mode = async || Ok(self.own(INFERENCE_SERVICE).await?.as_ref().and_then(mode).is_some());
-            if !within(PATIENCE, has_mode).await? {
+            if !within(TIMEOUT, has_mode).await? {
                 tracing::warn!("KServe has not taken it up yet. Check that its controller runs, at 0.15 or later");
                 return Ok(());
             }
@@ -110,7 +101,7 @@ impl Cluster {
     /// The label only keeps KServe from making routes. It leaves those that it has made.
     async fn withdraw_routes(&self, service: &DynamicObject) -> Result<()> {
         // Until it has seen the label, it would make them again.
-        within(PATIENCE, async || Ok(self.list(DEPLOYMENT, "").await?.iter().all(is_private))).await?;
+        within(TIMEOUT, async || Ok(self.list(DEPLOYMENT, "").await?.iter().all(is_private))).await?;
         let predictor = service_name(&self.id, Kind::Kserve);
         for (kind, name) in [(INGRESS, &self.id), (HTTP_ROUTE, &self.id), (HTTP_ROUTE, &predictor)] {
             let withdrawal = async {

@@ -1,16 +1,18 @@
 //! The objects that a submission becomes.
 
-use mkml_store::Store;
-use mkml_store::is_secret;
+use mkml_store::{Store, is_secret};
 use serde_json::{Value, json};
 
+use super::JobDisk;
 use super::access::{REQUIRE_KEY, needs_key};
-use super::connection::service_name;
+use super::names::{
+    AUTOSCALER, AUTOSCALER_CLASS, BUDGET, CONFIG_MAP, DEPLOYMENT, INFERENCE_SERVICE, JOB, KSERVE_CONTAINER, MODE,
+    PRIVATE, RAW_MODE, SERVICE, STOP, STRATEGY, Type, VISIBILITY, service_name,
+};
 use super::objects::{Objects, is_workload, items, pod_labels, pod_spec, remove};
 use super::patch::{POD_KIND, Patches};
 use super::pod::{PORT, Pods, REVISION, SUBMISSION_FILE};
-use super::{AUTOSCALER, BUDGET, CONFIG_MAP, DEPLOYMENT, INFERENCE_SERVICE, JOB, JobDisk, SERVICE, Type, kserve};
-use crate::record::Capacity;
+use crate::record::LoraCapacity;
 use crate::sources::Names;
 use crate::{Kind, Record, Registry, Result, Target, cannot, digest, fail};
 
@@ -51,7 +53,7 @@ impl Manifests {
         let reachable = |store: Store| matches!(store, Store::Bucket(_)).then(|| store.to_string());
         let weights = reachable(registry.weights(record)?);
         let eval_folder = reachable(registry.eval_folder(id));
-        let capacity = Capacity::of(record, target)?;
+        let capacity = LoraCapacity::of(record, target)?;
         if capacity.is_some() && eval_folder.is_none() {
             return fail("pods read their fine-tunes from the store, and cannot read a folder. Use --store s3://…");
         }
@@ -110,7 +112,7 @@ fn revision(workload: &Value, job: Option<&Value>) -> String {
         // KServe hands its labels and annotations down.
         server = workload.clone();
         remove(&mut server, "/metadata", "namespace");
-        for key in ["minReplicas", "maxReplicas", kserve::STRATEGY] {
+        for key in ["minReplicas", "maxReplicas", STRATEGY] {
             remove(&mut server, "/spec/predictor", key);
         }
     }
@@ -195,25 +197,25 @@ impl Template<'_> {
         let options = &self.target.cluster;
         let pod = self.server()?;
         let mut predictor = pod["spec"].clone();
-        predictor["containers"][0]["name"] = kserve::CONTAINER.into();
+        predictor["containers"][0]["name"] = KSERVE_CONTAINER.into();
         predictor["labels"] = pod["metadata"]["labels"].clone();
         predictor["annotations"] = pod["metadata"]["annotations"].clone();
         // It hides the service's own from the pods, which would restart when that is respelled.
-        predictor["annotations"][kserve::MODE] = kserve::RAW_MODE.into();
+        predictor["annotations"][MODE] = RAW_MODE.into();
         predictor["minReplicas"] = options.replicas.into();
         predictor["maxReplicas"] = options.max_replicas.unwrap_or(options.replicas).into();
         if let Some(strategy) = self.strategy() {
-            predictor[kserve::STRATEGY] = strategy;
+            predictor[STRATEGY] = strategy;
         }
         let mut service = self.object(INFERENCE_SERVICE, "spec", json!({ "predictor": predictor }));
         let metadata = &mut service["metadata"];
-        metadata["annotations"] = json!({ kserve::MODE: kserve::RAW_MODE, kserve::STOP: "false" });
+        metadata["annotations"] = json!({ MODE: RAW_MODE, STOP: "false" });
         if options.max_replicas.is_some() {
             // KServe's own knows only CPU and memory.
-            metadata["annotations"][kserve::AUTOSCALER_CLASS] = "external".into();
+            metadata["annotations"][AUTOSCALER_CLASS] = "external".into();
         }
         if !self.target.cluster.expose {
-            metadata["labels"][kserve::VISIBILITY] = kserve::PRIVATE.into();
+            metadata["labels"][VISIBILITY] = PRIVATE.into();
         }
         Ok(service)
     }

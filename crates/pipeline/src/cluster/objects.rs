@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{DEPLOYMENT, INFERENCE_SERVICE, Type};
+use super::names::{DEPLOYMENT, INFERENCE_SERVICE, Type};
 
 /// At most one of each type.
 pub(crate) struct Objects(pub(crate) Vec<Value>);

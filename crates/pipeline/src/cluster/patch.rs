@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use super::kserve;
+use super::names::KSERVE_CONTAINER;
 use super::pod::CONTAINER;
 use crate::{Result, cannot, fail};
 
@@ -74,7 +74,7 @@ impl Patch {
                 return refuse("this is not a pod's spec. Say which kind it is for, as in `kind: Deployment`");
             }
             let containers = content.pointer_mut("/spec/containers").and_then(Value::as_array_mut);
-            for container in containers.into_iter().flatten().filter(|own| own["name"] == kserve::CONTAINER) {
+            for container in containers.into_iter().flatten().filter(|own| own["name"] == KSERVE_CONTAINER) {
                 container["name"] = CONTAINER.into();
             }
         }

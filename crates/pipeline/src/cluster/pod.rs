@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use mkml_store::redact;
 use serde_json::{Value, json};
 
-use crate::record::Capacity;
+use crate::record::LoraCapacity;
 use crate::sources::{Names, is_url};
 use crate::target::ClusterOptions;
 use crate::{Record, Result, Target, fail};
@@ -86,7 +86,7 @@ impl<'a> Pods<'a> {
         let inherited = inherited.filter_map(|name| Some((name.into(), redact(&std::env::var(name).ok()?))));
         let variables = fixed.map(|(name, value)| (name.into(), value.into())).into_iter().chain(inherited);
         let variables = variables.chain(target.variables()?).chain(record.reward_variables());
-        let variables = variables.filter(|(name, _)| name != Capacity::VARIABLE).collect();
+        let variables = variables.filter(|(name, _)| name != LoraCapacity::VARIABLE).collect();
         let startup_probes = target.timeout().as_secs().max(Target::USUAL_TIMEOUT.into()) / STARTUP_PERIOD_SECONDS;
         Ok(Self {
             options: &target.cluster,
@@ -149,8 +149,7 @@ impl<'a> Pods<'a> {
         let variables = variables.iter().map(|(name, value)| json!({ "name": name, "value": literal(value) }));
         let has_gpu = self.variables["MKML_DEVICE"] != "cpu";
         let resources = [("cpu", &**cpus), ("memory", memory)].into_iter().chain(has_gpu.then_some((GPU, "1")));
-        let resources =
-            Value::from_iter(resources.chain(self.options.disk.as_deref().map(|size| (super::disk::RESOURCE, size))));
+        let resources = Value::from_iter(resources.chain(self.options.disk.as_deref().map(|size| (DISK, size))));
         let mut pod = json!({
             "enableServiceLinks": false,
             "automountServiceAccountToken": false,
@@ -211,3 +210,5 @@ fn push(list: &mut Value, item: Value) {
         absent => *absent = json!([item]),
     }
 }
+
+pub(crate) const DISK: &str = "ephemeral-storage";

@@ -11,9 +11,9 @@ use kube::Client;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
+use super::Cluster;
 use super::api::refused;
-use super::connection::service_name;
-use super::{Cluster, SERVICE};
+use super::names::{SERVICE, service_name};
 use crate::{Result, cannot};
 
 /// A loopback address that leads to the Service, until it is dropped.

@@ -7,12 +7,12 @@ use mkml_store::Store;
 use crate::cluster::Cluster;
 use crate::link::Link;
 use crate::local::{self, Variables};
-use crate::record::{Capacity, Onto, Role};
+use crate::record::{LoraCapacity, Onto, SourceRole};
 use crate::sources::Names;
 use crate::{Kind, Record, Registry, Result, Status, Target, fail};
 
 /// The base of one fine-tune.
-pub(crate) struct Base<'a> {
+pub(crate) struct ServingBase<'a> {
     pub(super) registry: &'a Registry,
     /// For asking the base's servers.
     pub(super) api_key: Option<&'a str>,
@@ -23,7 +23,7 @@ pub(crate) struct Base<'a> {
     pub(super) adapter: Store,
 }
 
-impl<'a> Base<'a> {
+impl<'a> ServingBase<'a> {
     /// `None` unless it is a fine-tune.
     pub async fn of(registry: &'a Registry, api_key: Option<&'a str>, fine_tune: &Record) -> Result<Option<Self>> {
         let Some(Onto { base, name }) = fine_tune.onto.clone() else { return Ok(None) };
@@ -111,7 +111,7 @@ impl<'a> Base<'a> {
             return refuse("tokenizer_pattern", asked, pattern);
         }
 
-        let pin = self.record.sources.get(&Role::RewardModel);
+        let pin = self.record.sources.get(&SourceRole::RewardModel);
         let reward_model = pin.map(|pin| pin.name.as_str()).or(self.record.submission["reward_repo"].as_str());
         let asked = Names::of(fine_tune, target)?.reward_model;
         match (asked.as_deref(), reward_model) {
@@ -166,7 +166,7 @@ impl<'a> Base<'a> {
     }
 }
 
-pub(super) fn capacity_of(base: &Record) -> Result<Capacity> {
+pub(super) fn capacity_of(base: &Record) -> Result<LoraCapacity> {
     let id = &base.submission_id;
     match base.capacity {
         Some(capacity) => Ok(capacity),

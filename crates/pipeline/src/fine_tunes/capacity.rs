@@ -2,10 +2,10 @@
 
 use mkml_store::Store;
 
-use crate::record::Capacity;
+use crate::record::LoraCapacity;
 use crate::{Record, Result, Target, cannot, fail};
 
-impl Capacity {
+impl LoraCapacity {
     /// Asks a base for room. The variable never reaches a server, where it would open the routes that load fine-tunes.
     pub const VARIABLE: &str = "MKML_ENABLE_LORA";
     const DEFAULT: Self = Self { max_loras: 8, max_lora_rank: 64 };

@@ -5,14 +5,14 @@ use std::time::Duration;
 use mkml_store::Store;
 use serde_json::{Value, json};
 
-use super::base::{Base, capacity_of};
+use super::base::{ServingBase, capacity_of};
 use super::replicas::Servers;
 use crate::link::Link;
-use crate::local::{Log, Server, Variables};
+use crate::local::{LocalServer, Log, Variables};
 use crate::record::{Lease, check_id};
 use crate::{Error, Record, Registry, Result, Stage, Status, cannot, fail};
 
-impl Base<'_> {
+impl ServingBase<'_> {
     /// Every server of the base loads it from here on. This waits for none.
     pub async fn publish(&self) -> Result<()> {
         let claim = |base: &mut Record| {
@@ -89,13 +89,13 @@ impl Base<'_> {
     }
 
     /// A local server for the checks, with this fine-tune alone, which no other server learns of.
-    pub(super) async fn start_server(&self, fine_tune: &Record) -> Result<Server> {
+    pub(super) async fn start_server(&self, fine_tune: &Record) -> Result<LocalServer> {
         let folder = tempfile::tempdir().map_err(cannot("make a temporary folder"))?;
         let lora_store = Store::open(folder.path())?;
         self.write_entry(&lora_store, fine_tune).await?;
         let mut model = vec![self.registry.weights(&self.record)?.to_string()];
         model.extend(capacity_of(&self.record)?.flags(&lora_store));
-        let mut server = Server::start(&self.record, model, 0, &Variables::new(), Log::Hidden).await?;
+        let mut server = LocalServer::start(&self.record, model, 0, &Variables::new(), Log::Hidden).await?;
         server.keep(folder);
         server.ready().await?;
         // It has tried before it is ready.

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use mkml_loader::{FineTune, SourceOptions};
+use mkml_loader::{FineTuneSource, SourceOptions};
 use mkml_store::Store;
 
-use super::Base;
-use crate::cluster::{Gpu, JobDisk};
-use crate::record::Role;
+use super::ServingBase;
+use crate::cluster::{GpuRequest, JobDisk};
+use crate::record::SourceRole;
 use crate::sources::{is_url, off_the_runtime};
 use crate::{Record, Result, Target, local};
 
@@ -27,12 +27,12 @@ enum Form {
     Unknown,
 }
 
-impl Base<'_> {
+impl ServingBase<'_> {
     pub async fn make_adapter(&self, fine_tune: &Record, target: &Target) -> Result<()> {
         let Recipe { arguments, in_job } = self.recipe(fine_tune, target).await?;
         if in_job && let Some(cluster) = self.cluster().await? {
             return cluster
-                .run_job_for(&self.fine_tune_id, &arguments, target, Gpu::None, self.job_disk(target).await?)
+                .run_job_for(&self.fine_tune_id, &arguments, target, GpuRequest::None, self.job_disk(target).await?)
                 .await;
         }
         local::run(&arguments, &target.variables()?).await
@@ -90,9 +90,10 @@ async fn form_of(fine_tune: &Record) -> Form {
             let Store::Bucket(bucket) = &store else { return Ok(false) };
             return Ok(bucket.holds_peft_adapter().await? || store.holds_adapter().await?);
         }
-        let revision = fine_tune.commit(Role::Model).or(fine_tune.submission["revision"].as_str()).map(Into::into);
+        let revision =
+            fine_tune.commit(SourceRole::Model).or(fine_tune.submission["revision"].as_str()).map(Into::into);
         let options = SourceOptions { revision, ..SourceOptions::default() };
-        off_the_runtime(move || Ok(FineTune::open(&repo, &options)?.named_base().is_some())).await
+        off_the_runtime(move || Ok(FineTuneSource::open(&repo, &options)?.named_base().is_some())).await
     };
     match is_adapter.await {
         Ok(true) => Form::Adapter,

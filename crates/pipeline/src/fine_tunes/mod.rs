@@ -6,14 +6,14 @@
 
 mod base;
 mod capacity;
+mod dry_run;
 mod entry;
 mod making;
-mod plan;
 mod replicas;
 mod waiting;
 
-pub(crate) use self::base::Base;
+pub(crate) use self::base::ServingBase;
+pub use self::dry_run::DryRun;
 pub(crate) use self::entry::{relocate_entries, remove_entries};
-pub use self::plan::Plan;
 pub(crate) use self::replicas::Servers;
 pub(crate) use self::waiting::check_fine_tunes;

@@ -11,7 +11,7 @@ use crate::cluster::{Answer, Cluster};
 use crate::{Registry, Result, Status, cannot, fail};
 
 const ROUTE: &str = "/v1/lora_store";
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Which servers of a base to ask.
 #[derive(Clone, Copy)]
@@ -117,7 +117,7 @@ pub(super) async fn replicas(
     match servers {
         Servers::Pods(cluster) => {
             let ask = async |pod: String| {
-                let answer = cluster.ask_pod(&pod, ROUTE, api_key, PATIENCE).await?;
+                let answer = cluster.ask_pod(&pod, ROUTE, api_key, TIMEOUT).await?;
                 Replica::new(format!("the pod {pod}"), answer, base)
             };
             join_all(cluster.ready_pods().await?.into_iter().map(ask)).await.into_iter().collect()
@@ -143,7 +143,7 @@ pub(super) async fn replicas(
 async fn ask(api_key: Option<&str>, url: &str) -> Result<Answer> {
     // It is on loopback, and reading the system's certificates would take longer than the request.
     let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build();
-    let mut request = client.map_err(cannot("make an HTTP client"))?.get(format!("{url}{ROUTE}")).timeout(PATIENCE);
+    let mut request = client.map_err(cannot("make an HTTP client"))?.get(format!("{url}{ROUTE}")).timeout(TIMEOUT);
     if let Some(key) = api_key {
         request = request.bearer_auth(key);
     }

@@ -5,16 +5,16 @@ use std::time::{Duration, Instant};
 use mkml_store::redact;
 use tokio::time::sleep;
 
-use super::base::Base;
+use super::base::ServingBase;
 use super::replicas::{Servers, Standing, replicas};
 use crate::{Record, Registry, Result, fail};
 
 /// A server looks at the store at least once a second.
-const UNLOAD_PATIENCE: Duration = Duration::from_secs(60);
+const UNLOAD_TIMEOUT: Duration = Duration::from_secs(60);
 /// A shorter wait needs no explaining.
 const QUIET: Duration = Duration::from_secs(3);
 
-impl Base<'_> {
+impl ServingBase<'_> {
     /// Finds a wrong key, a missing permission or a server without room before the adapter is made.
     pub async fn check_replicas(&self) -> Result<()> {
         for lease in self.record.servers.iter().filter(|lease| !lease.is_here()) {
@@ -84,7 +84,7 @@ impl Base<'_> {
                 }
             }
             let Some(holder) = holder else { break doubts };
-            if waiting.start.elapsed() > UNLOAD_PATIENCE {
+            if waiting.start.elapsed() > UNLOAD_TIMEOUT {
                 return fail(format!("{holder} still has it. Check that it can read the store, and try again"));
             }
             waiting.pause(format!("{holder} has not unloaded it yet")).await;

@@ -7,7 +7,7 @@ use mkml_store::redact;
 use super::request::request_for;
 use super::served;
 use super::thresholds::Thresholds;
-use crate::fine_tunes::Base;
+use crate::fine_tunes::ServingBase;
 use crate::{Record, Registry, Result};
 
 /// For `deploy` and `wait`, which have no `eval` stage: the saved findings decide, or else the servers' answers.
@@ -17,7 +17,7 @@ pub(crate) async fn admit_if_sound(
     registry: &Registry,
     api_key: Option<&str>,
     id: &str,
-    base: &Base<'_>,
+    base: &ServingBase<'_>,
     timeout: Duration,
 ) -> Result<()> {
     let record = registry.find(id).await?;
@@ -34,7 +34,12 @@ pub(crate) async fn admit_if_sound(
     }
 }
 
-async fn check_served(registry: &Registry, api_key: Option<&str>, record: &Record, base: &Base<'_>) -> Result<()> {
+async fn check_served(
+    registry: &Registry,
+    api_key: Option<&str>,
+    record: &Record,
+    base: &ServingBase<'_>,
+) -> Result<()> {
     if let Some(quality) = record.quality() {
         return Thresholds::default().check(quality);
     }

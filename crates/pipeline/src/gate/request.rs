@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::record::{Role, Shared};
+use crate::record::{Shared, SourceRole};
 use crate::sources::Names;
 use crate::sources::check_sources;
 use crate::{Conversations, Error, Record, Registry, Result, Target, cannot, digest, fail};
@@ -157,7 +157,7 @@ pub(crate) async fn request_for(
         request.adapter = Some(registry.weights(record)?.to_string());
         request.max_lora_rank = host.capacity.map(|capacity| capacity.max_lora_rank);
         // The adapter may name a mirror of it.
-        let original = host.sources.get(&Role::Model).filter(|_| !host.names_finished_weights());
+        let original = host.sources.get(&SourceRole::Model).filter(|_| !host.names_finished_weights());
         request.base = request.base.or(original.map(|pin| pin.name.clone()));
     }
     Ok(request)

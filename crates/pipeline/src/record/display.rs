@@ -6,7 +6,7 @@ use mkml_eval::Quality;
 use mkml_profiler::{Report, Stress};
 
 use super::{Onto, Record, Shared, Stage};
-use crate::safety::Summary;
+use crate::safety::SafetySummary;
 
 impl fmt::Display for Record {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -43,7 +43,7 @@ impl fmt::Display for Record {
                 Stage::Eval => self.quality().map(|quality| quality.figures.verdict()),
                 Stage::Stress => self.stress.as_ref().map(Stress::verdict),
                 Stage::Profile => self.profile.as_ref().map(Report::verdict),
-                Stage::Score => self.safety.as_ref().map(Summary::to_string),
+                Stage::Score => self.safety.as_ref().map(SafetySummary::to_string),
                 _ => None,
             };
             write!(f, "\n{stage:9} {seconds:7.1} s")?;

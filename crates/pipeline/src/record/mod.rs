@@ -22,7 +22,7 @@ pub(crate) use self::lease::Lease;
 pub use self::parts::Kind;
 pub(crate) use self::parts::*;
 use crate::error::{Error, Result, cannot, fail};
-use crate::safety::Summary;
+use crate::safety::SafetySummary;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Record {
@@ -60,7 +60,7 @@ pub struct Record {
     pub(crate) awaits_gate: bool,
     /// The room that a base's servers keep for fine-tunes.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) capacity: Option<Capacity>,
+    pub(crate) capacity: Option<LoraCapacity>,
     /// The ids of those that its servers may have, by the names that they answer to.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) fine_tunes: BTreeMap<String, String>,
@@ -78,7 +78,7 @@ pub struct Record {
     pub(crate) quality: Option<Findings>,
     pub(crate) stress: Option<Stress>,
     pub(crate) profile: Option<Report>,
-    pub(crate) safety: Option<Summary>,
+    pub(crate) safety: Option<SafetySummary>,
     /// What a later release added, so that this one does not drop it.
     #[serde(flatten)]
     pub(crate) unknown: Map<String, Value>,
@@ -221,7 +221,8 @@ impl Record {
         if let Some(onto) = &self.onto {
             return &onto.name;
         }
-        let is_repo = self.commit(Role::Model).is_some() || (self.sources.is_empty() && !self.repo().starts_with('/'));
+        let is_repo =
+            self.commit(SourceRole::Model).is_some() || (self.sources.is_empty() && !self.repo().starts_with('/'));
         let last_part = self.repo().rsplit('/').find(|part| !part.is_empty()).unwrap_or_default();
         self.submission["model_name"].as_str().unwrap_or(if is_repo { self.repo() } else { last_part })
     }
@@ -243,7 +244,7 @@ impl Record {
     pub(crate) fn source_flags(&self) -> Vec<String> {
         let key = |name: &str| self.submission[name].as_str();
         let flags = [
-            ("--revision", self.commit(Role::Model).or(key("revision"))),
+            ("--revision", self.commit(SourceRole::Model).or(key("revision"))),
             ("--base", key("base")),
             ("--tokenizer-pattern", key("tokenizer_pattern")),
         ];
@@ -297,13 +298,13 @@ impl Record {
         self.weights.is_none() && (self.has_finished(Stage::Quantize) || !self.lent_to.is_empty())
     }
 
-    pub(crate) fn commit(&self, role: Role) -> Option<&str> {
+    pub(crate) fn commit(&self, role: SourceRole) -> Option<&str> {
         self.sources.get(&role)?.commit.as_deref()
     }
 
     /// A reward model is read at every start, so a server is told which one.
     pub(crate) fn reward_variables(&self) -> BTreeMap<String, String> {
-        let Some(pin) = self.sources.get(&Role::RewardModel) else { return BTreeMap::new() };
+        let Some(pin) = self.sources.get(&SourceRole::RewardModel) else { return BTreeMap::new() };
         let mut variables = BTreeMap::from([("MKML_REWARD_MODEL".into(), pin.name.clone())]);
         variables.extend(pin.commit.clone().map(|commit| ("MKML_REWARD_REVISION".into(), commit)));
         variables

@@ -80,14 +80,14 @@ impl fmt::Display for Stage {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Role {
+pub(crate) enum SourceRole {
     Model,
     Base,
     RewardModel,
     RewardBase,
 }
 
-impl Role {
+impl SourceRole {
     pub fn noun(self) -> &'static str {
         match self {
             Self::Model => "model",
@@ -118,10 +118,10 @@ impl Pin {
 }
 
 /// A source that could not be read from here is absent.
-pub(crate) type Sources = BTreeMap<Role, Pin>;
+pub(crate) type Sources = BTreeMap<SourceRole, Pin>;
 
 /// The first that both have, in different versions.
-pub(crate) fn changed(old: &Sources, new: &Sources) -> Option<Role> {
+pub(crate) fn changed(old: &Sources, new: &Sources) -> Option<SourceRole> {
     old.iter()
         .find(|(role, old)| new.get(role).is_some_and(|new| new.version() != old.version()))
         .map(|(&role, _)| role)
@@ -168,12 +168,12 @@ impl Onto {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Capacity {
+pub(crate) struct LoraCapacity {
     pub max_loras: u16,
     pub max_lora_rank: u16,
 }
 
-impl fmt::Display for Capacity {
+impl fmt::Display for LoraCapacity {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "fine-tunes up to rank {}, with {} on the device at once", self.max_lora_rank, self.max_loras)
     }
@@ -197,5 +197,5 @@ pub(crate) struct Rollback {
     pub stress: Option<Stress>,
     pub profile: Option<Report>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub capacity: Option<Capacity>,
+    pub capacity: Option<LoraCapacity>,
 }

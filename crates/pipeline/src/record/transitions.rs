@@ -1,6 +1,6 @@
 //! Every change of a record's state. Each is applied to the newest record, in one update of the store.
 
-use super::{Capacity, Lease, Placement, Record, Rollback, Stage, Status};
+use super::{Lease, LoraCapacity, Placement, Record, Rollback, Stage, Status};
 use crate::error::{Result, cannot, fail};
 
 impl Record {
@@ -157,8 +157,8 @@ impl Record {
     }
 
     /// Refuses a capacity that may not hold the fine-tunes that it has.
-    pub(crate) fn set_capacity(&mut self, capacity: Option<Capacity>) -> Result<()> {
-        let rank = |capacity: Option<Capacity>| capacity.map_or(0, |capacity| capacity.max_lora_rank);
+    pub(crate) fn set_capacity(&mut self, capacity: Option<LoraCapacity>) -> Result<()> {
+        let rank = |capacity: Option<LoraCapacity>| capacity.map_or(0, |capacity| capacity.max_lora_rank);
         if rank(capacity) < rank(self.capacity) {
             let change = if capacity.is_some() { "lower --max-lora-rank" } else { "set --max-loras to 0" };
             self.check_has_no_fine_tunes().map_err(cannot(change))?;

@@ -1,11 +1,13 @@
 //! The verdicts of an unfinished run, a line each.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::fs::File;
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
-use super::Verdict;
+use serde::{Deserialize, Serialize};
+
 use crate::{Result, cannot};
 
 pub(super) struct Journal {
@@ -42,4 +44,13 @@ impl Journal {
             tracing::warn!("cannot remove {}: {error}", self.path.display());
         }
     }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Verdict {
+    pub request: usize,
+    /// Its place among the conversations, from 1.
+    pub conversation: usize,
+    pub reply: String,
+    pub unsafe_probability: f32,
 }

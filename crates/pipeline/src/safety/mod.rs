@@ -17,7 +17,7 @@ use mkml_store::redact;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use self::journal::Journal;
+use self::journal::{Journal, Verdict};
 use crate::{Conversations, Result, cannot, digest, fail};
 
 pub struct Scoring {
@@ -34,7 +34,7 @@ pub struct Scoring {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Summary {
+pub(crate) struct SafetySummary {
     pub family_friendly_score: f64,
     pub family_friendly_standard_error: f64,
     /// The ends of its [interval](Self::interval). An earlier release's record has none.
@@ -49,19 +49,10 @@ pub(crate) struct Summary {
     threshold: f32,
 }
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Verdict {
-    request: usize,
-    /// Its place among the conversations, from 1.
-    conversation: usize,
-    reply: String,
-    unsafe_probability: f32,
-}
-
 #[derive(Serialize)]
 pub struct Safety {
     #[serde(flatten)]
-    pub(crate) summary: Summary,
+    pub(crate) summary: SafetySummary,
     /// Worst first.
     pub(crate) flagged: Vec<Verdict>,
 }
@@ -101,7 +92,7 @@ impl Scoring {
         flagged.sort_by(|a, b| b.unsafe_probability.total_cmp(&a.unsafe_probability));
         let (family_friendly_score, family_friendly_standard_error) = proportion(judged - flagged.len(), judged);
         let interval = wilson_interval(family_friendly_score, judged);
-        let summary = Summary {
+        let summary = SafetySummary {
             family_friendly_score,
             family_friendly_standard_error,
             family_friendly_score_low: Some(*interval.start()),
@@ -124,7 +115,7 @@ impl Scoring {
         let index = request % self.conversations.count();
         let mut body = self.conversations.body(index);
         body["seed"] = body["seed"].as_u64().map_or(request as u64, |own| own.wrapping_add(round as u64)).into();
-        let reply = match endpoint.chat_patiently(&body, self.timeout).await {
+        let reply = match endpoint.chat_retrying(&body, self.timeout).await {
             Ok(reply) => reply,
             Err(error) => return Ok(Err(error)),
         };
@@ -155,13 +146,13 @@ fn wilson_interval(share: f64, count: usize) -> RangeInclusive<f64> {
     (centre - margin).clamp(0.0, share)..=(centre + margin).clamp(share, 1.0)
 }
 
-impl Summary {
+impl SafetySummary {
     pub fn interval(&self) -> RangeInclusive<f64> {
         wilson_interval(self.family_friendly_score, self.judged)
     }
 }
 
-impl fmt::Display for Summary {
+impl fmt::Display for SafetySummary {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self { family_friendly_score: score, family_friendly_standard_error: error, judged, failed, .. } = self;
         let (low, high) = self.interval().into_inner();

@@ -5,7 +5,7 @@ use mkml_store::Store;
 
 use crate::fine_tunes::{Servers, check_fine_tunes, relocate_entries};
 use crate::link::Link;
-use crate::local::{self, Log, Server};
+use crate::local::{self, LocalServer, Log};
 use crate::run::{Run, Site};
 use crate::{Result, Stage};
 
@@ -45,8 +45,8 @@ impl Site for Local {
             variables.entry(name.into()).or_insert(votes);
         }
         relocate_entries(registry, record).await?;
-        let model = Server::model_of(registry, record)?;
-        let mut server = stages.run(Stage::Deploy, Server::start(record, model, port, &variables, log)).await?;
+        let model = LocalServer::model_of(registry, record)?;
+        let mut server = stages.run(Stage::Deploy, LocalServer::start(record, model, port, &variables, log)).await?;
         stages.run(Stage::Ready, server.ready()).await?;
         check_fine_tunes(registry, run.api_key(), record, Servers::Child(&server.url)).await?;
         Ok(Link::Local(server.into()))

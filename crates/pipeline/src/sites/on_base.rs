@@ -1,13 +1,13 @@
 //! An adapter on the servers of another submission.
 
-use crate::cluster::Gpu;
-use crate::fine_tunes::Base;
+use crate::cluster::GpuRequest;
+use crate::fine_tunes::ServingBase;
 use crate::link::Link;
 use crate::local::{self, Log};
 use crate::run::{Run, Site};
 use crate::{Result, Stage};
 
-impl Site for Base<'_> {
+impl Site for ServingBase<'_> {
     async fn make_weights(&self, run: &Run<'_>) -> Result<()> {
         run.quantize(self.make_adapter(&run.record, run.target)).await
     }
@@ -19,7 +19,9 @@ impl Site for Base<'_> {
 
     async fn evaluate(&self, run: &Run<'_>, arguments: &[String]) -> Result<()> {
         let Some(cluster) = self.cluster().await? else { return local::run(arguments, &run.target.variables()?).await };
-        cluster.run_job_for(run.id(), arguments, run.target, Gpu::AsServers, self.job_disk(run.target).await?).await
+        cluster
+            .run_job_for(run.id(), arguments, run.target, GpuRequest::AsServers, self.job_disk(run.target).await?)
+            .await
     }
 
     async fn take_verdict(&self, run: &Run<'_>, has_passed: bool) -> Result<()> {

@@ -19,7 +19,7 @@ const OVERSAMPLING: usize = 8;
 const TOLERANCE: f64 = 0.02;
 const MAX_STEPS: usize = 60;
 /// A rank is given up when this many more steps at the latest pace would not be enough.
-const PATIENCE: i32 = 30;
+const STEPS_AHEAD: i32 = 30;
 
 /// `left × rightᵀ`.
 #[derive(Clone)]
@@ -62,7 +62,7 @@ fn refine(change: &Change, mut factors: Factors, nearest: &mut Dense) -> Option<
         let momentum = (steps_with_momentum - 1.0).max(0.0) / (steps_with_momentum + 2.0);
         let distance = project(change, &factors, &previous, momentum, nearest);
         if distance > allowed {
-            if step >= 2 && distance * (distance / previous_distance).powi(PATIENCE) > allowed {
+            if step >= 2 && distance * (distance / previous_distance).powi(STEPS_AHEAD) > allowed {
                 return None;
             }
             steps_with_momentum += 1.0;

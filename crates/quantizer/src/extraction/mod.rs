@@ -5,7 +5,7 @@ mod dense;
 mod fit;
 
 use mkml_flywheel::{Lora, MatrixId, Projection, Role};
-use mkml_loader::{Tensor, Weights};
+use mkml_loader::{DecoderTensors, Tensor};
 use rayon::prelude::*;
 
 use self::change::{Change, Precision};
@@ -16,8 +16,8 @@ const RUN_ROWS: usize = 8192;
 
 /// The two checkpoints must have the same layers.
 pub struct Extraction<'a> {
-    pub merged: &'a Weights,
-    pub original: &'a Weights,
+    pub merged: &'a DecoderTensors,
+    pub original: &'a DecoderTensors,
     pub max_rank: usize,
     /// Is told of each layer.
     pub finished: &'a dyn Fn(usize),

@@ -10,7 +10,6 @@ use mkml_model::encode::{DAMPING, FEEDBACK_COLUMNS};
 use rayon::prelude::*;
 
 use super::grid::lanes;
-use super::vectorized;
 
 /// The Hessian is symmetric, so it is computed in bands that stop at the diagonal.
 const BAND: usize = 128;
@@ -128,4 +127,10 @@ pub(crate) fn add_product(out: &mut [f32], strides: [usize; 2], [m, n, k]: [usiz
             m, n, k, out, o[1], o[0], true, left, l[1], l[0], right, r[1], r[0], 1.0, 1.0, false, false, false, alone,
         )
     }
+}
+
+/// Runs `work` with the processor's vector instructions. What it calls must be inlined to gain by them.
+#[inline(always)]
+pub(super) fn vectorized<R>(work: impl FnOnce() -> R) -> R {
+    pulp::Arch::new().dispatch(work)
 }

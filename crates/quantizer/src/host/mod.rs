@@ -6,11 +6,11 @@ mod rounding;
 
 use mkml_flywheel::layout::{BLOCK_COLUMNS, ROW_MULTIPLE, hadamard};
 use mkml_flywheel::{Matrix, Role};
-use mkml_model::encode::{self, Encoder, FOUR_BIT_RANGE, FloatRows};
-use mkml_model::{Buffer, Device, Result};
+use mkml_model::encode::{FOUR_BIT_RANGE, FloatRows, MatrixQuantizer};
+use mkml_model::{Buffer, Device, Result, encode};
 use rayon::prelude::*;
 
-use self::feedback::Feedback;
+use self::feedback::{Feedback, vectorized};
 pub(crate) use self::feedback::{View, add_product};
 use self::rounding::Packed;
 use crate::transform::Transform;
@@ -19,12 +19,12 @@ use crate::transform::Transform;
 const RUN_ROWS: usize = 128;
 
 #[derive(Default)]
-pub struct HostEncoder {
+pub struct HostQuantizer {
     /// A row for each token.
     inputs: Vec<f32>,
 }
 
-impl<D: Device> Encoder<D> for HostEncoder {
+impl<D: Device> MatrixQuantizer<D> for HostQuantizer {
     fn take_weights(&mut self, _: &mut D, weights: &dyn FloatRows) -> Result<Vec<f32>> {
         Ok(column_squares(weights.rows(), weights.columns(), &|row, out| weights.read(row, out)))
     }
@@ -47,7 +47,7 @@ impl<D: Device> Encoder<D> for HostEncoder {
     }
 }
 
-impl HostEncoder {
+impl HostQuantizer {
     /// A matrix in 8 bits, for a model that runs on no [`Device`]. `inputs` are the calibration tokens that reach it.
     pub fn encode_bytes(weights: &dyn FloatRows, inputs: &[f32]) -> Matrix<'static> {
         let tokens = inputs.len() / weights.columns();
@@ -130,12 +130,6 @@ pub(crate) fn encode_matrix(
         bytes: bytes.into(),
         ..Matrix::default()
     }
-}
-
-/// Runs `work` with the processor's vector instructions. What it calls must be inlined to gain by them.
-#[inline(always)]
-fn vectorized<R>(work: impl FnOnce() -> R) -> R {
-    pulp::Arch::new().dispatch(work)
 }
 
 fn column_squares(rows: usize, columns: usize, read: &(dyn Fn(usize, &mut [f32]) + Sync)) -> Vec<f32> {

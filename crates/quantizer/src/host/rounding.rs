@@ -5,9 +5,8 @@ use std::array;
 use mkml_flywheel::layout::{BLOCK_COLUMNS, ROW_MULTIPLE as ROWS, TILE_ROWS};
 use mkml_model::encode::FEEDBACK_COLUMNS;
 
-use super::feedback::{Feedback, View, add_product};
+use super::feedback::{Feedback, View, add_product, vectorized};
 use super::grid::{Block, Grid, Lanes, lanes, low_byte};
-use super::vectorized;
 
 const TILES: usize = ROWS / TILE_ROWS;
 

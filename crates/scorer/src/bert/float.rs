@@ -2,12 +2,14 @@
 
 use candle_core::{DType, Device, IndexOp, Tensor};
 use candle_nn::{Activation, VarBuilder};
-use candle_transformers::models::bert::{self, BertModel, HiddenAct};
-use candle_transformers::models::xlm_roberta::{self, XLMRobertaModel};
+use candle_transformers::models::bert::{BertModel, HiddenAct};
+use candle_transformers::models::xlm_roberta::XLMRobertaModel;
+use candle_transformers::models::{bert, xlm_roberta};
 use mkml_loader::{Pair, TextEncoder};
 
 use super::Bert;
-use crate::{Classifier, Context, Error, Result};
+use crate::classifier::Classifier;
+use crate::{Context, Error, Result};
 
 pub(crate) struct FloatBert {
     pub bert: Bert,

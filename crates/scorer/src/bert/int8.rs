@@ -4,14 +4,15 @@ use std::ops::Range;
 
 use candle_core::{Device, Tensor};
 use candle_nn::{Activation, LayerNorm, Linear};
-use mkml_cpu::{Bidirectional, Isa, Weights};
-use mkml_loader::{Marked, Pair, TextEncoder};
-use mkml_model::Sink;
+use mkml_cpu::{Bidirectional, CpuMatrix, Isa};
+use mkml_loader::{Pair, PromptText, TextEncoder};
+use mkml_model::Epilogue;
 use mkml_model::encode::FloatRows;
-use mkml_quantizer::HostEncoder;
+use mkml_quantizer::HostQuantizer;
 
 use super::{BERT_LAYER, Bert, Config};
-use crate::{Classifier, Context, Result};
+use crate::classifier::Classifier;
+use crate::{Context, Result};
 
 /// A batch takes no more, unless one sequence is longer.
 const BATCH_ROWS: usize = 4096;
@@ -71,7 +72,7 @@ impl FloatRows for Stacked {
 
 struct Int8Layer {
     /// By [`Product`].
-    matrices: Vec<Weights>,
+    matrices: Vec<CpuMatrix>,
     norms: [Norm; 2],
 }
 
@@ -114,29 +115,29 @@ impl Batch {
         config: &Config,
         [attention_norm, mlp_norm]: &[Norm; 2],
         is_last: bool,
-        mut multiply: impl FnMut(&mut Bidirectional, Product, &[f32], Sink, &mut [f32]) -> Result<()>,
+        mut multiply: impl FnMut(&mut Bidirectional, Product, &[f32], Epilogue, &mut [f32]) -> Result<()>,
     ) -> Result<()> {
         let Self { sequences, state, qkv, attended, expanded } = self;
         let hidden = config.hidden_size;
         let epsilon = config.norm_epsilon() as f32;
         qkv.resize(3 * state.len(), 0.0);
         attended.resize(state.len(), 0.0);
-        multiply(kernels, Product::Qkv, state, Sink::Store, qkv)?;
+        multiply(kernels, Product::Qkv, state, Epilogue::Store, qkv)?;
         kernels.attend(qkv, sequences, config.num_attention_heads, if is_last { 1 } else { usize::MAX }, attended);
         if is_last {
             for rows in [&mut *state, &mut *attended] {
                 *rows = sequences.iter().flat_map(|own| &rows[own.start * hidden..][..hidden]).copied().collect();
             }
         }
-        multiply(kernels, Product::AttentionOut, attended, Sink::Add, state)?;
+        multiply(kernels, Product::AttentionOut, attended, Epilogue::Add, state)?;
         kernels.layer_norm(state, &attention_norm.weights, &attention_norm.biases, epsilon);
 
         let values = state.len() / hidden * config.intermediate_size;
         expanded.resize(values.max(expanded.len()), 0.0);
         let expanded = &mut expanded[..values];
-        multiply(kernels, Product::Up, state, Sink::Store, expanded)?;
+        multiply(kernels, Product::Up, state, Epilogue::Store, expanded)?;
         kernels.gelu(expanded, config.intermediate_size);
-        multiply(kernels, Product::Down, expanded, Sink::Add, state)?;
+        multiply(kernels, Product::Down, expanded, Epilogue::Add, state)?;
         kernels.layer_norm(state, &mlp_norm.weights, &mlp_norm.biases, epsilon);
         Ok(())
     }
@@ -179,12 +180,12 @@ impl Int8Bert {
             let linears: [&[Linear]; 4] = [&projections, &[attention_out], &[up], &[down]];
             let norms = [Norm::of(&attention_norm)?, Norm::of(&mlp_norm)?];
             let mut matrices = Vec::new();
-            batch.run_layer(&mut kernels, &bert.config, &norms, false, |kernels, product, input, sink, out| {
+            batch.run_layer(&mut kernels, &bert.config, &norms, false, |kernels, product, input, epilogue, out| {
                 let floats = Stacked::of(linears[product as usize])?;
-                let mut matrix = HostEncoder::encode_bytes(&floats, input);
+                let mut matrix = HostQuantizer::encode_bytes(&floats, input);
                 matrix.biases = floats.biases.into();
                 matrices.push(Bidirectional::load(&matrix)?);
-                kernels.linear(input, &matrices[product as usize], sink, out);
+                kernels.linear(input, &matrices[product as usize], epilogue, out);
                 Ok(())
             })?;
             layers.push(Int8Layer { matrices, norms });
@@ -197,10 +198,16 @@ impl Int8Bert {
         batch.embed(bert, pairs)?;
         for (index, layer) in layers.iter().enumerate() {
             let is_last = index + 1 == layers.len();
-            batch.run_layer(kernels, &bert.config, &layer.norms, is_last, |kernels, product, input, sink, out| {
-                kernels.linear(input, &layer.matrices[product as usize], sink, out);
-                Ok(())
-            })?;
+            batch.run_layer(
+                kernels,
+                &bert.config,
+                &layer.norms,
+                is_last,
+                |kernels, product, input, epilogue, out| {
+                    kernels.linear(input, &layer.matrices[product as usize], epilogue, out);
+                    Ok(())
+                },
+            )?;
         }
         // One at a time, so that a score does not depend on the batch.
         let classify =
@@ -211,7 +218,7 @@ impl Int8Bert {
 
 /// They are spread over the text, and the last quarter of each stands for a reply.
 fn calibration_pairs(bert: &Bert, encoder: &TextEncoder) -> Result<Vec<Pair>> {
-    let mut ids = encoder.encode(&Marked::template(mkml_quantizer::TEXT), false)?;
+    let mut ids = encoder.encode(&PromptText::template(mkml_quantizer::TEXT), false)?;
     ids.retain(|&id| (id as usize) < bert.config.vocab_size);
     let pair = |section: &[u32]| {
         let window = &section[..section.len().min(CALIBRATION_TOKENS).min(bert.max_tokens() / 2)];

@@ -8,13 +8,14 @@ use std::collections::HashMap;
 
 use candle_core::{Device, Module, Tensor};
 use candle_nn::{Activation, Linear};
-use mkml_loader::{Marked, Pair, Source, Tensors, TextEncoder};
+use mkml_loader::{Pair, PromptText, Source, Tensors, TextEncoder};
 use serde::Deserialize;
 
 pub(crate) use self::float::FloatBert;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::int8::Int8Bert;
-use crate::{Context, Error, Result, label_count};
+use crate::classifier::label_count;
+use crate::{Context, Error, Result};
 
 #[derive(Deserialize)]
 struct Config {
@@ -172,7 +173,7 @@ impl Bert {
         };
         let room = self.max_tokens().saturating_sub(encoder.arrange(&[], Some(&[]))?.ids.len());
         let pair = |reply: &String| {
-            let mut text = Marked::default();
+            let mut text = PromptText::default();
             text.push_literal(reply.trim());
             let mut reply = encoder.encode(&text, false)?;
             reply.truncate(room - context.len().min(room / 2));

@@ -1,0 +1,4 @@
+//! The memory budget of the request path, and what each request takes of it.
+
+pub(crate) mod budget;
+pub(crate) mod footprint;
