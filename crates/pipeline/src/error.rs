@@ -17,6 +17,8 @@ pub enum Error {
     /// A record is damaged, or is a later release's.
     #[error("{0}")]
     Unreadable(String),
+    #[error("the weights of {0} are unfinished, or being deleted")]
+    WeightsGone(String),
     #[error("{0}")]
     Other(String),
 }

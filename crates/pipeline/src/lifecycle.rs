@@ -45,7 +45,7 @@ pub async fn wait(registry: &Registry, api_key: Option<&str>, id: &str, timeout:
         };
         registry.note(id, ready).await
     };
-    in_turn(registry, id, Manner::Yielding, work).await
+    in_turn(registry, id, Manner::Yielding, Box::pin(work)).await
 }
 
 pub async fn protect(registry: &Registry, id: &str, protected: bool) -> Result<Record> {
@@ -55,7 +55,7 @@ pub async fn protect(registry: &Registry, id: &str, protected: bool) -> Result<R
 /// Scales the submission to zero, or unloads a fine-tune, and keeps the weights.
 pub async fn deactivate(registry: &Registry, api_key: Option<&str>, id: &str) -> Result<Record> {
     let stopping = stop(registry, api_key, id, Status::Inactive, false);
-    in_turn(registry, id, Manner::Steadfast, stopping).await
+    in_turn(registry, id, Manner::Steadfast, Box::pin(stopping)).await
 }
 
 /// Leaves only the record and the votes. `cluster_is_gone` leaves out the cluster's part.
@@ -87,7 +87,7 @@ pub async fn tear_down(
         }
         registry.note(id, |record| record.placement = None).await
     };
-    in_turn(registry, id, Manner::Urgent, work).await
+    in_turn(registry, id, Manner::Urgent, Box::pin(work)).await
 }
 
 async fn stop(

@@ -17,7 +17,7 @@ use crate::stage::Stages;
 use crate::turns::{Manner, in_turn};
 use crate::versions::version_for;
 use crate::weights::{claim_weights, find_weights};
-use crate::{Kind, Record, Registry, Result, RunningService, Scoring, Stage, Status, Target, fail};
+use crate::{Error, Kind, Record, Registry, Result, RunningService, Scoring, Stage, Status, Target, fail};
 
 /// What `submit` asks of a submission, beyond running.
 pub struct Checks {
@@ -79,17 +79,24 @@ async fn pursue(
         false => check_variables(given, target).map(|()| given.clone())?,
     };
     let id = &version.submission_id;
-    let work = async {
+    let attempt = async || {
         // Another command may have had its turn since the record was read.
         let stored = registry.read(id).await?.filter(|stored| stored.has_settings_of(&version));
         stored.iter().try_for_each(|stored| stored.check(&version.sources))?;
         let mut fresh = stored.unwrap_or_else(|| version.clone());
         fresh.is_from_file = given.is_from_file;
         find_weights(registry, &mut fresh, target).await?;
-        let served = begin(registry, target, &fresh, goal).await?;
+        let served = Box::pin(begin(registry, target, &fresh, goal)).await?;
         Ok((registry.find(id).await?, served))
     };
-    in_turn(registry, id, Manner::Yielding, work).await
+    let work = async {
+        match attempt().await {
+            // The lender was torn down after its weights were found, so other weights are found or made.
+            Err(Error::WeightsGone(_)) => attempt().await,
+            outcome => outcome,
+        }
+    };
+    in_turn(registry, id, Manner::Yielding, Box::pin(work)).await
 }
 
 /// Chooses the site, and checks all that can be checked before the record is written.
@@ -158,7 +165,7 @@ async fn run_stages<S: Site>(run: &Run<'_>, site: &S, goal: Goal<'_>) -> Result<
         Some(gate) => Some(Evaluation::plan(run, site, gate).await?),
         None => None,
     };
-    let weights = provide_weights(run, site);
+    let weights = Box::pin(provide_weights(run, site));
     let late_evaluation = match evaluation {
         Some(evaluation) => evaluation.before_deploying(weights).await?,
         None => weights.await.map(|()| None)?,

@@ -1,5 +1,6 @@
 //! Runs one stage, and clears up if it fails.
 
+use std::pin::Pin;
 use std::time::Instant;
 
 use mkml_store::redact;
@@ -9,6 +10,9 @@ use crate::fine_tunes::ServingBase;
 use crate::rollback::roll_back;
 use crate::weights::discard_own_weights;
 use crate::{Registry, Result, Stage, Status, fail};
+
+/// A stage's future. It is boxed, since each future holds all that it awaits, and nested ones would outgrow the stack.
+pub(crate) type Work<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + 'a>>;
 
 /// Runs the stages of one submission.
 pub(crate) struct Stages<'a> {
@@ -21,15 +25,22 @@ pub(crate) struct Stages<'a> {
 
 impl Stages<'_> {
     /// Records the stage as finished, with its time.
-    pub async fn run<T>(&self, stage: Stage, work: impl Future<Output = Result<T>>) -> Result<T> {
+    pub fn run<'a, T: 'a>(&'a self, stage: Stage, work: impl Future<Output = Result<T>> + 'a) -> Work<'a, T> {
         let start = Instant::now();
-        let value = self.attempt(stage, work).await?;
-        let seconds = start.elapsed().as_secs_f64();
-        self.registry.note(&self.id, |record| _ = record.seconds.insert(stage, seconds)).await.map(|_| value)
+        let attempt = self.attempt(stage, work);
+        Box::pin(async move {
+            let value = attempt.await?;
+            let seconds = start.elapsed().as_secs_f64();
+            self.registry.note(&self.id, |record| _ = record.seconds.insert(stage, seconds)).await.map(|_| value)
+        })
     }
 
     /// For work that records its own result.
-    pub async fn attempt<T>(&self, stage: Stage, work: impl Future<Output = Result<T>>) -> Result<T> {
+    pub fn attempt<'a, T: 'a>(&'a self, stage: Stage, work: impl Future<Output = Result<T>> + 'a) -> Work<'a, T> {
+        Box::pin(self.supervise(stage, Box::pin(work)))
+    }
+
+    async fn supervise<T>(&self, stage: Stage, work: Work<'_, T>) -> Result<T> {
         let start = Instant::now();
         tracing::info!("{stage}: started");
         let failure = match work.await {

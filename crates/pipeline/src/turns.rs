@@ -1,5 +1,6 @@
 //! The commands that change a submission take turns, so commands that overlap give the result of one order or the other.
 
+use std::pin::Pin;
 use std::time::Duration;
 
 use mkml_store::Turn;
@@ -25,7 +26,7 @@ pub(crate) async fn in_turn<T>(
     registry: &Registry,
     id: &str,
     manner: Manner,
-    work: impl Future<Output = Result<T>>,
+    work: Pin<Box<impl Future<Output = Result<T>>>>,
 ) -> Result<T> {
     let store = registry.root();
     let request_to_stop = format!(".{id}.stop");
@@ -56,7 +57,7 @@ pub(crate) async fn in_turn<T>(
         if store.read(&request_to_stop).await?.is_some() {
             store.remove(&request_to_stop).await?;
         }
-        Box::pin(work).await
+        work.await
     };
     let outcome = tokio::select! {
         biased;

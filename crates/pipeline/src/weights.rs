@@ -13,7 +13,7 @@ use serde_json::json;
 use crate::record::{Shared, SourceRole};
 use crate::sources::{Names, finished_at};
 use crate::turns::{Manner, in_turn};
-use crate::{Record, Registry, Result, Status, Target, fail};
+use crate::{Error, Record, Registry, Result, Status, Target, fail};
 
 /// A hash of all that decides its weights. `None` if that is not known.
 fn recipe(record: &Record, target: &Target) -> Result<Option<String>> {
@@ -30,7 +30,11 @@ fn recipe(record: &Record, target: &Target) -> Result<Option<String>> {
 
 /// Decides where a record's weights are to be, unless it has some. It changes nothing.
 pub(crate) async fn find_weights(registry: &Registry, record: &mut Record, target: &Target) -> Result<()> {
-    if registry.has_weights(record).await? {
+    let may_keep = match &record.weights {
+        Some(Shared::Of(owner)) => registry.read(owner).await?.is_some_and(|lender| lender.can_lend()),
+        _ => true,
+    };
+    if may_keep && registry.has_weights(record).await? {
         return Ok(());
     }
     record.weights = None;
@@ -87,7 +91,7 @@ pub(crate) async fn claim_weights(registry: &Registry, stored: Record, found: &R
     let Some(Shared::Of(owner)) = &record.weights else { return Ok(record) };
     let claim = |lender: &mut Record| {
         if !lender.can_lend() {
-            return fail(format!("the weights of {owner} are unfinished, or being deleted. Try again"));
+            return Err(Error::WeightsGone(owner.clone()));
         }
         lender.lent_to.insert(id.clone());
         Ok(())
@@ -128,7 +132,7 @@ async fn return_weights(registry: &Registry, record: &Record) -> Result<()> {
         let Some(lender) = registry.read(owner).await?.filter(is_unused) else { return Ok(()) };
         discard_own_weights(registry, &lender).await
     };
-    in_turn(registry, owner, Manner::Steadfast, discard).await
+    in_turn(registry, owner, Manner::Steadfast, Box::pin(discard)).await
 }
 
 /// A folder has many spellings.
