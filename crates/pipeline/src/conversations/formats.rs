@@ -9,8 +9,7 @@ const TURNS_KEYS: [&str; 3] = ["messages", "conversations", "conversation"];
 /// be measured on what no user sees.
 pub(super) fn chat_body(mut logged: Value) -> Result<Value, String> {
     mkml_chat::tidy(&mut logged);
-    let key = TURNS_KEYS.into_iter().find(|&key| logged[key].is_array() && logged.get("chat_history").is_none());
-    let mut body = match key {
+    let mut body = match foreign_key(&logged) {
         Some(key) => converted(&logged, key)?,
         None if ["chat_history", "bot_name"].iter().any(|key| logged.get(key).is_some()) => logged,
         None => return Err("it has no chat_history, messages or conversations".into()),
@@ -26,6 +25,11 @@ pub(super) fn chat_body(mut logged: Value) -> Result<Value, String> {
         }
     }
     Ok(body)
+}
+
+/// The key that holds a log's turns, if that is not `/chat`'s own.
+pub(super) fn foreign_key(logged: &Value) -> Option<&'static str> {
+    TURNS_KEYS.into_iter().find(|&key| logged[key].is_array() && logged["chat_history"].is_null())
 }
 
 /// System messages become the memory. Tools' turns, and the log's other keys, are left out.

@@ -50,6 +50,12 @@ impl Conversations {
         let mut places = vec![0];
         let mut hash = Xxh3::new();
         let keep = |logged: Value| {
+            if let Some(key) = formats::foreign_key(&logged).filter(|_| places.len() == 1) {
+                tracing::info!(
+                    "reading the turns of {} from {key}, with system messages as the memory",
+                    path.display()
+                );
+            }
             let body = formats::chat_body(logged)?.to_string();
             hash.update(if places.len() == 1 { b"[" } else { b"," });
             hash.update(body.as_bytes());
