@@ -163,7 +163,7 @@ fn is_unfinished(rest: &str) -> bool {
 /// Python writes `NaN` and `Infinity`, which JSON lacks. They become null.
 fn without_nan(text: &str) -> Cow<'_, str> {
     static STRING_OR_NAN: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r#""(?:[^"\\\n]|\\.)*"|NaN|-?Infinity"#).expect("it is tested"));
+        LazyLock::new(|| Regex::new(r#""(?:[^"\\\n\x00]|\\[^\n\x00])*"|NaN|-?Infinity"#).expect("it is tested"));
     if !text.contains("NaN") && !text.contains("Infinity") {
         return text.into();
     }
