@@ -11,7 +11,9 @@ import time
 import urllib.request
 from pathlib import Path
 
+import numpy
 import pytest
+import safetensors.numpy
 
 ROOT = Path(__file__).resolve().parent.parent
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
@@ -79,6 +81,18 @@ def until(condition, what, seconds=120):
                 return result
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.1)
+
+
+def write_adapter(folder, checkpoint):
+    """A PEFT adapter of the `checkpoint` fixture."""
+    folder.mkdir()
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": ["q_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": str(checkpoint)}))
+    name = "base_model.model.model.layers.0.self_attn.q_proj.lora_{}.weight"
+    noise = numpy.random.default_rng(0).normal(0, 0.02, (2, 256)).astype(numpy.float32)
+    factors = {name.format("A"): noise[0].reshape(2, 128), name.format("B"): noise[1].reshape(128, 2)}
+    safetensors.numpy.save_file(factors, folder / "adapter_model.safetensors")
+    return folder
 
 
 @pytest.fixture(scope="session")
