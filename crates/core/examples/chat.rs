@@ -10,12 +10,12 @@ use serde_json::json;
 async fn main() -> Result<()> {
     let arguments = Vec::from_iter(std::env::args().skip(1));
     let [model, message] = &arguments[..] else { bail!("give a model and a message") };
-    println!("{}", reply(model, message).await?);
+    println!("{}", reply(Model::load(model)?, message).await?);
     Ok(())
 }
 
-pub async fn reply(model: &str, message: &str) -> Result<String> {
-    let chat = ChatModel::new(Model::load(model)?, Submission::default());
+pub async fn reply(model: Model, message: &str) -> Result<String> {
+    let chat = ChatModel::new(model, Submission::default());
     let history = [json!({ "sender": "You", "message": message })];
     let conversation = Conversation::read(&json!({ "bot_name": "Mira", "user_name": "You", "chat_history": history }))?;
     let answer = chat.reply(conversation, Some(1)).await?;

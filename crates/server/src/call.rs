@@ -208,7 +208,7 @@ impl Call {
     /// The response counts against the budget until its client has read it.
     pub(crate) fn respond_with(&self, content_type: &'static str, bytes: Vec<u8>) -> Result<Response, ApiError> {
         self.held().resize(bytes.len())?;
-        let body = Bytes::from_owner(Reserved { bytes, reserve: self.held.clone() });
+        let body = Bytes::from_owner(Reserved { bytes, reservation: self.held.clone() });
         Ok(([(header::CONTENT_TYPE, content_type)], body).into_response())
     }
 
@@ -234,7 +234,7 @@ impl Call {
         Ok(())
     }
 
-    /// An empty reserve on the same share as [`Self::hold`], for a holder that must not keep the service alive.
+    /// An empty reservation on the same share as [`Self::hold`], for a holder that must not keep the service alive.
     pub(crate) fn reserve(&self) -> Reservation {
         self.budget.answers.reserve()
     }

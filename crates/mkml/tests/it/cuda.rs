@@ -11,6 +11,7 @@ use crate::checkpoint::{Fixture, random_tokens};
 use crate::determinism::{probe, under_load};
 use crate::process::{Invocation, ROOT, Served, mkml};
 use crate::real_model;
+use crate::real_model::with_avx2;
 
 /// An untuned start replays fewer graphs than this.
 const AFTER_THE_START: usize = 15;
@@ -92,29 +93,28 @@ async fn concurrent_requests_run_as_graphs_and_give_the_bits_that_they_give_alon
 #[tokio::test]
 #[ignore = "needs the simulator, NVRTC and SmolLM2-135M; scripts/test runs it"]
 async fn a_trained_model_agrees_with_the_cpu_in_both_profiles() {
-    // Each set of kernels rounds in its own way. With one set, every host compares the same numbers.
-    const KERNELS: [&str; 2] = ["--cpu-kernels", "avx2"];
     let prompt = "<|im_start|>user\nDescribe the lighthouse.<|im_end|>\n";
     for profile in ["q4", "s0"] {
-        let scratch = tempfile::tempdir().unwrap();
-        let folder = &scratch.path().join(profile);
-        mkml("quantize").args([real_model::MODEL, "--profile", profile, "--out"]).arg(folder).args(KERNELS).succeeds();
+        let quantized = with_avx2("quantize").args([real_model::MODEL, "--profile", profile]).json();
+        let folder = quantized["folder"].as_str().unwrap();
         let flags = ["--prompt", prompt, "--best-of", "8", "--max-tokens", "6", "--seed", "3", "--ignore-eos"];
         let generated = on_gpu("generate").arg(folder).args(flags).arg(NO_OPTIMIZATIONS).json();
 
         // The CPU scores the GPU's tokens, so that one different draw does not end the comparison.
-        let (cpu, mut gaps) = (Served::start(folder, &KERNELS), Vec::new());
+        let cpu = with_avx2("serve").arg(folder).listening();
+        let mut pairs = Vec::new();
         let prompt = cpu.ask("/tokenize", json!({ "prompt": prompt })).await["tokens"].clone();
         for candidate in generated["candidates"].as_array().unwrap() {
             let tokens = [&prompt, &candidate["token_ids"]].map(|ids| ids.as_array().unwrap().clone()).concat();
             let scored = cpu.complete(json!({ "prompt": tokens, "max_tokens": 0, "echo": true, "logprobs": 0 })).await;
             let [ours, theirs] = [&candidate["logprobs"], &scored["choices"][0]["logprobs"]["token_logprobs"]]
                 .map(|logprobs| logprobs.as_array().unwrap().iter().rev());
-            gaps.extend(ours.zip(theirs).map(|(a, b)| (a.as_f64().unwrap() - b.as_f64().unwrap()).abs()));
+            pairs.extend(ours.zip(theirs).map(|(gpu, cpu)| (gpu.as_f64().unwrap(), cpu.as_f64().unwrap())));
         }
-        // Attention rounds differently, and int8 activations magnify that to about the noise of s0 itself.
-        let mean = gaps.iter().sum::<f64>() / gaps.len() as f64;
-        assert!(gaps.len() == 48 && mean < 0.05 && gaps.iter().all(|&gap| gap < 0.25), "{profile}: {mean} of {gaps:?}");
+        // Attention rounds differently, and int8 activations magnify that, the more so the less likely a token is.
+        let mean = pairs.iter().map(|(gpu, cpu)| (gpu - cpu).abs()).sum::<f64>() / pairs.len() as f64;
+        let are_near = pairs.iter().all(|(gpu, cpu)| (gpu - cpu).abs() < 0.12 + 0.04 * cpu.abs());
+        assert!(pairs.len() == 48 && mean < 0.05 && are_near, "{profile}: a mean gap of {mean} in {pairs:?}");
     }
 }
 
@@ -217,7 +217,12 @@ fn tilings_are_timed_at_the_first_start_and_a_damaged_cache_is_made_again() {
     let cache = tempfile::tempdir().unwrap();
     let times_tilings = || {
         let serve = tiny(on_gpu("serve")).args(["--max-num-batched-tokens", "16"]).env("MKML_NO_AUTOTUNE", "0");
-        serve.env("MKML_CACHE", cache.path()).env("MKML_LOG", "mkml=debug").listening().log.contains("16 tokens: Plan")
+        serve
+            .env("MKML_CACHE", cache.path())
+            .env("MKML_LOG", "mkml=debug")
+            .listening()
+            .log
+            .contains("16 tokens: GemmPlan")
     };
     assert_eq!([times_tilings(), times_tilings()], [true, false]);
     for entry in fs::read_dir(cache.path().join("kernels")).unwrap() {
@@ -236,7 +241,7 @@ fn tilings_that_were_left_with_the_weights_are_not_timed_again_on_the_same_card(
     let model = fixture.quantized("s0");
     let times_tilings = |invocation: Invocation, cache: &str| {
         let invocation = invocation.env("MKML_NO_AUTOTUNE", "0").env("MKML_CACHE", fixture.path(cache));
-        invocation.env("MKML_LOG", "mkml=debug").succeeds().1.contains("tokens: Plan")
+        invocation.env("MKML_LOG", "mkml=debug").succeeds().1.contains("tokens: GemmPlan")
     };
     let quantize = on_gpu("quantize").arg(fixture.source()).args(["--profile", "s0", "--tune", "--out"]).arg(&model);
     assert!(times_tilings(quantize.arg("--force").arg("--calibration").arg(fixture.path("calibration.txt")), "job"));

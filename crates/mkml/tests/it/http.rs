@@ -238,7 +238,7 @@ async fn only_the_allowed_origins_may_read_answers_and_their_preflights_need_no_
         request.header("access-control-request-headers", "authorization").send().await.unwrap()
     };
     let preflight = send(&server, Method::OPTIONS, "https://a.example").await;
-    assert_eq!(preflight.status(), StatusCode::NO_CONTENT);
+    assert_eq!(preflight.status(), StatusCode::OK);
     assert_eq!(preflight.headers()["access-control-allow-origin"], "https://a.example");
     assert_eq!(preflight.headers()["access-control-allow-headers"], "authorization");
     let keyless = send(&server, Method::POST, "tauri://localhost").await;

@@ -1,21 +1,29 @@
 //! `mkml_core`, as another program would use it.
 
-use mkml_core::{Backend, BackendOptions, DeviceChoice, Error, OpenOptions, Options, QuantizedModel, StartOptions};
+use std::path::Path;
+
+use mkml_core::{
+    Backend, BackendOptions, DeviceChoice, Error, Model, OpenOptions, Options, QuantizedModel, StartOptions,
+};
 use mkml_engine::Rejection;
 use serde_json::json;
 
 use crate::checkpoint::Fixture;
 use crate::process::mkml;
 
+fn on_cpu(folder: &Path) -> Model {
+    let mut options = BackendOptions::default();
+    options.device = DeviceChoice::Cpu;
+    let quantized =
+        QuantizedModel::open(folder.to_str().unwrap(), &OpenOptions::default(), Backend::choose(&options).unwrap());
+    quantized.unwrap().start(&StartOptions::default()).unwrap()
+}
+
 #[tokio::test]
 async fn the_library_gives_the_best_of_eight_that_the_command_does() {
     let fixture = Fixture::new();
     let folder = fixture.quantized("q4");
-    let mut on_cpu = BackendOptions::default();
-    on_cpu.device = DeviceChoice::Cpu;
-    let weights =
-        QuantizedModel::open(folder.to_str().unwrap(), &OpenOptions::default(), Backend::choose(&on_cpu).unwrap());
-    let model = weights.unwrap().start(&StartOptions::default()).unwrap();
+    let model = on_cpu(&folder);
 
     let options = Options { candidates: 8, max_tokens: 12, seed: Some(3), ..Options::default() };
     let ranking = model.best_of("Hello", options.clone()).await.unwrap();
@@ -41,9 +49,9 @@ mod example;
 async fn the_example_gives_the_reply_that_the_server_does() {
     let fixture = Fixture::new();
     let folder = fixture.quantized("q4");
-    let server = mkml("serve").arg(&folder).env("MKML_DEVICE", "auto").listening();
+    let server = mkml("serve").arg(&folder).listening();
     let history = [json!({ "sender": "You", "message": "Who is there?" })];
     let body = json!({ "bot_name": "Mira", "user_name": "You", "chat_history": history, "seed": 1 });
-    let reply = example::reply(folder.to_str().unwrap(), "Who is there?").await.unwrap();
+    let reply = example::reply(on_cpu(&folder), "Who is there?").await.unwrap();
     assert_eq!(server.ask("/chat", body).await["model_output"], reply);
 }

@@ -103,14 +103,9 @@ async fn unfinished_bodies_hold_no_more_than_their_limit_and_give_it_back() {
     for _ in 0..32 {
         stalled.push(connect(&server, &nearly_whole).await);
     }
-    // Either this or one that is still being read passes the limit.
+    server.reports(&[&format!("mkml_request_memory_bytes {}", 128 << 20)]).await;
     let ask = || server.post("/tokenize", json!({ "prompt": "x".repeat(99) }));
-    let refusal = async {
-        while ask().await.status() == StatusCode::OK
-            && !server.get("/metrics").await.text().await.unwrap().contains(r#"status="429""#)
-        {}
-    };
-    tokio::time::timeout(Duration::from_secs(60), refusal).await.expect("a request is refused");
+    assert_eq!(ask().await.status(), StatusCode::TOO_MANY_REQUESTS);
     server.reports(&[r#"status="429""#]).await;
     drop(stalled);
     let recovery = async { while ask().await.status() != StatusCode::OK {} };

@@ -35,7 +35,7 @@ fn a_models_recipe_is_that_of_the_last_release() {
     let file = desk.file_with(json!({ "model_repo": "acme/model" }));
     let record = desk.offline("submit").arg(file).args(["--no-eval", "--no-profile", "--stress-requests=1"]).json();
     let recipes = [of(&[]), of(&["--profile=s0", "--tokenizer-pattern=tokenizer.json"]), record["recipe"].clone()];
-    assert_eq!(recipes, ["GOLD1", "GOLD2", "GOLD3"]);
+    assert_eq!(recipes, ["0c700dea50df14b2", "cf75cb7506f3dd44", "45b3be7eabe8b96e"]);
 }
 
 #[test]
@@ -45,7 +45,10 @@ fn an_adapters_recipe_is_that_of_the_last_release() {
     let of = |source: &Path| {
         recipe(desk.offline("quantize").arg(source).arg("--onto").arg(stored("v2/s0")), &out, "adapter.json")
     };
-    assert_eq!([of(Path::new("acme/lora")), of(&stored("adapter-v1/adapter"))], ["GOLD4", "GOLD5"]);
+    assert_eq!(
+        [of(Path::new("acme/lora")), of(&stored("adapter-v1/adapter"))],
+        ["52fae9b06444aad1", "53ce59391193814e"]
+    );
 }
 
 #[test]
@@ -59,7 +62,7 @@ fn a_rerun_over_the_first_releases_output_is_done() {
     for entry in fs::read_dir(stored("v1/q4")).unwrap().map(Result::unwrap) {
         let mut content = fs::read(entry.path()).unwrap();
         if let Some(at) = content.windows(old.len()).position(|window| window == old) {
-            content[at..at + old.len()].copy_from_slice(b"GOLD6");
+            content[at..at + old.len()].copy_from_slice(b"dbe4eb1fa4100f58");
         }
         fs::write(out.join(entry.file_name()), content).unwrap();
     }

@@ -104,7 +104,7 @@ fn return_freed_memory() {
 pub(crate) struct Share {
     holders: &'static str,
     bytes: usize,
-    /// Only small leases may use this much of it, so that ordinary requests go on during a burst of large ones.
+    /// Only small reservations may use this much of it, so that ordinary requests go on during a burst of large ones.
     headroom: usize,
     kibibytes: Arc<Semaphore>,
 }
@@ -173,10 +173,10 @@ pub(crate) fn answer_too_large(bytes: usize, limit: usize) -> ApiError {
     ApiError::new(StatusCode::BAD_REQUEST, message)
 }
 
-/// Bytes that keep their reserve for as long as anything refers to them.
+/// Bytes that keep their reservation for as long as anything refers to them.
 pub(crate) struct Reserved<L> {
     pub bytes: Vec<u8>,
-    pub reserve: L,
+    pub reservation: L,
 }
 
 impl<L> AsRef<[u8]> for Reserved<L> {

@@ -31,12 +31,12 @@ pub(crate) async fn read_body(
     Ok(next.run(Request::from_parts(parts, bytes?.into())).await)
 }
 
-async fn read(body: Body, reserve: Reservation) -> Result<Bytes, ApiError> {
+async fn read(body: Body, reservation: Reservation) -> Result<Bytes, ApiError> {
     if body.size_hint().lower() > MAX_DISCARDED_BYTES as u64 {
         return Err(too_large());
     }
     let mut chunks = body.into_data_stream();
-    let mut kept = Ok(Reserved { bytes: Vec::new(), reserve });
+    let mut kept = Ok(Reserved { bytes: Vec::new(), reservation });
     let mut received = 0;
     while let Some(chunk) = chunks.next().await.filter(|_| received <= MAX_DISCARDED_BYTES) {
         let chunk =
@@ -47,7 +47,7 @@ async fn read(body: Body, reserve: Reservation) -> Result<Bytes, ApiError> {
         }
         // Bytes count as they come, so a client cannot reserve what it does not send.
         kept = kept.and_then(|mut body| {
-            body.reserve.resize(received)?;
+            body.reservation.resize(received)?;
             body.bytes.extend_from_slice(&chunk);
             Ok(body)
         });

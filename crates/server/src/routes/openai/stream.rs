@@ -50,14 +50,14 @@ struct Backlog {
     /// `None` once they did not fit.
     sender: Option<mpsc::UnboundedSender<Result<Message, ApiError>>>,
     unread: usize,
-    reserve: Reservation,
+    reservation: Reservation,
 }
 
 impl Backlog {
     fn push(&mut self, message: Result<Message, ApiError>) {
         let Some(sender) = &self.sender else { return };
         self.unread += 1;
-        if self.reserve.resize(self.reserve.bytes().max(self.unread * EVENT_BYTES)).is_ok() {
+        if self.reservation.resize(self.reservation.bytes().max(self.unread * EVENT_BYTES)).is_ok() {
             drop(sender.send(message));
             return;
         }
@@ -90,10 +90,10 @@ pub(super) struct Generations {
 impl Generations {
     pub fn start(call: Call, requests: Vec<Request>) -> Result<Self, ApiError> {
         let (sender, messages) = mpsc::unbounded_channel();
-        let mut reserve = call.reserve();
+        let mut reservation = call.reserve();
         let candidates: usize = requests.iter().map(|request| request.candidates).sum();
-        reserve.resize((RESERVED_EVENTS + 2 * candidates) * EVENT_BYTES)?;
-        let backlog = Arc::new(Mutex::new(Backlog { sender: Some(sender), unread: 0, reserve }));
+        reservation.resize((RESERVED_EVENTS + 2 * candidates) * EVENT_BYTES)?;
+        let backlog = Arc::new(Mutex::new(Backlog { sender: Some(sender), unread: 0, reservation }));
 
         let prompt_tokens = requests.iter().map(|request| request.prompt.len()).sum();
         let mut tickets = Vec::new();
