@@ -62,8 +62,13 @@ impl Counters {
     pub fn add_shared(&mut self, addresses: &Row, mask: u32, bytes: usize) {
         let pass_lanes = WARP / bytes.div_ceil(4);
         for pass in 0..WARP / pass_lanes {
-            let in_pass = lanes(mask).filter(|lane| lane / pass_lanes == pass);
-            let mut words: Vec<usize> = in_pass.map(|lane| addresses[lane] as usize / 4).collect();
+            let in_pass = mask & u32::MAX >> (WARP - pass_lanes) << (pass * pass_lanes);
+            let words = || lanes(in_pass).map(|lane| addresses[lane] as usize / 4);
+            let banks = words().fold(0u32, |banks, word| banks | 1 << (word % BANKS));
+            if banks.count_ones() == in_pass.count_ones() {
+                continue;
+            }
+            let mut words = Vec::from_iter(words());
             words.sort_unstable();
             words.dedup();
             // Aligned accesses of one width collide in all their banks or in none, so first words are enough.

@@ -48,20 +48,20 @@ impl Memory {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self, address: u64, out: &mut [u8]) -> Result<()> {
-        let stored = self.stored(address, out.len())?;
-        out.iter_mut().zip(stored).for_each(|(out, stored)| *out = !*stored);
+        out.copy_from_slice(self.stored(address, out.len())?);
+        out.iter_mut().for_each(|byte| *byte = !*byte);
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, address: u64, bytes: &[u8]) -> Result<()> {
         self.stored(address, bytes.len())?.iter_mut().zip(bytes).for_each(|(stored, byte)| *stored = !byte);
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write_in_launch(&mut self, address: u64, bytes: &[u8], launch: u64) -> Result<()> {
         self.write(address, bytes)?;
         if self.corrupts_stores && bytes.len() >= 8 {
@@ -83,7 +83,7 @@ impl Memory {
         self.stored(address, bytes).map(|stored| stored.fill(!value))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn stored(&mut self, address: u64, bytes: usize) -> Result<&mut [u8]> {
         let (index, offset) = split(address);
         let Some(Some(map)) = self.allocations.get_mut(index) else {

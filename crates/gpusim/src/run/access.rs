@@ -34,8 +34,24 @@ impl Copies {
     }
 }
 
+/// Evaluates `$body` with `$length` as a constant if it is a usual one, so that the loops over its bytes are unrolled.
+macro_rules! by_length {
+    ($bytes:expr, |$length:ident| $body:expr) => {
+        by_length!($bytes, |$length| $body; 16, 8, 4)
+    };
+    ($bytes:expr, |$length:ident| $body:expr; $($usual:literal),*) => {
+        match $bytes {
+            $($usual => {
+                let $length: usize = $usual;
+                $body
+            })*
+            $length => $body,
+        }
+    };
+}
+
 impl Context<'_> {
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self, space: Space, address: u64, out: &mut [u8], reader: Party) -> Result<()> {
         check_alignment(address, out.len())?;
         match space {
@@ -51,7 +67,7 @@ impl Context<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&mut self, space: Space, address: u64, bytes: &[u8], writer: Party) -> Result<()> {
         check_alignment(address, bytes.len())?;
         match space {
@@ -109,6 +125,7 @@ impl Warp {
         Party::thread(self.thread(lane))
     }
 
+    #[inline(never)]
     pub fn load(&mut self, access: &Access, mask: u32, context: &mut Context) -> Outcome {
         let (addresses, bytes) = (self.addresses(access.space, access.address), access.bytes());
         self.check_early_reads(access.space, &addresses, mask, context)?;
@@ -119,9 +136,16 @@ impl Warp {
         let (bits, spare) = (8 * access.element_bytes, 64 - 8 * access.element_bytes);
         for lane in lanes(mask) {
             let mut data = [0; 16];
-            context.read(access.space, addresses[lane], &mut data[..bytes], self.party(lane)).map_err(|e| (lane, e))?;
+            by_length!(bytes, |length| context.read(
+                access.space,
+                addresses[lane],
+                &mut data[..length],
+                self.party(lane)
+            ))
+            .map_err(|e| (lane, e))?;
             for (index, &register) in access.registers.iter().enumerate() {
-                let high = ((u128::from_le_bytes(data) >> (index * bits)) as u64) << spare;
+                let word = u64::from_le_bytes(data.as_chunks().0[index * bits / 64]);
+                let high = word >> (index * bits % 64) << spare;
                 self.rows[register][lane] =
                     if access.is_signed { (high as i64 >> spare) as u64 } else { high >> spare };
             }
@@ -129,6 +153,7 @@ impl Warp {
         Ok(())
     }
 
+    #[inline(never)]
     pub fn store(&mut self, access: &Access, mask: u32, context: &mut Context) -> Outcome {
         let (addresses, bytes) = (self.addresses(access.space, access.address), access.bytes());
         self.check_early_write(access.space, mask, context)?;
@@ -142,7 +167,8 @@ impl Warp {
             for (index, &register) in access.registers.iter().enumerate() {
                 data[index * access.element_bytes..][..8].copy_from_slice(&self.rows[register][lane].to_le_bytes());
             }
-            context.write(access.space, addresses[lane], &data[..bytes], self.party(lane)).map_err(|e| (lane, e))?;
+            by_length!(bytes, |length| context.write(access.space, addresses[lane], &data[..length], self.party(lane)))
+                .map_err(|e| (lane, e))?;
         }
         Ok(())
     }
@@ -200,6 +226,7 @@ impl Warp {
     }
 
     /// What is not present is filled with zeros, and not read.
+    #[inline(never)]
     pub fn copy_async(
         &mut self,
         to: Address,
@@ -219,10 +246,10 @@ impl Warp {
                     return Err(Code::LaunchFailed.because(format!("reads {present} bytes for a copy of {bytes}")));
                 } else if present > 0 {
                     check_alignment(sources[lane], bytes)?;
-                    context.memory.read(sources[lane], &mut data[..present])?;
+                    by_length!(present, |length| context.memory.read(sources[lane], &mut data[..length]))?;
                     readers |= 1 << lane;
                 }
-                context.shared.begin_copy(targets[lane], bytes, self.party(lane))
+                by_length!(bytes, |length| context.shared.begin_copy(targets[lane], length, self.party(lane)))
             };
             begin().map_err(|e| (lane, e))?;
             let copies = &mut self.copies[lane];
@@ -234,17 +261,19 @@ impl Warp {
         Ok(())
     }
 
+    #[inline(never)]
     pub fn await_copies(&mut self, still_pending: u64, mask: u32, context: &mut Context) {
         self.stragglers.add(mask, &mut context.shared.order);
         for lane in lanes(mask) {
             let (party, Copies { pending, committed_groups }) = (self.party(lane), &mut self.copies[lane]);
             while let Some(copy) = pending.pop_front_if(|copy| copy.group + still_pending < *committed_groups) {
-                context.shared.finish_copy(copy.to, &copy.data[..copy.bytes], party);
+                by_length!(copy.bytes, |length| context.shared.finish_copy(copy.to, &copy.data[..length], party));
             }
         }
     }
 
     /// Lanes 8i to 8i + 7 point at the rows of matrix i. A lane gets two neighbours in a row, or in a column.
+    #[inline(never)]
     pub fn load_matrices(
         &mut self,
         outs: &[Register],

@@ -35,7 +35,7 @@ impl ChunkStamps {
         self.stamps.resize(self.stamps.len().max(size.div_ceil(CHUNK) * warps), 0);
     }
 
-    #[inline]
+    #[inline(always)]
     fn at(&mut self, offset: usize) -> &mut [u64] {
         &mut self.stamps[offset / CHUNK * self.warps..][..self.warps]
     }
@@ -58,7 +58,7 @@ impl Shared {
         self.order.begin_block(warps, uses_clocks);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self, address: u64, out: &mut [u8], reader: Party) -> Result<()> {
         let range = self.locate(address, out.len())?;
         self.check(&self.written, range.clone(), reader, "reads", "wrote")?;
@@ -69,21 +69,22 @@ impl Shared {
             let stamp = &mut self.read_by_warp.at(range.start)[warp];
             *stamp = add_reader(&self.order, *stamp, reader);
         }
-        let run = run_length(&self.read[range.clone()]);
-        for start in range.step_by(run) {
-            let stamp = add_reader(&self.order, self.read[start], reader);
-            self.read[start..][..run].fill(stamp);
+        let stamps = &mut self.read[range];
+        if are_alike(stamps) {
+            stamps.fill(add_reader(&self.order, stamps[0], reader));
+        } else {
+            stamps.iter_mut().for_each(|stamp| *stamp = add_reader(&self.order, *stamp, reader));
         }
         Ok(())
     }
 
     /// A wgmma's read, which lasts until the warp waits for it.
-    #[inline]
+    #[inline(always)]
     pub fn read_operand(&mut self, address: u64, warp: usize) -> Result<&[u8]> {
         let range = self.locate(address, CHUNK)?;
         let reader = Party::warp(warp);
         let stamps = &self.written[range.clone()];
-        for &stamp in stamps.iter().step_by(run_length(stamps)) {
+        for &stamp in histories(stamps) {
             if !self.order.is_ordered(stamp, reader) {
                 return Err(race(stamp, range.start, "reads", "wrote"));
             }
@@ -104,6 +105,7 @@ impl Shared {
         self.check(&self.written, self.locate(address, bytes)?, party, "uses", "wrote")
     }
 
+    #[inline(always)]
     pub fn write(&mut self, address: u64, bytes: &[u8], writer: Party) -> Result<()> {
         let range = self.locate(address, bytes.len())?;
         // Threads may all store the same value, as compilers have them do.
@@ -116,7 +118,7 @@ impl Shared {
     }
 
     /// The copy could land at once, so it races as a write does.
-    #[inline]
+    #[inline(always)]
     pub fn begin_copy(&mut self, address: u64, bytes: usize, writer: Party) -> Result<()> {
         let range = self.locate(address, bytes)?;
         self.check(&self.written, range.clone(), writer, "copies to", "wrote")?;
@@ -126,7 +128,7 @@ impl Shared {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn finish_copy(&mut self, address: u64, bytes: &[u8], writer: Party) {
         let start = address as usize - SHARED_START;
         self.put(start..start + bytes.len(), bytes, self.order.stamp(writer));
@@ -134,7 +136,7 @@ impl Shared {
     }
 
     /// A bulk copy lands at once. Its stamp keeps out whoever has not waited for it.
-    #[inline]
+    #[inline(always)]
     pub fn copy_chunk(&mut self, address: u64, chunk: &[u8; CHUNK], issuer: Party, stamp: u64) -> Result<()> {
         let range = self.locate(address, CHUNK)?;
         self.check(&self.written, range.clone(), issuer, "copies to", "wrote")?;
@@ -143,32 +145,29 @@ impl Shared {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn put(&mut self, range: Range<usize>, bytes: &[u8], stamp: u64) {
         self.bytes[range.clone()].copy_from_slice(bytes);
         self.written[range].fill(stamp);
     }
 
-    #[inline]
+    #[inline(always)]
     fn locate(&self, address: u64, bytes: usize) -> Result<Range<usize>> {
-        let (start, size) = (address as i64 - SHARED_START as i64, self.bytes.len());
-        if start < 0 || start as usize + bytes > size {
-            let message = format!("out of bounds: {bytes} bytes at {start}, in {size} of shared memory");
-            return Err(Code::IllegalAddress.because(message));
+        let start = address as i64 - SHARED_START as i64;
+        if start < 0 || start as usize + bytes > self.bytes.len() {
+            return Err(out_of_bounds(start, bytes, self.bytes.len()));
         }
         Ok(start as usize..start as usize + bytes)
     }
 
-    #[inline]
+    #[inline(always)]
     fn check(&self, stamps: &[u64], range: Range<usize>, party: Party, does: &str, did: &str) -> Result<()> {
         let start = range.start;
-        let stamps = &stamps[range];
-        let mut distinct = stamps.iter().step_by(run_length(stamps));
-        let unordered = distinct.find(|&&stamp| !self.order.is_ordered(stamp, party));
+        let unordered = histories(&stamps[range]).iter().find(|&&stamp| !self.order.is_ordered(stamp, party));
         unordered.map_or(Ok(()), |&stamp| Err(race(stamp, start, does, did)))
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_readers(&mut self, range: Range<usize>, writer: Party, does: &str) -> Result<()> {
         if self.order.uses_clocks {
             return self.check_readers_by_warp(range, writer, does);
@@ -184,7 +183,7 @@ impl Shared {
             return Err(Code::LaunchFailed.because(message));
         }
         let stamps = &mut self.read[range];
-        for stamp in stamps.iter().step_by(run_length(stamps)) {
+        for stamp in histories(stamps) {
             let is_several = Party::of(*stamp) == Party::SEVERAL_WARPS;
             let readers = if is_several { self.read_by_warp.at(start) } else { slice::from_ref(stamp) };
             if let Some(&reader) = readers.iter().find(|&&reader| !self.order.is_ordered(reader, writer)) {
@@ -198,13 +197,18 @@ impl Shared {
 }
 
 /// The stamp that stands for a read, and for the `earlier` ones that do not happen before it.
-#[inline]
+#[inline(always)]
 fn add_reader(order: &Order, earlier: u64, reader: Party) -> u64 {
     order.stamp(match reader.own_warp() {
         _ if order.is_ordered(earlier, reader) => reader,
         Some(warp) if Party::of(earlier).own_warp() == Some(warp) => Party::warp(warp),
         _ => Party::SEVERAL_WARPS,
     })
+}
+
+#[cold]
+fn out_of_bounds(start: i64, bytes: usize, size: usize) -> Error {
+    Code::IllegalAddress.because(format!("out of bounds: {bytes} bytes at {start}, in {size} of shared memory"))
 }
 
 #[cold]
@@ -222,7 +226,12 @@ fn race(stamp: u64, start: usize, does: &str, did: &str) -> Error {
 }
 
 /// An access's bytes nearly always have one history, which then needs judging only once.
-#[inline]
-fn run_length(stamps: &[u64]) -> usize {
-    if stamps.iter().fold(0, |differences, stamp| differences | (stamp ^ stamps[0])) == 0 { stamps.len() } else { 1 }
+#[inline(always)]
+fn histories(stamps: &[u64]) -> &[u64] {
+    if are_alike(stamps) { &stamps[..1] } else { stamps }
+}
+
+#[inline(always)]
+fn are_alike(stamps: &[u64]) -> bool {
+    stamps.iter().fold(0, |differences, stamp| differences | (stamp ^ stamps[0])) == 0
 }
