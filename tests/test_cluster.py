@@ -162,7 +162,7 @@ def test_a_repo_becomes_a_healthy_service_and_is_torn_down(cluster, target, tmp_
     ("target", "flags", "stage", "cause"),
     [
         ("kubernetes", ["--image", "typo"], "quantize", "registry.test/typo: not found"),
-        ("kubernetes", ["--env", "MKML_TOKENIZER_PATTERN=tekken.json"], "quantize", "exit code 1. Its last lines:"),
+        ("kubernetes", ["--env", "MKML_DEVICE=cuda:9"], "quantize", "exit code 1. Its last lines:\nerror: cannot use"),
         ("kubernetes", ["--env", TINY_CACHE], "ready", "the KV cache gets"),
         ("kserve", ["--env", TINY_CACHE], "ready", "CrashLoopBackOff"),
         ("kubernetes", ["--gpu-type", "not a label"], "template", "nodeSelector: Invalid value"),
