@@ -26,7 +26,20 @@ const KEYS: [&str; 10] = [
 /// Words in their own right, which only happen to be a letter away from a key.
 const OTHER_WORDS: [&str; 5] = ["mode", "seen", "feed", "speed", "formatted"];
 /// Other formats' names for the turns, and for a turn's text.
-const TURNS_KEYS: [&str; 7] = ["history", "messages", "conversation", "conversations", "turns", "dialog", "dialogue"];
+const TURNS_KEYS: [&str; 10] = [
+    "history",
+    "messages",
+    "message",
+    "conversation",
+    "conversations",
+    "chat",
+    "contents",
+    "turns",
+    "dialog",
+    "dialogue",
+];
+/// Those of them that may as well hold an id.
+const ID_KEYS: [&str; 2] = ["conversation", "chat"];
 const TEXT_KEYS: [&str; 5] = ["message", "content", "text", "value", "mes"];
 const SENDER_KEYS: [&str; 6] = ["sender", "role", "from", "speaker", "author", "is_user"];
 
@@ -86,7 +99,7 @@ impl Conversation {
 
     /// A template may repeat a name many times.
     pub(crate) fn check_sizes(&self) -> crate::Result<()> {
-        crate::conversation::check_messages("chat_history", self.chat_history.len())?;
+        check_messages("chat_history", self.chat_history.len())?;
         let too_long = |field: &str| Err(Invalid::new(field, format!("may have up to {MAX_NAME_BYTES} bytes")).into());
         for (field, name) in [("bot_name", &self.bot_name), ("user_name", &self.user_name)] {
             if name.len() > MAX_NAME_BYTES {
@@ -118,7 +131,14 @@ fn misplacement(key: &str, value: &Value) -> Option<String> {
     let is_turn =
         |item: &Value| [&TEXT_KEYS[..], &SENDER_KEYS].iter().all(|keys| keys.iter().any(|key| item.get(key).is_some()));
     let items = value.as_array().map_or(&[][..], Vec::as_slice);
-    if items.iter().any(is_turn) || (!items.is_empty() && TURNS_KEYS.contains(&key)) {
+    let lowercase = key.to_lowercase();
+    let has_turns = TURNS_KEYS.contains(&&*lowercase)
+        && match value.as_str().map(str::trim) {
+            Some(text) if ID_KEYS.contains(&&*lowercase) => text.contains(char::is_whitespace),
+            Some(text) => !text.is_empty(),
+            None => holds_a_list(value) || is_turn(value),
+        };
+    if has_turns || items.iter().any(is_turn) {
         return Some("holds turns, which belong in chat_history, each with a sender and a message".into());
     }
     if let Some(meant) = near_miss(key, KEYS).filter(|_| !OTHER_WORDS.contains(&key)) {
@@ -131,6 +151,15 @@ fn misplacement(key: &str, value: &Value) -> Option<String> {
         _ => return None,
     };
     Some(format!("belongs in {owner}"))
+}
+
+/// Whether a value is a list with items, or has one at any depth.
+fn holds_a_list(value: &Value) -> bool {
+    match value {
+        Value::Array(items) => !items.is_empty(),
+        Value::Object(fields) => fields.values().any(holds_a_list),
+        _ => false,
+    }
 }
 
 pub(crate) fn check_messages(field: &str, count: usize) -> Result<(), Invalid> {

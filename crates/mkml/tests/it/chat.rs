@@ -86,6 +86,11 @@ async fn chat_names_what_is_wrong_in_its_own_words() {
             "formatter.user_template lacks {message}",
         ),
         (json!({ "history": [["Hi", "Hello"]] }), "history holds turns"),
+        (json!({ "History": { "internal": [["Hi", "Hello"]] } }), "History holds turns"),
+        (json!({ "history": "You: Hi" }), "history holds turns"),
+        (json!({ "message": "Hi" }), "message holds turns"),
+        (json!({ "conversation": "You: Hi" }), "conversation holds turns"),
+        (json!({ "contents": [{ "role": "user", "parts": [{ "text": "Hi" }] }] }), "contents holds turns"),
         (json!({ "messages": [{ "role": "user", "content": "Hi" }] }), "messages holds turns"),
         (json!({ "log": [{ "from": "human", "value": "Hi" }] }), "log holds turns"),
         (json!({ "chatHistory": [] }), "chatHistory is not a known key. Did you mean chat_history?"),
@@ -124,6 +129,7 @@ async fn harmless_keys_and_templates_are_accepted() {
     let harmless = json!({
         "user": "u", "user_id": 1, "bot_id": 2, "conversation_id": "c", "prompt_id": 3, "mode": "chat", "tags": ["a"],
         "metadata": { "text": "a" }, "generation_id": 4, "attachments": [{ "text": "a" }], "history": [],
+        "conversation": "c-17", "chat": { "id": 3 }, "turns": 2,
         "formatter": { "user_template": "", "bot_template": "{\"message\": \"{message}\"} {{memory}}\n" },
     });
     let answer = server.ask("/chat", body(harmless)).await;

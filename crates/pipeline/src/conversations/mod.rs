@@ -49,6 +49,7 @@ impl Conversations {
         let mut spool = BufWriter::new(&file);
         let mut places = vec![0];
         let mut hash = Xxh3::new();
+        let mut without_turns = 0;
         let keep = |logged: Value| {
             if let Some(key) = formats::foreign_key(&logged).filter(|_| places.len() == 1) {
                 tracing::info!(
@@ -56,7 +57,9 @@ impl Conversations {
                     path.display()
                 );
             }
-            let body = formats::chat_body(logged)?.to_string();
+            let body = formats::chat_body(logged)?;
+            without_turns += usize::from(body["chat_history"].as_array().is_none_or(Vec::is_empty));
+            let body = body.to_string();
             hash.update(if places.len() == 1 { b"[" } else { b"," });
             hash.update(body.as_bytes());
             places.push(places[places.len() - 1] + body.len() as u64);
@@ -69,6 +72,9 @@ impl Conversations {
         drop(spool);
         if places.len() == 1 {
             return fail(format!("{} holds no conversation", path.display()));
+        }
+        if without_turns > 0 {
+            tracing::warn!("{without_turns} conversations of {} have no turn, so the model opens them", path.display());
         }
         hash.update(b"]");
         Ok(Self { bodies: Bodies::Spooled(file, places).into(), hash: hash.digest() })
