@@ -180,6 +180,7 @@ def test_a_decoder_with_a_generated_head_scores_as_in_transformers(torch, tmp_pa
 
 def cross_encoder(family, tokenizer, folder):
     sizes = {"num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 32, "initializer_range": 0.3}
+    sizes |= {"hidden_act": "silu"} if family == "bert" else {}
     tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer)
     config = transformers.AutoConfig.for_model(family, vocab_size=len(tokenizer), **sizes)
     transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
@@ -195,6 +196,7 @@ def cross_encoder(family, tokenizer, folder):
         (None, "cross-encoder/ms-marco-MiniLM-L6-v2"),
         (None, "distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
         ("distilbert", "distilbert/distilbert-base-uncased"),
+        ("bert", "cross-encoder/ms-marco-MiniLM-L6-v2"),
         ("roberta", "FacebookAI/roberta-base"),
     ],
 )
