@@ -101,7 +101,14 @@ impl Trials {
     /// Runs the check that stands in for the skipped ones. A failure has them repeated, since they can name its cause.
     pub fn spot_check(&self, suspects: Optimizations, what: &str, check: impl FnOnce() -> Result<()>) -> Result<()> {
         if !self.state().has_skipped {
-            return self.run(suspects, what, check);
+            // Each suspect has just passed by itself, so the fault comes and goes, and any of them may be its cause.
+            return check().map_err(|error| match error {
+                Error::Device(cause) => {
+                    suspects.iter().for_each(|suspect| _ = self.drop(suspect, &what, &cause));
+                    Error::Device(format!("{what}: {cause}"))
+                }
+                error => error,
+            });
         }
         check().inspect_err(|error| {
             tracing::warn!("checking every kernel again, since {what} failed: {error}");
@@ -151,4 +158,17 @@ fn warn(cache: &Cache, optimization: Optimization, reason: &str) {
     let entry = cache.path("dropped", optimization.name()).filter(|path| path.exists());
     let remedy = entry.map(|path| format!(". To try it again, delete {}", path.display())).unwrap_or_default();
     tracing::warn!("doing without {}, which failed in {reason}{remedy}", optimization.name());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fault_that_shows_only_with_every_optimization_drops_them_all() {
+        let trials = Trials::new(Cache::new(None, String::new()));
+        let suspects = Optimizations::NONE.with(Optimization::Wgmma).with(Optimization::RunAhead);
+        assert!(trials.spot_check(suspects, "a step", || Err(Error::Device("wrong sums".into()))).is_err());
+        assert!(trials.dropped().iter().map(|dropped| dropped.optimization).eq(suspects.iter()) && trials.can_go_on());
+    }
 }
