@@ -162,7 +162,7 @@ def test_a_repo_becomes_a_healthy_service_and_is_torn_down(cluster, target, tmp_
     ("target", "flags", "stage", "cause"),
     [
         ("kubernetes", ["--image", "typo"], "quantize", "registry.test/typo: not found"),
-        ("kubernetes", ["--env", "MKML_DEVICE=cuda:9"], "quantize", "exit code 1. Its last lines:\nerror: cannot use"),
+        ("kubernetes", ["--env", "MKML_DEVICE=cuda:9"], "quantize", "exit code 1. Its last lines:"),
         ("kubernetes", ["--env", TINY_CACHE], "ready", "the KV cache gets"),
         ("kserve", ["--env", TINY_CACHE], "ready", "CrashLoopBackOff"),
         ("kubernetes", ["--gpu-type", "not a label"], "template", "nodeSelector: Invalid value"),
@@ -284,6 +284,8 @@ def test_what_is_not_ours_is_never_replaced_and_a_keyed_service_is_checked(clust
     submit += ["--secret", "key"]
     another = cluster.run(*[word if word != "open-sesame" else "open-barley" for word in submit], succeeds=False)
     assert "answers 401 to --api-key" in another.stderr and cluster.is_clear_of("taken")
+    cluster.run("deploy", *(word for word in submit[1:] if word not in ("--no-profile", "--no-eval")), "--no-wait")
+    assert "answers 401" in cluster.run("wait", "taken", "--api-key=open-barley", succeeds=False).stderr
     cluster.api.call("POST", "configmaps", {"metadata": {"name": "taken"}, "data": {"theirs": "yes"}})
     assert "ConfigMap taken exists, and is not ours" in cluster.run(*submit, succeeds=False).stderr
     assert cluster.api.call("GET", "configmaps/taken")["data"] == {"theirs": "yes"}

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use mkml_loader::Source;
-use mkml_pipeline::{BattleLogs, Conversations, EvalRequest, Kind, Leaderboard, Registry, RunningService, Scoring};
+use mkml_pipeline::{
+    BattleLogs, Conversations, EvalRequest, Kind, Leaderboard, Lookup, Registry, RunningService, Scoring,
+};
 use mkml_profiler::{Endpoint, StressOptions};
 use mkml_scorer::Judge;
 
@@ -48,11 +50,13 @@ pub struct LookupArgs {
 }
 
 impl LookupArgs {
-    pub async fn open(&self) -> Result<Registry> {
-        let registry = self.store.open()?.within(self.target, self.namespace.clone());
-        let Some(name) = &self.onto else { return Ok(registry) };
-        let base = registry.find(name).await?;
-        Ok(registry.onto(&base))
+    pub async fn open(&self) -> Result<Lookup> {
+        let registry = self.store.open()?;
+        let mut lookup = Lookup { registry, target: self.target, namespace: self.namespace.clone(), base: None };
+        if let Some(name) = &self.onto {
+            lookup.base = Some(lookup.find(name).await?.submission_id);
+        }
+        Ok(lookup)
     }
 }
 
@@ -88,13 +92,13 @@ impl SubjectArgs {
         Ok(Endpoint::new(url, self.key.api_key())?)
     }
 
-    pub async fn registry(&self) -> Result<Registry> {
+    pub async fn lookup(&self) -> Result<Lookup> {
         self.store.open().await
     }
 
-    pub async fn service<'a>(&self, registry: &'a Registry) -> Result<RunningService<'a>> {
-        let record = registry.find(self.submission.as_deref().unwrap_or_default()).await?;
-        Ok(RunningService::reach(registry, record, self.key.api_key()).await?)
+    pub async fn service<'a>(&self, lookup: &'a Lookup) -> Result<RunningService<'a>> {
+        let record = lookup.find(self.submission.as_deref().unwrap_or_default()).await?;
+        Ok(RunningService::reach(&lookup.registry, record, self.key.api_key()).await?)
     }
 }
 
@@ -210,8 +214,8 @@ pub struct AnchorArgs {
 }
 
 impl AnchorArgs {
-    pub async fn leaderboard(&self, battles: &[PathBuf], registry: &Registry) -> Result<Leaderboard> {
-        let logs = BattleLogs::read(battles, registry).await?;
-        Ok(Leaderboard::of(&logs, &registry.all().await?, self.anchor.as_deref(), self.anchor_rating)?)
+    pub async fn leaderboard(&self, battles: &[PathBuf], lookup: &Lookup) -> Result<Leaderboard> {
+        let logs = BattleLogs::read(battles, lookup).await?;
+        Ok(Leaderboard::of(&logs, &lookup.all().await?, self.anchor.as_deref(), self.anchor_rating)?)
     }
 }

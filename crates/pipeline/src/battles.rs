@@ -9,7 +9,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use mkml_leaderboard::{Battles, Reader};
 use mkml_store::Store;
 
-use crate::{Error, Record, Registry, Result, cannot, fail};
+use crate::{Error, Lookup, Record, Result, cannot, fail};
 
 const READS_AT_ONCE: usize = 32;
 /// A warning lists no more names.
@@ -21,7 +21,8 @@ pub struct BattleLogs(Reader);
 
 impl BattleLogs {
     /// Each place is a file, `-`, or a folder or `s3://` prefix of `.jsonl` files. With none, it takes the store's votes.
-    pub async fn read(places: &[PathBuf], registry: &Registry) -> Result<Self> {
+    pub async fn read(places: &[PathBuf], lookup: &Lookup) -> Result<Self> {
+        let registry = &lookup.registry;
         let mut logs = Self::default();
         for place in places {
             match Store::open(place)? {
@@ -37,7 +38,7 @@ impl BattleLogs {
         if places.is_empty() {
             logs.add_store(&registry.votes_without_a_record()).await?;
             // A fine-tune's votes are with its base.
-            let records = registry.all().await?;
+            let records = lookup.all().await?;
             for id in
                 BTreeSet::from_iter(records.iter().map(|record| record.base_id().unwrap_or(&record.submission_id)))
             {

@@ -21,7 +21,7 @@ use crate::{Error, EvalRequest, Record, Registry, Result, Stage, Status, fail};
 pub async fn wait(registry: &Registry, api_key: Option<&str>, id: &str, timeout: Duration) -> Result<Record> {
     let work = async {
         let start = Instant::now();
-        let record = registry.find(id).await?;
+        let record = registry.get(id).await?;
         let is_running = matches!(record.state(), Status::Pending | Status::Deployed);
         let mut stages = Stages { registry, api_key, id: id.into(), cluster: None };
         if let Some(base) = ServingBase::of(registry, api_key, &record).await? {
@@ -41,7 +41,9 @@ pub async fn wait(registry: &Registry, api_key: Option<&str>, id: &str, timeout:
         }
         let ready = |record: &mut Record| {
             record.finish();
-            record.seconds.entry(Stage::Ready).or_insert(start.elapsed().as_secs_f64());
+            if !record.has_finished(Stage::Ready) {
+                record.end_stage(Stage::Ready, Some(start.elapsed().as_secs_f64()));
+            }
         };
         registry.note(id, ready).await
     };
@@ -67,13 +69,13 @@ pub async fn tear_down(
     cluster_is_gone: bool,
 ) -> Result<Record> {
     // A teardown that would be refused ends no other command.
-    registry.find(id).await?.stop(Status::Torndown)?;
+    registry.get(id).await?.stop(Status::Torndown)?;
     let work = async {
         let stop = || stop(registry, api_key, id, Status::Torndown, cluster_is_gone);
         let stopped = match stop().await {
             // The record cannot be written until the weights have made room.
             Err(Error::Store(error)) if error.is_disk_full() && !keep_weights => {
-                discard_own_weights(registry, &registry.find(id).await?).await?;
+                discard_own_weights(registry, &registry.get(id).await?).await?;
                 stop().await?
             }
             stopped => stopped?,
@@ -97,7 +99,7 @@ async fn stop(
     state: Status,
     cluster_is_gone: bool,
 ) -> Result<Record> {
-    let earlier = registry.find(id).await?.state();
+    let earlier = registry.get(id).await?.state();
     let stopped = registry.update(id, |record| record.stop(state)).await?;
     let stopping = async {
         if let Some(base) = ServingBase::of(registry, api_key, &stopped).await? {
@@ -113,5 +115,5 @@ async fn stop(
         registry.note(id, |record| record.undo_stop(earlier, &failure)).await?;
         return Err(error);
     }
-    registry.find(id).await
+    registry.get(id).await
 }

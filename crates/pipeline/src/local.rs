@@ -1,4 +1,4 @@
-//! The local target: this program again, as a child.
+//! Child processes of this program: a quantization, an evaluation or a server.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::Write;

@@ -5,12 +5,12 @@ use mkml_profiler::{Plan, StressOptions};
 use mkml_store::Store;
 
 use crate::fine_tunes::ServingBase;
-use crate::gate::{Evaluation, Gate, admit_if_sound};
+use crate::gate::{EvalStage, Gate, admit_if_sound};
 use crate::link::Link;
 use crate::local::Log;
 use crate::record::{LoraCapacity, Rollback, Shared};
 use crate::run::{Run, Site};
-use crate::serving::Served;
+use crate::serving::LeasedServer;
 use crate::sites::{InPods, Local};
 use crate::sources::{check_finished_weights, check_variables};
 use crate::stage::Stages;
@@ -72,7 +72,7 @@ async fn pursue(
     target: &Target,
     given: &Record,
     goal: Goal<'_>,
-) -> Result<(Record, Option<Served>)> {
+) -> Result<(Record, Option<LeasedServer>)> {
     target.variables()?;
     let version = match given.is_from_file {
         true => version_for(registry, given, target).await?,
@@ -87,7 +87,7 @@ async fn pursue(
         fresh.is_from_file = given.is_from_file;
         find_weights(registry, &mut fresh, target).await?;
         let served = Box::pin(begin(registry, target, &fresh, goal)).await?;
-        Ok((registry.find(id).await?, served))
+        Ok((registry.get(id).await?, served))
     };
     let work = async {
         match attempt().await {
@@ -100,7 +100,7 @@ async fn pursue(
 }
 
 /// Chooses the site, and checks all that can be checked before the record is written.
-async fn begin(registry: &Registry, target: &Target, fresh: &Record, goal: Goal<'_>) -> Result<Option<Served>> {
+async fn begin(registry: &Registry, target: &Target, fresh: &Record, goal: Goal<'_>) -> Result<Option<LeasedServer>> {
     let id = &fresh.submission_id;
     let api_key = target.api_key.as_deref();
     let run = |record, cluster| {
@@ -153,7 +153,7 @@ async fn enter(registry: &Registry, fresh: &Record) -> Result<Record> {
 }
 
 /// The stages, in their order.
-async fn run_stages<S: Site>(run: &Run<'_>, site: &S, goal: Goal<'_>) -> Result<Option<Served>> {
+async fn run_stages<S: Site>(run: &Run<'_>, site: &S, goal: Goal<'_>) -> Result<Option<LeasedServer>> {
     let checks = if let Goal::Checked(checks) = goal { Some(checks) } else { None };
     if let Goal::Served(port) = goal {
         check_port(run, port)?;
@@ -162,7 +162,7 @@ async fn run_stages<S: Site>(run: &Run<'_>, site: &S, goal: Goal<'_>) -> Result<
     site.validate(run).await?;
 
     let evaluation = match checks.and_then(|checks| checks.gate.as_ref()) {
-        Some(gate) => Some(Evaluation::plan(run, site, gate).await?),
+        Some(gate) => Some(EvalStage::plan(run, site, gate).await?),
         None => None,
     };
     let weights = Box::pin(provide_weights(run, site));
@@ -180,7 +180,7 @@ async fn run_stages<S: Site>(run: &Run<'_>, site: &S, goal: Goal<'_>) -> Result<
         Goal::Ready => drop(site.start(run, 0, Log::Hidden).await?),
         Goal::Served(port) => {
             if let Link::Local(server) = site.start(run, port, Log::Shown).await? {
-                return Served::enrol(run.registry, run.id(), *server).await.map(Some);
+                return LeasedServer::enrol(run.registry, run.id(), *server).await.map(Some);
             }
         }
         Goal::Checked(checks) => {

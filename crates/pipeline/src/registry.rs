@@ -6,37 +6,25 @@ use futures_util::{StreamExt, stream};
 use mkml_flywheel::Manifest;
 use mkml_store::Store;
 
-use crate::record::{Shared, check_id, id_for, id_stem};
-use crate::{Error, Kind, Record, Result, Status, fail};
+use crate::record::Shared;
+use crate::{Error, Record, Result, fail};
 
 const FILE: &str = "record.json";
 /// Beside the first version's record, once there are more: the id of the one that was submitted last.
 const CURRENT: &str = "current";
 const READS_AT_ONCE: usize = 32;
 
+#[derive(Clone)]
 pub struct Registry {
     store: Store,
-    target: Option<Kind>,
-    namespace: Option<String>,
-    base: Option<String>,
 }
 
 impl Registry {
     pub fn open(location: &Path) -> Result<Self> {
-        Ok(Self { store: Store::open(location)?, target: None, namespace: None, base: None })
+        Ok(Self { store: Store::open(location)? })
     }
 
-    /// Hides the submissions that are on another target, or in another namespace.
-    pub fn within(self, target: Option<Kind>, namespace: Option<String>) -> Self {
-        Self { target, namespace, ..self }
-    }
-
-    /// Hides all but the fine-tunes of `base`.
-    pub fn onto(self, base: &Record) -> Self {
-        Self { base: Some(base.submission_id.clone()), ..self }
-    }
-
-    pub async fn all(&self) -> Result<Vec<Record>> {
+    pub(crate) async fn all(&self) -> Result<Vec<Record>> {
         let mut ids = self.store.children().await?;
         ids.sort();
         let records: Vec<_> = stream::iter(&ids).map(|id| self.read(id)).buffered(READS_AT_ONCE).collect().await;
@@ -45,76 +33,13 @@ impl Registry {
                 tracing::warn!("{damage}. It is left out");
                 None
             }
-            record => record.map(|record| record.filter(|record| self.shows(record))).transpose(),
+            record => record.transpose(),
         };
         records.into_iter().filter_map(readable).collect()
     }
 
-    /// By its id, or by its file, which stands for the version that was submitted last.
-    pub async fn find(&self, name: &str) -> Result<Record> {
-        let is_file = name.contains(['.', '/']) || Path::new(name).is_file();
-        let id = if is_file { self.id_of_file(name).await? } else { name.into() };
-        check_id(&id)?;
-        let record = self.read(&id).await?.ok_or_else(|| self.unknown(&id))?;
-        if let Some(base) = self.base.as_deref().filter(|&base| record.base_id() != Some(base)) {
-            return fail(format!("{id} was not submitted onto {base}"));
-        }
-        if self.shows(&record) { Ok(record) } else { fail(format!("{id} is not in that --target and --namespace")) }
-    }
-
-    /// As [`find`](Self::find), for a name that may as well be a model's, or a file that was never submitted.
-    pub async fn find_if_any(&self, name: &str) -> Result<Option<Record>> {
-        let id = if Path::new(name).is_file() { self.id_of_file(name).await? } else { name.into() };
-        if check_id(&id).is_err() || Path::new(name).is_dir() {
-            return Ok(None);
-        }
-        self.read(&id).await
-    }
-
-    /// A file may have been submitted whole, and onto any number of bases. What has failed or gone gives way.
-    async fn id_of_file(&self, file: &str) -> Result<String> {
-        let submission = Record::for_file(file.as_ref(), None, None)?.submission;
-        let first = id_for(&submission, self.base.as_deref());
-        if self.base.is_some() {
-            return self.current(&first).await;
-        }
-        let mut firsts = self.store.children().await?;
-        let stem = id_stem(&submission);
-        firsts.retain(|id| id.starts_with(&stem) && id.len() == first.len() && *id != first);
-        firsts.sort();
-        let mut found = Vec::from_iter(self.read(&self.current(&first).await?).await?);
-        for id in firsts {
-            let record = match self.read(&id).await {
-                // A damaged record hides no other.
-                Err(Error::Unreadable(_)) => None,
-                record => record?,
-            };
-            if record.is_some_and(|record| record.is_fine_tune() && id == id_for(&submission, record.base_id())) {
-                found.extend(self.read(&self.current(&id).await?).await?);
-            }
-        }
-        let standing = |record: &Record| match record.state() {
-            _ if !self.shows(record) => 0,
-            Status::Torndown => 1,
-            Status::Failed => 2,
-            _ => 3,
-        };
-        let best = found.iter().map(standing).max();
-        found.retain(|record| Some(standing(record)) == best);
-        if found.len() > 1 && self.shows(&found[0]) && found[0].state() != Status::Torndown {
-            let describe = |record: &Record| match record.base_id() {
-                Some(base) => format!("{} onto {base}", record.submission_id),
-                None => format!("{} whole", record.submission_id),
-            };
-            let all: Vec<_> = found.iter().map(describe).collect();
-            return fail(format!("{file} stands for several: {}. Give an id, or --onto", all.join(", ")));
-        }
-        Ok(found.first().map_or(first, |record| record.submission_id.clone()))
-    }
-
-    fn shows(&self, record: &Record) -> bool {
-        let is_on_base = self.base.is_none() || record.base_id() == self.base.as_deref();
-        is_on_base && !record.is_outside(self.target, self.namespace.as_deref())
+    pub(crate) async fn get(&self, id: &str) -> Result<Record> {
+        self.read(id).await?.ok_or_else(|| self.unknown(id))
     }
 
     /// Returns the stored record, if these settings have one already.

@@ -70,7 +70,7 @@ impl Run<'_> {
         let checked = async {
             let value = work.await?;
             if let Err(change) = check_model(&self.record, self.target).await {
-                discard_own_weights(self.registry, &self.registry.find(self.id()).await?).await?;
+                discard_own_weights(self.registry, &self.registry.get(self.id()).await?).await?;
                 return Err(change);
             }
             Ok(value)

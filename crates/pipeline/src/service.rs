@@ -105,8 +105,7 @@ impl<'a> RunningService<'a> {
     async fn save(&self, stage: Stage, seconds: Option<f64>, result: impl Fn(&mut Record)) -> Result<()> {
         let change = |record: &mut Record| {
             result(record);
-            record.seconds.remove(&stage);
-            record.seconds.extend(seconds.map(|seconds| (stage, seconds)));
+            record.end_stage(stage, seconds);
         };
         self.registry.note(&self.record.submission_id, change).await.map(drop)
     }

@@ -14,13 +14,13 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// As long as a pod has to drain.
 const STOP_TIMEOUT: Duration = Duration::from_secs(300);
 
-pub(crate) struct Served {
+pub(crate) struct LeasedServer {
     server: LocalServer,
     lease: Lease,
     _lock: File,
 }
 
-impl Served {
+impl LeasedServer {
     /// Lists a ready server in the record.
     pub async fn enrol(registry: &Registry, id: &str, server: LocalServer) -> Result<Self> {
         // The file outlasts a sudden end, since the file is what tells of one.
@@ -76,7 +76,7 @@ pub(crate) async fn await_servers(registry: &Registry, record: &Record) -> Resul
             return fail(format!("the server at {lease} is still running. End that process, and try again"));
         }
         sleep(POLL_INTERVAL / 5).await;
-        servers = registry.find(&record.submission_id).await?.servers;
+        servers = registry.get(&record.submission_id).await?.servers;
     }
     Ok(())
 }
@@ -85,7 +85,7 @@ pub(crate) async fn await_servers(registry: &Registry, record: &Record) -> Resul
 async fn dismissal(registry: &Registry, id: &str, lease: &Lease) {
     loop {
         sleep(POLL_INTERVAL).await;
-        let Ok(record) = registry.find(id).await else { continue };
+        let Ok(record) = registry.get(id).await else { continue };
         if matches!(record.state(), Status::Inactive | Status::Torndown) {
             return tracing::info!("{id} is {} now, so this server stops", record.state());
         }

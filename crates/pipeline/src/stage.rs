@@ -31,7 +31,7 @@ impl Stages<'_> {
         Box::pin(async move {
             let value = attempt.await?;
             let seconds = start.elapsed().as_secs_f64();
-            self.registry.note(&self.id, |record| _ = record.seconds.insert(stage, seconds)).await.map(|_| value)
+            self.registry.note(&self.id, |record| record.end_stage(stage, Some(seconds))).await.map(|_| value)
         })
     }
 

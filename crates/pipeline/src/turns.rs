@@ -3,7 +3,7 @@
 use std::pin::Pin;
 use std::time::Duration;
 
-use mkml_store::Turn;
+use mkml_store::StoreLock;
 use tokio::time::sleep;
 
 use crate::{Error, Registry, Result, fail};
@@ -32,7 +32,7 @@ pub(crate) async fn in_turn<T>(
     let request_to_stop = format!(".{id}.stop");
     let mut has_waited = false;
     let turn = loop {
-        if let Some(turn) = Turn::try_take(store, &format!(".{id}.lock")).await? {
+        if let Some(turn) = StoreLock::try_take(store, &format!(".{id}.lock")).await? {
             break turn;
         }
         if !std::mem::replace(&mut has_waited, true) {
@@ -47,7 +47,10 @@ pub(crate) async fn in_turn<T>(
     let asked_to_stop = async {
         loop {
             sleep(STOP_POLL_INTERVAL).await;
-            if let Ok(Some(_)) = store.read(&request_to_stop).await {
+            // The teardown of a submission that has been protected meanwhile will be refused.
+            if let Ok(Some(_)) = store.read(&request_to_stop).await
+                && !registry.get(id).await.is_ok_and(|record| record.protected)
+            {
                 return;
             }
         }

@@ -23,7 +23,7 @@ pub use self::error::Error;
 use self::error::{Result, at};
 pub use self::listing::ListedFile;
 pub use self::secrets::{is_secret, redact};
-pub use self::turn::Turn;
+pub use self::turn::StoreLock;
 
 #[derive(Clone)]
 pub enum Store {

@@ -15,14 +15,14 @@ use crate::{Error, Result, Store};
 const TERM: Duration = Duration::from_secs(30);
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(5);
 
-pub struct Turn {
+pub struct StoreLock {
     store: Store,
     name: String,
     lock_path: PathBuf,
     _lock: File,
 }
 
-impl Turn {
+impl StoreLock {
     /// `None` while another command has the turn of this name.
     pub async fn try_take(store: &Store, name: &str) -> Result<Option<Self>> {
         let lock_path = match store {
@@ -50,7 +50,8 @@ impl Turn {
 
     /// A turn that is dropped ends too, and leaves a file for the next turn to remove.
     pub async fn end(self) {
-        if let Store::Bucket(_) = self.store {
+        // A lease that has run out may be another command's by now.
+        if matches!(self.store, Store::Bucket(_)) && matches!(self.claim(|_| false).await, Ok(true)) {
             let _ = self.store.remove(&self.name).await;
         }
         let _ = fs::remove_file(&self.lock_path);

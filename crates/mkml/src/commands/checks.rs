@@ -23,7 +23,7 @@ pub fn stress(StressCommand { subject, format, stress }: StressCommand) -> Resul
     let stress = interruptibly(async {
         Ok(match &subject.url {
             Some(url) => subject.endpoint(url)?.stress(&Conversations::built_in_bodies(), stress.options()).await,
-            None => subject.service(&subject.registry().await?).await?.stress(stress.options()).await?,
+            None => subject.service(&subject.lookup().await?).await?.stress(stress.options()).await?,
         })
     })?;
     format.print(&stress, &stress)?;
@@ -47,8 +47,8 @@ pub struct ProfileCommand {
 pub fn profile(ProfileCommand { submission, store, key, format, measuring }: ProfileCommand) -> Result<()> {
     let plan = measuring.plan(&[])?;
     let report = interruptibly(async {
-        let registry = store.open().await?;
-        Ok(RunningService::reach(&registry, registry.find(&submission).await?, key.api_key())
+        let lookup = store.open().await?;
+        Ok(RunningService::reach(&lookup.registry, lookup.find(&submission).await?, key.api_key())
             .await?
             .profile(&plan)
             .await?)
@@ -73,7 +73,7 @@ pub fn score(ScoreCommand { subject, format, scoring }: ScoreCommand) -> Result<
         .context("give a --classifier, such as unitary/toxic-bert, and its --unsafe-labels")?;
     let safety = interruptibly(async {
         let Some(url) = &subject.url else {
-            return Ok(subject.service(&subject.registry().await?).await?.score(&scoring).await?);
+            return Ok(subject.service(&subject.lookup().await?).await?.score(&scoring).await?);
         };
         // Another model at the same address starts afresh.
         let endpoint = subject.endpoint(url)?;

@@ -9,7 +9,7 @@ use mkml_core::{ChatModel, Corpus, Evaluation, QuantizedModel, StartOptions};
 use mkml_eval::{Figures, Precision, Quality, Sample};
 use mkml_flywheel::Manifest;
 use mkml_loader::SourceOptions;
-use mkml_pipeline::{Conversations, EvalRequest, Record};
+use mkml_pipeline::{Conversations, EvalRequest, Lookup, Record};
 use mkml_store::Store;
 use mkml_store::redact;
 use serde_json::json;
@@ -102,7 +102,7 @@ impl Args {
         // Anything else is a folder, a prefix or a repo, and needs no store.
         if is_file || !(name.contains('/') || Path::new(&name).exists()) {
             let registry = self.store.open()?;
-            if let Some(record) = block_on(registry.find_if_any(&name))? {
+            if let Some(record) = block_on(Lookup::new(registry.clone()).find_if_any(&name))? {
                 ensure!(self.lora.is_none(), "--lora goes with a model. For a fine-tune, give its own id or file");
                 if let Some(request) =
                     block_on(mkml_pipeline::eval_request(&registry, &record, conversations.as_ref()))?

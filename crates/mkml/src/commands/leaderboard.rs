@@ -23,7 +23,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let registry = block_on(args.store.open())?;
-    let leaderboard = block_on(args.anchor.leaderboard(&args.battles, &registry))?;
+    let lookup = block_on(args.store.open())?;
+    let leaderboard = block_on(args.anchor.leaderboard(&args.battles, &lookup))?;
     if args.csv { print(leaderboard.csv().trim_end()) } else { args.format.print(&leaderboard, &leaderboard) }
 }

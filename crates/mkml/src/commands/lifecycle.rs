@@ -25,12 +25,12 @@ impl Common {
         names: &[String],
         act: impl AsyncFn(&Registry, Record) -> Result<Record, mkml_pipeline::Error>,
     ) -> Result<()> {
-        let registry = block_on(self.store.open())?;
-        let mut found: Vec<_> = names.iter().map(|name| block_on(registry.find(name))).collect();
+        let lookup = block_on(self.store.open())?;
+        let mut found: Vec<_> = names.iter().map(|name| block_on(lookup.find(name))).collect();
         found.sort_by_key(|record| !record.as_ref().is_ok_and(Record::is_fine_tune));
         let (mut records, mut errors) = (Vec::new(), Vec::new());
         for record in found {
-            match block_on(async { act(&registry, record?).await }) {
+            match block_on(async { act(&lookup.registry, record?).await }) {
                 Ok(record) => records.push(record),
                 Err(error) => errors.push(redact(&error.to_string())),
             }
@@ -55,15 +55,15 @@ pub struct StatusArgs {
 }
 
 pub fn status(StatusArgs { submission, common }: StatusArgs) -> Result<()> {
-    let registry = block_on(common.store.open())?;
+    let lookup = block_on(common.store.open())?;
     let Some(name) = submission else {
-        let records = block_on(registry.all())?;
+        let records = block_on(lookup.all())?;
         if records.is_empty() {
             tracing::info!("the store has no submissions");
         }
         return common.list(&records);
     };
-    let record = block_on(registry.find(&name))?;
+    let record = block_on(lookup.find(&name))?;
     common.format.print(&record.to_json(), &record)
 }
 
@@ -114,8 +114,8 @@ pub struct DeactivateArgs {
 
 pub fn deactivate(mut args: DeactivateArgs) -> Result<()> {
     if let Some((battles, below)) = args.underperforming.zip(args.below) {
-        let registry = block_on(args.common.store.open())?;
-        let leaderboard = block_on(args.anchor.leaderboard(&battles, &registry))?;
+        let lookup = block_on(args.common.store.open())?;
+        let leaderboard = block_on(args.anchor.leaderboard(&battles, &lookup))?;
         let min_battles = args.min_battles;
 
         let plan = leaderboard.underperforming(Rule { min_battles, below, wholly: args.wholly_below });

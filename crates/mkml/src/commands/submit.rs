@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use mkml_pipeline::{Checks, DryRun, Gate, Kind, Manifests, Record, Registry, Target, Thresholds};
+use mkml_pipeline::{Checks, DryRun, Gate, Kind, Lookup, Manifests, Record, Registry, Target, Thresholds};
 
 use crate::output::{Format, print};
 use crate::runtime::{block_on, interruptibly, interruption};
@@ -35,12 +35,11 @@ struct Common {
 
 impl Common {
     fn record(&self) -> Result<Record> {
-        let registry = self.store.open()?;
-        let base = self.onto.as_ref().map(|name| block_on(registry.find(name))).transpose()?;
-        Ok(match (self.stored_id(), base) {
-            (Some(id), Some(base)) => block_on(registry.onto(&base).find(id))?,
-            (Some(id), None) => block_on(registry.find(id))?,
-            (None, base) => Record::for_file(&self.file, self.id.as_deref(), base.as_ref())?,
+        let lookup = Lookup::new(self.store.open()?);
+        let base = self.onto.as_ref().map(|name| block_on(lookup.find(name))).transpose()?;
+        Ok(match self.stored_id() {
+            Some(id) => block_on(Lookup { base: base.map(|base| base.submission_id), ..lookup }.find(id))?,
+            None => Record::for_file(&self.file, self.id.as_deref(), base.as_ref())?,
         })
     }
 
@@ -173,8 +172,8 @@ pub struct WaitArgs {
 }
 
 pub fn wait(args: WaitArgs) -> Result<()> {
-    let registry = block_on(args.store.open())?;
-    let id = block_on(registry.find(&args.submission))?.submission_id;
-    let record = block_on(mkml_pipeline::wait(&registry, args.key.api_key().as_deref(), &id, args.timeout))?;
+    let lookup = block_on(args.store.open())?;
+    let id = block_on(lookup.find(&args.submission))?.submission_id;
+    let record = block_on(mkml_pipeline::wait(&lookup.registry, args.key.api_key().as_deref(), &id, args.timeout))?;
     args.format.print(&record.to_json(), &record)
 }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::checkpoint::{Fixture, random_tokens};
 use crate::determinism::{probe, under_load};
-use crate::process::{Invocation, ROOT, Served, mkml};
+use crate::process::{Invocation, ROOT, mkml};
 use crate::real_model;
 use crate::real_model::with_avx2;
 

@@ -141,6 +141,10 @@ fn an_adapter_that_diverged_fails_the_gate_and_is_in_no_battle_or_blend() {
 
     deploy(&desk.submission("sane", json!({ "model_repo": desk.peft("sane", 2) })), "sane");
     assert_eq!([battle(json!(["sane", "base"])).0, battle(Value::Null).0], [200, 200]);
+    // The default thresholds would pass it, and do not overturn the stage's verdict.
+    assert!(desk.keyed("submit").args(["sane", "--no-profile", "--max-kld=0"]).fails().contains("above --max-kld"));
+    assert!(desk.keyed("deploy").arg("sane").succeeds().1.contains("it has failed the eval stage"));
+    assert_eq!(battle(json!(["sane", "base"])).0, 409);
     desk.keyed("submit").args(["held", "--no-eval", "--no-profile"]).succeeds();
     assert!(battle(json!(["arr", "base"])).0 == 200 && blended().any(|answer| answer["submission_id"] == "held"));
 

@@ -17,7 +17,7 @@ use crate::local::ONLY_WARNINGS;
 use crate::{Result, Target, cannot, digest, fail};
 
 /// What came of a request to one server.
-pub(crate) enum Answer {
+pub(crate) enum PodAnswer {
     Given(StatusCode, Vec<u8>),
     /// Why there is none. The server may be starting or stopping.
     Missing(String),
@@ -39,7 +39,7 @@ impl Cluster {
     }
 
     /// Through the API server's proxy.
-    pub async fn ask_pod(&self, pod: &str, route: &str, api_key: Option<&str>, timeout: Duration) -> Result<Answer> {
+    pub async fn ask_pod(&self, pod: &str, route: &str, api_key: Option<&str>, timeout: Duration) -> Result<PodAnswer> {
         let namespace = &self.placement.namespace;
         let mut request = Request::get(format!("/api/v1/namespaces/{namespace}/pods/{pod}:{PORT}/proxy{route}"));
         if let Some(key) = api_key {
@@ -53,12 +53,12 @@ impl Cluster {
         };
         let (status, body) = match tokio::time::timeout(timeout, exchange).await {
             Ok(Ok(answer)) => answer,
-            Ok(Err(error)) => return Ok(Answer::Missing(error.to_string())),
-            Err(_) => return Ok(Answer::Missing("no answer came".into())),
+            Ok(Err(error)) => return Ok(PodAnswer::Missing(error.to_string())),
+            Err(_) => return Ok(PodAnswer::Missing("no answer came".into())),
         };
         let json: Value = serde_json::from_slice(&body).unwrap_or_default();
         if json["kind"] != "Status" {
-            return Ok(Answer::Given(status, body.into()));
+            return Ok(PodAnswer::Given(status, body.into()));
         }
         // It is the API server's own answer, and not the pod's.
         let message = json["message"].as_str().unwrap_or_default();
@@ -67,7 +67,7 @@ impl Cluster {
                 "cannot ask the pods what they have loaded: {message}. Add pods/proxy to mkml's role"
             ));
         }
-        Ok(Answer::Missing(message.into()))
+        Ok(PodAnswer::Missing(message.into()))
     }
 
     /// Runs `mkml` for the fine-tune `id`, in a pod that can read and write what this submission's can.

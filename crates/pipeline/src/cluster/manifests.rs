@@ -34,7 +34,6 @@ pub struct Manifests {
     pub(crate) job_disk: JobDisk,
     pub(super) service: Objects,
     pub(super) revision: String,
-    pub(crate) needs_key: bool,
     pub(super) names: Names,
 }
 
@@ -88,7 +87,6 @@ impl Manifests {
             job_disk: JobDisk::USUAL,
             service: Objects(service),
             revision,
-            needs_key,
             names: Names::of(record, target)?,
         })
     }

@@ -21,7 +21,7 @@ mod waiting;
 use kube::Client;
 
 pub(crate) use self::disk::JobDisk;
-pub(crate) use self::fine_tunes::{Answer, GpuRequest};
+pub(crate) use self::fine_tunes::{GpuRequest, PodAnswer};
 pub use self::manifests::Manifests;
 pub(crate) use self::objects::Objects;
 pub(crate) use self::tunnel::Tunnel;

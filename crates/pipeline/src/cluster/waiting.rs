@@ -7,6 +7,7 @@ use kube::api::{DynamicObject, LogParams};
 use kube::{Api, ResourceExt};
 
 use super::Cluster;
+use super::access::REQUIRE_KEY;
 use super::disk::eviction_for_disk;
 use super::images::Pulls;
 use super::manifests::COMPONENT;
@@ -73,6 +74,13 @@ impl Cluster {
     pub async fn is_rolled_out(&self) -> Result<bool> {
         let pods = self.pods(&self.servers("=")).await?;
         Ok(pods.iter().any(is_ready) && self.earlier_pods().await?.is_empty())
+    }
+
+    /// Whether this revision's servers were told that they must have an API key.
+    pub async fn requires_key(&self) -> Result<bool> {
+        let pods = self.pods(&self.servers("=")).await?;
+        let containers = pods.iter().flat_map(|pod| &pod.spec).flat_map(|spec| &spec.containers);
+        Ok(containers.flat_map(|container| &container.env).flatten().any(|variable| variable.name == REQUIRE_KEY))
     }
 
     /// Those that requests may yet reach. One that is stopping turns unready some seconds after the Service drops it.

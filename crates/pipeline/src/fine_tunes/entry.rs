@@ -21,7 +21,7 @@ impl ServingBase<'_> {
             Ok(())
         };
         self.registry.update(self.id(), claim).await?;
-        let fine_tune = self.registry.find(&self.fine_tune_id).await?;
+        let fine_tune = self.registry.get(&self.fine_tune_id).await?;
         self.write_entry(&self.registry.lora_store(self.id()), &fine_tune).await
     }
 
@@ -32,11 +32,11 @@ impl ServingBase<'_> {
 
     /// Returns whether that has changed a published entry.
     pub async fn set_awaits_gate(&self, awaits_gate: bool) -> Result<bool> {
-        if self.registry.find(&self.fine_tune_id).await?.awaits_gate == awaits_gate {
+        if self.registry.get(&self.fine_tune_id).await?.awaits_gate == awaits_gate {
             return Ok(false);
         }
         self.registry.note(&self.fine_tune_id, |record| record.awaits_gate = awaits_gate).await?;
-        let is_published = self.registry.find(self.id()).await?.fine_tunes.get(&self.name) == Some(&self.fine_tune_id);
+        let is_published = self.registry.get(self.id()).await?.fine_tunes.get(&self.name) == Some(&self.fine_tune_id);
         if is_published {
             self.publish().await?;
         }
@@ -45,11 +45,12 @@ impl ServingBase<'_> {
 
     /// Returns once no server answers to its name, and no Job makes it. `cluster_is_gone` leaves the waiting out.
     pub async fn withdraw(&self, fine_tune: &Record, cluster_is_gone: bool) -> Result<()> {
-        let holder = self.record.fine_tunes.get(&self.name);
-        if holder.is_none_or(|holder| *holder == self.fine_tune_id) {
-            self.registry.lora_store(self.id()).remove(&self.entry_name()).await?;
-        }
         let holds_name = |base: &Record| base.fine_tunes.get(&self.name) == Some(&self.fine_tune_id);
+        let lora_store = self.registry.lora_store(self.id());
+        // A name that the base does not hold for this fine-tune may be another's by now, or a user's.
+        if holds_name(&self.record) || owner_of(&lora_store, &self.entry_name()).await? == self.fine_tune_id {
+            lora_store.remove(&self.entry_name()).await?;
+        }
         if !cluster_is_gone && !fine_tune.has_finished(Stage::Quantize) {
             self.remove_job().await?;
         }
@@ -125,10 +126,11 @@ impl ServingBase<'_> {
 pub(crate) async fn remove_entries(registry: &Registry, base: &str) -> Result<()> {
     let lora_store = registry.lora_store(base);
     for file in lora_store.files().await?.unwrap_or_default() {
-        let content = lora_store.read(&file.name).await?.unwrap_or_default();
-        let entry: Value = serde_json::from_slice(&content).unwrap_or_default();
-        let Some(id) = entry["submission_id"].as_str().filter(|id| check_id(id).is_ok()) else { continue };
-        let onto = registry.read(id).await?.and_then(|record| record.onto);
+        let id = owner_of(&lora_store, &file.name).await?;
+        if check_id(&id).is_err() {
+            continue;
+        }
+        let onto = registry.read(&id).await?.and_then(|record| record.onto);
         if onto.is_some_and(|onto| onto.base == base && file.name == entry_name(&onto.name)) {
             lora_store.remove(&file.name).await?;
         }
@@ -156,6 +158,12 @@ pub(crate) async fn relocate_entries(registry: &Registry, base: &Record) -> Resu
         }
     }
     Ok(())
+}
+
+/// An entry's `submission_id`, or else nothing.
+async fn owner_of(lora_store: &Store, file: &str) -> Result<String> {
+    let entry: Value = serde_json::from_slice(&lora_store.read(file).await?.unwrap_or_default()).unwrap_or_default();
+    Ok(entry["submission_id"].as_str().unwrap_or_default().into())
 }
 
 fn entry_name(fine_tune: &str) -> String {

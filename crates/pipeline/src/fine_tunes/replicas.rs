@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use reqwest::StatusCode;
 use serde::Deserialize;
 
-use crate::cluster::{Answer, Cluster};
+use crate::cluster::{Cluster, PodAnswer};
 use crate::{Registry, Result, Status, cannot, fail};
 
 const ROUTE: &str = "/v1/lora_store";
@@ -64,21 +64,21 @@ pub(super) enum Standing {
 
 impl Replica {
     /// Fails on what no waiting would mend.
-    fn new(label: String, answer: Answer, base: &str) -> Result<Self> {
+    fn new(label: String, answer: PodAnswer, base: &str) -> Result<Self> {
         let report = match answer {
-            Answer::Given(StatusCode::OK, body) => {
+            PodAnswer::Given(StatusCode::OK, body) => {
                 Ok(serde_json::from_slice(&body).map_err(cannot(format_args!("read what {label} has loaded")))?)
             }
-            Answer::Given(StatusCode::UNAUTHORIZED, _) => {
+            PodAnswer::Given(StatusCode::UNAUTHORIZED, _) => {
                 return fail(format!("{label} wants its API key. Give --api-key, or set MKML_API_KEY"));
             }
-            Answer::Given(StatusCode::NOT_FOUND, _) => {
+            PodAnswer::Given(StatusCode::NOT_FOUND, _) => {
                 return fail(format!(
                     "{label} was not started to take fine-tunes. Restart it with `mkml deploy {base}`"
                 ));
             }
-            Answer::Given(status, _) => Err(format!("{label} answers with {status}")),
-            Answer::Missing(cause) => Err(format!("{label} does not answer: {cause}")),
+            PodAnswer::Given(status, _) => Err(format!("{label} answers with {status}")),
+            PodAnswer::Missing(cause) => Err(format!("{label} does not answer: {cause}")),
         };
         Ok(Self { label, report })
     }
@@ -140,7 +140,7 @@ pub(super) async fn replicas(
     }
 }
 
-async fn ask(api_key: Option<&str>, url: &str) -> Result<Answer> {
+async fn ask(api_key: Option<&str>, url: &str) -> Result<PodAnswer> {
     // It is on loopback, and reading the system's certificates would take longer than the request.
     let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build();
     let mut request = client.map_err(cannot("make an HTTP client"))?.get(format!("{url}{ROUTE}")).timeout(TIMEOUT);
@@ -149,7 +149,7 @@ async fn ask(api_key: Option<&str>, url: &str) -> Result<Answer> {
     }
     let answer = async {
         let response = request.send().await?;
-        reqwest::Result::Ok(Answer::Given(response.status(), response.bytes().await?.into()))
+        reqwest::Result::Ok(PodAnswer::Given(response.status(), response.bytes().await?.into()))
     };
-    Ok(answer.await.unwrap_or_else(|error| Answer::Missing(error.to_string())))
+    Ok(answer.await.unwrap_or_else(|error| PodAnswer::Missing(error.to_string())))
 }

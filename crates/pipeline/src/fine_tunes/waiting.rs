@@ -37,7 +37,7 @@ impl ServingBase<'_> {
 
     pub(super) async fn await_loaded_by(&self, servers: Servers<'_>, timeout: Duration) -> Result<()> {
         let path = self.adapter.to_string();
-        let has_passed = !self.registry.find(&self.fine_tune_id).await?.awaits_gate;
+        let has_passed = !self.registry.get(&self.fine_tune_id).await?.awaits_gate;
         let mut waiting = Waiting::new();
         loop {
             let replicas = replicas(self.registry, self.api_key, self.id(), servers).await?;

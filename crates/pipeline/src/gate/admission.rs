@@ -8,9 +8,9 @@ use super::request::request_for;
 use super::served;
 use super::thresholds::Thresholds;
 use crate::fine_tunes::ServingBase;
-use crate::{Record, Registry, Result};
+use crate::{Record, Registry, Result, fail};
 
-/// For `deploy` and `wait`, which have no `eval` stage: the saved findings decide, or else the servers' answers.
+/// For `deploy` and `wait`, which have no `eval` stage: the last verdict or the saved findings decide, or else the servers' answers.
 ///
 /// A fine-tune that falls short still answers to its name.
 pub(crate) async fn admit_if_sound(
@@ -20,7 +20,7 @@ pub(crate) async fn admit_if_sound(
     base: &ServingBase<'_>,
     timeout: Duration,
 ) -> Result<()> {
-    let record = registry.find(id).await?;
+    let record = registry.get(id).await?;
     if !record.awaits_gate {
         return Ok(());
     }
@@ -40,6 +40,9 @@ async fn check_served(
     record: &Record,
     base: &ServingBase<'_>,
 ) -> Result<()> {
+    if record.failed_gate {
+        return fail("it has failed the eval stage");
+    }
     if let Some(quality) = record.quality() {
         return Thresholds::default().check(quality);
     }

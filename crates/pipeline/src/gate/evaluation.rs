@@ -60,20 +60,20 @@ async fn save_quality(
 ) -> Result<()> {
     let save = |record: &mut Record| {
         record.quality = Some(Findings { quality: quality.clone(), prompts: request.prompts() });
-        record.seconds.insert(Stage::Eval, seconds);
+        record.end_stage(Stage::Eval, Some(seconds));
     };
     registry.note(id, save).await.map(drop)
 }
 
 /// One run's `eval` stage.
-pub(crate) struct Evaluation<'a, S> {
+pub(crate) struct EvalStage<'a, S> {
     run: &'a Run<'a>,
     site: &'a S,
     gate: &'a Gate,
     request: EvalRequest,
 }
 
-impl<'a, S: Site> Evaluation<'a, S> {
+impl<'a, S: Site> EvalStage<'a, S> {
     pub async fn plan(run: &'a Run<'a>, site: &'a S, gate: &'a Gate) -> Result<Self> {
         let mut request = request_for(run.registry, &run.record, gate.conversations.as_ref(), Some(run.target)).await?;
         add_known_figures(run.registry, &run.record, &mut request).await?;

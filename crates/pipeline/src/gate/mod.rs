@@ -10,7 +10,7 @@ mod served;
 mod thresholds;
 
 pub(crate) use self::admission::admit_if_sound;
-pub(crate) use self::evaluation::Evaluation;
+pub(crate) use self::evaluation::EvalStage;
 pub use self::evaluation::{Gate, offer_quality};
 pub use self::request::{EvalRequest, eval_request};
 pub use self::thresholds::Thresholds;

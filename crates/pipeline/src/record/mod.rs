@@ -58,6 +58,9 @@ pub struct Record {
     /// In a fine-tune, until the gate is passed or waived.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) awaits_gate: bool,
+    /// Whether a fine-tune's last `eval` stage failed it. Only another `submit` overturns that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) failed_gate: bool,
     /// The room that a base's servers keep for fine-tunes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) capacity: Option<LoraCapacity>,
@@ -119,6 +122,7 @@ impl Record {
             onto,
             inherited: base.map(|base| Submission::heritage(&base.submission)).unwrap_or_default(),
             awaits_gate: base.is_some(),
+            failed_gate: false,
             capacity: None,
             fine_tunes: BTreeMap::new(),
             placement: None,

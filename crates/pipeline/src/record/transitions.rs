@@ -71,6 +71,12 @@ impl Record {
         self.rollback = None;
     }
 
+    /// A stage has passed. Without `seconds` it has not, and a rerun repeats it.
+    pub(crate) fn end_stage(&mut self, stage: Stage, seconds: Option<f64>) {
+        self.seconds.remove(&stage);
+        self.seconds.extend(seconds.map(|seconds| (stage, seconds)));
+    }
+
     /// A stage has failed. A service that is live or protected stays.
     pub(crate) fn fail(&mut self, failure: &str) {
         self.failure = Some(failure.into());

@@ -25,6 +25,7 @@ impl Site for ServingBase<'_> {
     }
 
     async fn take_verdict(&self, run: &Run<'_>, has_passed: bool) -> Result<()> {
+        run.registry.note(run.id(), |record| record.failed_gate = !has_passed).await?;
         if has_passed { self.admit(run.target.timeout()).await } else { self.set_awaits_gate(true).await.map(drop) }
     }
 

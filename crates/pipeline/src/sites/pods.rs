@@ -36,7 +36,15 @@ pub(crate) async fn await_pods(
     timeout: Duration,
 ) -> Result<()> {
     cluster.await_ready(timeout).await?;
+    check_key(stages, cluster).await?;
     check_fine_tunes(stages.registry, stages.api_key, record, Servers::Pods(cluster)).await
+}
+
+async fn check_key(stages: &Stages<'_>, cluster: &Cluster) -> Result<()> {
+    if !cluster.requires_key().await? {
+        return Ok(());
+    }
+    Link::Cluster(cluster.tunnel().await?).check_key(stages.api_key).await
 }
 
 impl Site for InPods {
@@ -78,17 +86,12 @@ impl Site for InPods {
 
     async fn start(&self, run: &Run<'_>, _: u16, _: Log) -> Result<Link> {
         self.apply(run).await?;
-        let link = Link::Cluster(self.cluster.tunnel().await?);
-        let check_key = async { if self.manifests.needs_key { link.check_key(run.api_key()).await } else { Ok(()) } };
         if run.is_due(Stage::Ready) {
-            let ready = async {
-                await_pods(&run.stages, &run.record, &self.cluster, run.target.timeout()).await?;
-                check_key.await
-            };
+            let ready = await_pods(&run.stages, &run.record, &self.cluster, run.target.timeout());
             run.stages.run(Stage::Ready, ready).await?;
         } else {
-            check_key.await?;
+            check_key(&run.stages, &self.cluster).await?;
         }
-        Ok(link)
+        Ok(Link::Cluster(self.cluster.tunnel().await?))
     }
 }

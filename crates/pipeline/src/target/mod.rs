@@ -1,4 +1,4 @@
-//! Where a submission runs, and with what.
+//! The flags that say where and how a submission is to run.
 
 mod options;
 
