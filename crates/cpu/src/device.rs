@@ -6,7 +6,7 @@ use mkml_model::{AdapterSlots, AttentionParams, Buffer, Capacity, Device, Epilog
 
 use crate::attention::Attention;
 use crate::gemm::kernel::Kernel;
-use crate::gemm::{Adapters, CpuMatrix, Gemm, Site};
+use crate::gemm::{AdapterSite, Adapters, CpuMatrix, Gemm};
 use crate::memory::{Disjoint, Pages};
 use crate::pool::Pool;
 use crate::sampling::Sampler;
@@ -125,7 +125,8 @@ impl Device for Cpu {
         let input = &input[..*rows * from.width(shape)];
         let epsilon = role.is_normed().then_some(shape.norm_epsilon);
         gemm.quantize(pool, input, matrix, epsilon);
-        let expansion = id.layer().and_then(|layer| adapters.shrink(*isa, pool, Site { shape, layer, role }, input));
+        let expansion =
+            id.layer().and_then(|layer| adapters.shrink(*isa, pool, AdapterSite { shape, layer, role }, input));
         gemm.multiply(pool, matrix, expansion.as_ref(), Epilogue::of(role, shape), out);
         if let Some(second) = matrix.second_pass() {
             gemm.quantize(pool, input, second, epsilon);

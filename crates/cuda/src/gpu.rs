@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{fmt, fs};
 
 use mkml_model::{Error, Result};
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use rayon::prelude::*;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -163,11 +163,11 @@ impl Gpu {
 
     /// Takes what [`tilings_json`](Self::tilings_json) gave elsewhere. What does not suit this card is only passed on.
     pub fn adopt_tilings(&self, json: &[u8]) {
-        locked(&self.choices).extend(serde_json::from_slice::<BTreeMap<_, _>>(json).unwrap_or_default());
+        self.choices.lock().extend(serde_json::from_slice::<BTreeMap<_, _>>(json).unwrap_or_default());
     }
 
     pub fn tilings_json(&self) -> Vec<u8> {
-        serde_json::to_vec(&*locked(&self.choices)).expect("plain data")
+        serde_json::to_vec(&*self.choices.lock()).expect("plain data")
     }
 
     /// What was chosen for `key` before, here or where the weights were made, or else what `choose` gives.
@@ -179,7 +179,7 @@ impl Gpu {
     ) -> Result<T> {
         let name = self.cache.name(key);
         // These come from a file of the user's.
-        let adopted = locked(&self.choices).get(&name).and_then(|choice| T::deserialize(choice).ok());
+        let adopted = self.choices.lock().get(&name).and_then(|choice| T::deserialize(choice).ok());
         if let Some(choice) = adopted.filter(is_valid) {
             return Ok(choice);
         }
@@ -187,7 +187,7 @@ impl Gpu {
             self.cache.get_or_make("tilings", key, || Ok(serde_json::to_vec(&choose()?).expect("plain data")))?;
         let choice =
             serde_json::from_slice(&json).map_err(|error| Error::Device(format!("cached tilings: {error}")))?;
-        locked(&self.choices).insert(name, serde_json::json!(choice));
+        self.choices.lock().insert(name, serde_json::json!(choice));
         Ok(choice)
     }
 
@@ -206,18 +206,18 @@ impl Gpu {
     }
 
     pub(crate) fn has_built(&self, variant: &Variant) -> bool {
-        locked(&self.kernels).contains_key(variant)
+        self.kernels.lock().contains_key(variant)
     }
 
     pub(crate) fn kernel(&self, variant: &Variant) -> Result<Arc<Kernel>> {
-        if let Some(kernel) = locked(&self.kernels).get(variant) {
+        if let Some(kernel) = self.kernels.lock().get(variant) {
             return Ok(kernel.clone());
         }
         let mut kernel = self.load(variant)?;
         if variant.overlaps {
             kernel.allow_overlap();
         }
-        Ok(locked(&self.kernels).entry(variant.clone()).or_insert(kernel.into()).clone())
+        Ok(self.kernels.lock().entry(variant.clone()).or_insert(kernel.into()).clone())
     }
 
     /// A cubin is tried first, because a driver that is older than NVRTC rejects its PTX.
@@ -264,10 +264,6 @@ fn suitable_optimizations(card: &Card, driver_version: i32, nvrtc: &Nvrtc) -> Op
         Optimization::EvictFirst | Optimization::Prefetch | Optimization::RunAhead => true,
     };
     Optimization::ALL.iter().copied().filter(suits).collect()
-}
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock()
 }
 
 impl fmt::Display for Gpu {

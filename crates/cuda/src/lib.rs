@@ -9,7 +9,6 @@ mod cache;
 pub mod checks;
 mod device;
 mod driver;
-mod encoder;
 mod exchange;
 mod frame;
 mod gemm;
@@ -20,9 +19,8 @@ mod kv_splits;
 mod nvrtc;
 mod optimization;
 mod prefetch;
+mod quantizer;
 mod sampling;
-#[cfg(test)]
-mod tests;
 mod tiling;
 mod transfer;
 mod trials;
@@ -31,7 +29,10 @@ mod weights;
 
 pub use device::Cuda;
 pub use device::tuning::tune;
-pub use encoder::CudaQuantizer;
 pub use gpu::{Gpu, Unusable};
 pub use optimization::Optimization;
+pub use quantizer::CudaQuantizer;
 pub use trials::{Dropped, LostContext};
+
+#[cfg(test)]
+mod tests;

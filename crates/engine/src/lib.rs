@@ -1,4 +1,4 @@
-//! The scheduler. It owns one thread, hands a [`ModelRunner`](mkml_model::Runner) plain steps, and gets tokens back.
+//! The scheduler. It owns one thread, hands a [`ModelRunner`](mkml_model::ModelRunner) plain steps, and gets tokens back.
 
 mod blocks;
 mod candidate;

@@ -2,7 +2,7 @@
 
 use nalgebra::DVector;
 
-use crate::information::{Information, Link};
+use crate::information::{Edge, Information};
 
 /// A step that moves no log-strength further than this does not matter.
 const TOLERANCE: f64 = 1e-7;
@@ -62,7 +62,7 @@ fn derivatives(strengths: &DVector<f64>, anchor: usize, wins: &[Wins]) -> Deriva
             information.diagonal[loser] += weight;
         }
         if winner != anchor && loser != anchor {
-            information.links.push(Link { row: winner.max(loser), column: winner.min(loser), weight });
+            information.links.push(Edge { row: winner.max(loser), column: winner.min(loser), weight });
         }
     }
     Derivatives { gradient, information }

@@ -10,11 +10,11 @@ const TOLERANCE: f64 = 1e-20;
 
 pub(crate) struct Information {
     pub diagonal: DVector<f64>,
-    pub links: Vec<Link>,
+    pub links: Vec<Edge>,
 }
 
 /// An entry below the diagonal, negated.
-pub(crate) struct Link {
+pub(crate) struct Edge {
     pub row: usize,
     pub column: usize,
     pub weight: f64,
@@ -48,7 +48,7 @@ impl Information {
 
     fn times(&self, vector: &DVector<f64>) -> DVector<f64> {
         let mut product = self.diagonal.component_mul(vector);
-        for &Link { row, column, weight } in &self.links {
+        for &Edge { row, column, weight } in &self.links {
             product[row] -= weight * vector[column];
             product[column] -= weight * vector[row];
         }
@@ -132,7 +132,7 @@ mod tests {
         let mut information = Information { diagonal: DVector::repeat(size, 0.01), links: Vec::new() };
         let mut dense = DMatrix::zeros(size, size);
         for row in (1..size).cycle().take(5 * size) {
-            let link = Link { row, column: rng.usize(..row), weight: rng.f64() };
+            let link = Edge { row, column: rng.usize(..row), weight: rng.f64() };
             for (one, other) in [(row, link.column), (link.column, row)] {
                 information.diagonal[one] += link.weight;
                 dense[(one, other)] -= link.weight;

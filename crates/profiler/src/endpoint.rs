@@ -101,7 +101,7 @@ pub(crate) async fn send<T: DeserializeOwned>(request: RequestBuilder) -> Result
 /// Sends a request that generates. Its times count from when it was `due`.
 pub(crate) async fn time(request: RequestBuilder, due: Instant) -> Result<Sample, Error> {
     #[derive(Deserialize)]
-    struct Answer {
+    struct ChatAnswer {
         usage: Usage,
         #[serde(default)]
         candidates: Vec<IgnoredAny>,
@@ -110,7 +110,7 @@ pub(crate) async fn time(request: RequestBuilder, due: Instant) -> Result<Sample
     let response = successful(request).await?;
     let first_token = server_timing(&response, "first_token").map(|seconds| late + seconds);
     let has_reward_model = server_timing(&response, "reward").is_some();
-    let Answer { usage, candidates } = response.json().await?;
+    let ChatAnswer { usage, candidates } = response.json().await?;
     Ok(Sample {
         latency: due.elapsed().as_secs_f64(),
         first_token,

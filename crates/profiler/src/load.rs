@@ -18,7 +18,7 @@ const USUAL_TURNS: usize = 3;
 /// By default, so many arrive at each rate. A p99 needs as many.
 const USUAL_ARRIVALS: usize = 100;
 
-struct Run<'a> {
+struct Measurement<'a> {
     client: &'a Client,
     workload: Workload,
     requests: Option<usize>,
@@ -27,28 +27,17 @@ struct Run<'a> {
 }
 
 impl Client {
-    /// Measures the batch sizes that `next` picks from the levels so far. By default each client sends three requests.
-    pub async fn sweep(
-        &self,
-        workload: Workload,
-        requests: Option<usize>,
-        mut next: impl FnMut(&[Level]) -> Option<usize>,
-    ) -> Result<Report, Error> {
-        let run = Run { client: self, workload, requests, live: None };
-        Ok(Plan::default().quote(run.levels(|levels| next(levels).map(Load::Clients)).await?))
-    }
-
     /// With a replay, the workload's sizes are those that the server gave.
     pub async fn run(&self, workload: Workload, plan: &Plan) -> Result<Report, Error> {
         plan.check_comparable(workload)?;
         let live = plan.replay.as_ref().map(|replay| Live::new(self, replay));
-        let run = Run { client: self, workload, requests: plan.requests, live };
-        Ok(plan.quote(run.levels(|levels| plan.next(levels)).await?))
+        let run = Measurement { client: self, workload, requests: plan.requests, live };
+        Ok(plan.quote(run.levels(plan).await?))
     }
 }
 
-impl Run<'_> {
-    async fn levels(&self, mut next: impl FnMut(&[Level]) -> Option<Load>) -> Result<Report, Error> {
+impl Measurement<'_> {
+    async fn levels(&self, plan: &Plan) -> Result<Report, Error> {
         tracing::info!("warming up");
         if self.live.is_none() {
             let short = Workload { output_tokens: self.workload.output_tokens.min(4), ..self.workload };
@@ -56,7 +45,7 @@ impl Run<'_> {
         }
         let mut levels = Vec::new();
         let mut samples = Vec::new();
-        while let Some(load) = next(&levels) {
+        while let Some(load) = plan.next(&levels) {
             let (mut level, more) = match load {
                 Load::Clients(clients) => self.closed_loop(clients).await?,
                 Load::Rate(rate) => self.open_loop(rate).await?,

@@ -137,14 +137,14 @@ impl<'a> Live<'a> {
 
     async fn join(&self) -> Result<(), Error> {
         #[derive(Deserialize)]
-        struct Answer {
+        struct ReplayAnswer {
             model_input: String,
         }
         let mut chat = self.next_chat();
         chat.turns.drain(..fastrand::Rng::with_seed(chat.number as u64).usize(..chat.turns.len()));
         let mut body = self.body(&chat);
         body["generation_params"]["best_of"] = 1.into();
-        let Answer { model_input } = send(self.request(&chat, &body)).await?;
+        let ReplayAnswer { model_input } = send(self.request(&chat, &body)).await?;
         if chat.number == 0 && !model_input.contains(&self.first_mark.to_string()) {
             tracing::warn!(
                 "the prompt does not show `memory`, so a second pass over the file, or a second run, will find the \

@@ -86,11 +86,6 @@ impl Report {
         self
     }
 
-    /// The next batch size in a search for both sides of 3.7 s. It doubles, then narrows the gap to a quarter.
-    pub fn next_to_bracket(levels: &[Level]) -> Option<usize> {
-        next_to_bracket(levels, USUAL_TARGET)
-    }
-
     pub fn verdict(&self) -> String {
         format!("throughput_3p7s: {}", quote(self.throughput_3p7s))
     }
@@ -160,7 +155,7 @@ mod tests {
     fn the_search_ends_on_both_sides_of_3p7_seconds_or_at_an_end_of_its_range() {
         let search = |alone: f64, each_more: f64| {
             let mut found = Vec::new();
-            while let Some(clients) = Report::next_to_bracket(&levels(&found)) {
+            while let Some(clients) = next_to_bracket(&levels(&found), USUAL_TARGET) {
                 found.push((clients, alone + each_more * (clients - 1) as f64));
             }
             Vec::from_iter(found.into_iter().map(|(clients, _)| clients))

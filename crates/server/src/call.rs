@@ -10,7 +10,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use mkml_core::{Model, Ranked, Ranking, RewardContext};
 use mkml_engine::{Completion, Reply, Request};
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::Value;
 use utoipa::ToSchema;
@@ -144,7 +144,7 @@ impl Call {
 
     /// Counts this much more against the budget, until the answer takes its place.
     pub(crate) fn hold(&self, bytes: usize) -> Result<(), ApiError> {
-        let mut held = self.held();
+        let mut held = self.held.lock();
         let total = held.bytes().saturating_add(bytes);
         held.resize(total)
     }
@@ -194,7 +194,7 @@ impl Call {
         if bytes > self.budget.largest_job() {
             return Err(budget::answer_too_large(bytes, self.budget.largest_job()));
         }
-        let bytes = bytes + 2 * self.held().bytes();
+        let bytes = bytes + 2 * self.held.lock().bytes();
         if bytes <= budget::LARGE_BYTES {
             return make(self);
         }
@@ -207,7 +207,7 @@ impl Call {
 
     /// The response counts against the budget until its client has read it.
     pub(crate) fn respond_with(&self, content_type: &'static str, bytes: Vec<u8>) -> Result<Response, ApiError> {
-        self.held().resize(bytes.len())?;
+        self.held.lock().resize(bytes.len())?;
         let body = Bytes::from_owner(Reserved { bytes, reservation: self.held.clone() });
         Ok(([(header::CONTENT_TYPE, content_type)], body).into_response())
     }
@@ -246,10 +246,6 @@ impl Call {
     ) -> Result<T, ApiError> {
         let call = self.clone();
         self.budget.work(bytes, move || job(&call)).await
-    }
-
-    fn held(&self) -> MutexGuard<'_, Reservation> {
-        self.held.lock()
     }
 }
 

@@ -35,7 +35,13 @@ impl Adapters {
     }
 
     /// `None` if no row's adapter changes this matrix.
-    pub fn shrink<'a>(&'a mut self, isa: Isa, pool: &mut Pool, site: Site<'a>, input: &[f32]) -> Option<Expansion<'a>> {
+    pub fn shrink<'a>(
+        &'a mut self,
+        isa: Isa,
+        pool: &mut Pool,
+        site: AdapterSite<'a>,
+        input: &[f32],
+    ) -> Option<Expansion<'a>> {
         let Self { slots, stride, tasks, .. } = self;
         let stride = *stride;
         tasks.clear();
@@ -68,13 +74,13 @@ impl Adapters {
 
 /// One of the base's matrices.
 #[derive(Clone, Copy)]
-pub(crate) struct Site<'a> {
+pub(crate) struct AdapterSite<'a> {
     pub shape: &'a Shape,
     pub layer: usize,
     pub role: Role,
 }
 
-impl<'a> Site<'a> {
+impl<'a> AdapterSite<'a> {
     #[inline(always)]
     fn factors(&self, slots: &'a HostSlots, run: &AdapterRun) -> Factors<'a> {
         slots.adapter(run).factors(self.shape, self.layer, self.role)
@@ -84,7 +90,7 @@ impl<'a> Site<'a> {
 /// The shrunk tokens, for a GEMM to expand.
 pub(crate) struct Expansion<'a> {
     slots: &'a HostSlots,
-    site: Site<'a>,
+    site: AdapterSite<'a>,
     shrunk: &'a [f32],
     stride: usize,
 }

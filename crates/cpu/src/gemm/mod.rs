@@ -19,7 +19,7 @@ use mkml_model::{Epilogue, Result};
 use self::activations::Activations;
 use self::kernel::{EXPAND_FROM_TOKENS, Kernel};
 use self::low_rank::Addends;
-pub(crate) use self::low_rank::{Adapters, Expansion, Site};
+pub(crate) use self::low_rank::{AdapterSite, Adapters, Expansion};
 use self::tokens::{Sums, Tokens};
 pub use self::weights::CpuMatrix;
 use self::weights::{PAIR_ROWS, Pair};

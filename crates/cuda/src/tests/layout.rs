@@ -12,13 +12,13 @@ use mkml_model::{
 
 use crate::adapters::{Expand, Operands, PIECE_TOKENS, Shrink};
 use crate::attention::LayerConstants;
-use crate::encoder::Rows;
 use crate::exchange::{List, Lists};
 use crate::gemm::arguments::{GemmArguments, TensorMaps};
 use crate::gemm::input::{Quantized, SUMMARY_BYTES};
 use crate::kv_splits::KvSplit;
 use crate::nvrtc::{Nvrtc, Output};
 use crate::prefetch::Prefetch;
+use crate::quantizer::Rows;
 use crate::tiling::Tiling;
 use crate::variant::Variant;
 

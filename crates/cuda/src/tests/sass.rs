@@ -176,7 +176,7 @@ fn the_adapters_variants_assemble_without_spills() {
 #[test]
 #[ignore = "needs NVRTC, ptxas and nvdisasm; scripts/test runs it"]
 fn every_other_kernel_assembles_without_spills_and_attention_uses_tensor_cores() {
-    let mut variants = HashSet::from(crate::encoder::variants());
+    let mut variants = HashSet::from(crate::quantizer::variants());
     variants.extend(crate::bench::variants());
     let large = Architecture::mistral_small();
     variants.extend(selftest::models().iter().chain([&large]).flat_map(Variant::for_model));

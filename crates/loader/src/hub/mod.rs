@@ -15,10 +15,10 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 use std::{panic, thread};
 
+use parking_lot::Mutex;
 use reqwest::blocking::Client;
 
 use self::cache::Cache;
@@ -89,7 +89,7 @@ impl Repo {
         match hub.lookups.cached(commit, file) {
             Cached::At(path) => return Ok(Some(path)),
             Cached::Absent => return Ok(None),
-            Cached::Unknown if self.is_offline() || self.absent().contains(file) => return Ok(None),
+            Cached::Unknown if self.is_offline() || self.absent.lock().contains(file) => return Ok(None),
             Cached::Unknown => {}
         }
         // `hf download` fetches every file of a commit, and leaves no note of those that it lacks.
@@ -108,7 +108,7 @@ impl Repo {
                 if is_certain && let Err(cause) = hub.cache.set_absent(commit, file) {
                     tracing::debug!("cannot record that {file} is absent: {cause}");
                 }
-                self.absent().insert(file.into());
+                self.absent.lock().insert(file.into());
                 Ok(None)
             }
             Err(failure) if can_go_on && failure.is_passing() => {
@@ -119,10 +119,6 @@ impl Repo {
             }
             Err(failure) => Err(explain(failure)),
         }
-    }
-
-    fn absent(&self) -> MutexGuard<'_, HashSet<String>> {
-        self.absent.lock().expect("nothing panics while it holds the lock")
     }
 }
 

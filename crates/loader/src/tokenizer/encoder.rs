@@ -177,8 +177,8 @@ impl TextEncoder {
 
     /// The text with [`STAND_IN`] for each of its template's special tokens, and their ids. `None` if it plainly has
     /// more than `limit` tokens.
-    fn with_stand_ins(&self, marked: &PromptText, limit: usize) -> Result<Option<(String, Vec<u32>)>> {
-        let text = marked.as_str();
+    fn with_stand_ins(&self, prompt: &PromptText, limit: usize) -> Result<Option<(String, Vec<u32>)>> {
+        let text = prompt.as_str();
         let mut rewritten = String::new();
         let mut specials = Vec::new();
         let mut copied = 0;
@@ -189,7 +189,7 @@ impl TextEncoder {
             let spelling = text.get(token.span.clone()).unwrap_or_default();
             let first = token.span.end - spelling.trim_start().len();
             let is_special = self.specials.get(spelling.trim()) == Some(&token.id);
-            if is_special && !marked.touches_literal(&(first..first + spelling.trim().len())) {
+            if is_special && !prompt.touches_literal(&(first..first + spelling.trim().len())) {
                 rewritten.extend([&text[copied..token.span.start.max(copied)], &STAND_IN]);
                 specials.push(token.id);
                 copied = token.span.end;

@@ -4,8 +4,8 @@
 //! unless a split depends on what comes nearly a window later, as in 60 KB of spaces between newlines.
 
 use std::ops::{ControlFlow, Range};
-use std::sync::{Mutex, PoisonError};
 
+use parking_lot::Mutex;
 use tokenizers::{Result, Tokenizer};
 
 pub(crate) const WINDOW_BYTES: usize = 64 << 10;
@@ -71,7 +71,7 @@ impl Windows<'_> {
                     return Err(format!("it has a stretch of over {kibibytes} KiB that cannot be split").into());
                 }
                 widening *= 2;
-                let _turn = WIDE_WINDOW.lock().unwrap_or_else(PoisonError::into_inner);
+                let _turn = WIDE_WINDOW.lock();
                 let wider = self.window(window.span.start, widening * self.bytes, window.lead)?;
                 window = Window { first: window.first, ..wider };
                 continue;

@@ -2,10 +2,10 @@
 
 mod adapters;
 mod attention;
-mod encoder;
 mod harness;
 mod layers;
 mod linear;
+mod quantizer;
 mod sampling;
 
 use mkml_flywheel::{Activation, Architecture, Layer, Rotary, Shape};
@@ -106,12 +106,12 @@ pub fn long_attention<D: Device>(device: &mut D) -> Result<Vec<Check>> {
     attention::long_checks(&mut Pair { reference, ..Pair::new(device, Depth::Thorough) })
 }
 
-/// Holds a device's own encoder against another, on a device built for [`CAPACITY`].
+/// Holds a device's own quantizer against another, on a device built for [`CAPACITY`].
 pub fn encoding<D: Device>(
     device: &mut D,
     ours: &mut dyn MatrixQuantizer<D>,
     reference: &mut dyn MatrixQuantizer<D>,
 ) -> Result<Vec<Check>> {
     let shape = device.architecture().shape().clone();
-    encoder::checks(device, &shape, ours, reference)
+    quantizer::checks(device, &shape, ours, reference)
 }

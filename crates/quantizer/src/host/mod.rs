@@ -1,4 +1,4 @@
-//! The encoder that runs on the CPU, beside any device.
+//! The quantizer that runs on the CPU, beside any device.
 
 mod feedback;
 mod grid;

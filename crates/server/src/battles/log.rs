@@ -10,7 +10,7 @@ use std::time::Duration;
 use std::{fs, io, mem};
 
 use mkml_store::Store;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
@@ -71,23 +71,19 @@ impl Log {
     pub async fn append(&self, lines: &str) -> Outcome {
         let (voter, outcome) = oneshot::channel();
         {
-            let mut waiting = self.waiting();
+            let mut waiting = self.waiting.lock();
             waiting.lines.push_str(lines);
             waiting.voters.push(voter);
         }
         // Either an earlier holder has taken these lines, or this one takes them with the rest.
         let mut place = self.place.lock().await;
-        let Group { lines, voters } = mem::take(&mut *self.waiting());
+        let Group { lines, voters } = mem::take(&mut *self.waiting.lock());
         if !voters.is_empty() {
             let written = place.write(lines).await;
             voters.into_iter().for_each(|voter| drop(voter.send(written.clone())));
         }
         drop(place);
         outcome.await.unwrap_or_else(|_| Err("the write was cut short".into()))
-    }
-
-    fn waiting(&self) -> MutexGuard<'_, Group> {
-        self.waiting.lock()
     }
 }
 

@@ -48,12 +48,12 @@ struct Entry {
     /// A task is loading or unloading it.
     is_busy: bool,
     /// After a failure, an earlier version.
-    loaded: Option<Served>,
+    loaded: Option<LoadedEntry>,
     failure: Option<Failure>,
     retry: Option<Retry>,
 }
 
-struct Served {
+struct LoadedEntry {
     lora_path: String,
     /// The file's JSON, but for `awaits_gate`.
     settings: Value,
@@ -150,7 +150,8 @@ impl LoraStore {
                 return Err(ApiError::invalid("lora_name", problem));
             }
             body.take("awaits_gate");
-            let served = Served { lora_path: lora_path.clone(), settings: body.0, awaits_gate: fine_tune.awaits_gate };
+            let served =
+                LoadedEntry { lora_path: lora_path.clone(), settings: body.0, awaits_gate: fine_tune.awaits_gate };
             if self.changes_only_the_gate(&name, &served) {
                 // A second load would cost the fine-tune its cached prompts.
                 self.catalog.set_awaits_gate(&name, served.awaits_gate);
@@ -191,7 +192,7 @@ impl LoraStore {
         status
     }
 
-    fn changes_only_the_gate(&self, name: &str, new: &Served) -> bool {
+    fn changes_only_the_gate(&self, name: &str, new: &LoadedEntry) -> bool {
         let progress = self.progress.lock();
         let old = progress.entries.get(name).and_then(|entry| entry.loaded.as_ref());
         old.is_some_and(|old| old.settings == new.settings && old.awaits_gate != new.awaits_gate)

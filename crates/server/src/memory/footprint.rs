@@ -1,4 +1,4 @@
-//! How much memory a request takes at each stage, for the [budget](crate::budget). These are estimates from above.
+//! How much memory a request takes at each stage, for the [budget](super::budget). These are estimates from above.
 
 use mkml_engine::{Completion, Request};
 
