@@ -25,12 +25,3 @@ template <int WARPS, typename T, typename Op> INLINE T reduce_block(T value, Op 
   __syncthreads();
   return reduce_lanes<WARPS>(value, op);
 }
-
-// The sum over this lane and those below it.
-INLINE float running_sum(float value) {
-  UNROLL for (u32 distance = 1; distance < 32; distance *= 2) {
-    float below = __shfl_up_sync(ALL_LANES, value, distance);
-    if (threadIdx.x % 32 >= distance) value += below;
-  }
-  return value;
-}

@@ -11,6 +11,7 @@ constexpr int THREADS = 1024, WARPS = 32;
 // Loads that each thread keeps in flight. Blackwell would spill with as many as the others.
 constexpr int BATCH = __CUDA_ARCH__ >= 1000 ? 8 : 16;
 constexpr int ID_BITS = VOCABULARY <= 1 << 17 ? 17 : 22;
+constexpr u32 ID_MASK = (1u << ID_BITS) - 1;
 
 // Unsigned integers in the order of the floats. Adding zero makes -0 equal to +0.
 INLINE u32 ordered(float value) {
@@ -19,7 +20,7 @@ INLINE u32 ordered(float value) {
 }
 
 // Higher for a higher logit, and among equal logits for a lower id.
-INLINE u64 rank_key(u32 id, float logit) { return u64(ordered(logit)) << ID_BITS | (~id & ((1u << ID_BITS) - 1)); }
+INLINE u64 rank_key(u32 id, float logit) { return u64(ordered(logit)) << ID_BITS | (~id & ID_MASK); }
 
 INLINE float block_sum(float value) { return reduce_block<WARPS>(value, Sum()); }
 
@@ -106,42 +107,26 @@ struct Shortlist {
   INLINE u64 cutoff_of_top(u32 tokens) const { return cutoff(tokens, [](float) { return 1.0f; }); }
 };
 
-// Of the lanes with any weight: the first whose running sum passes `target`, or failing that the last. -1 if none.
-INLINE int crossing_lane(float weight, float running, float target) {
-  const u32 weighty = __ballot_sync(ALL_LANES, weight > 0), past = __ballot_sync(ALL_LANES, running > target) & weighty;
-  return past ? __ffs(past) - 1 : 31 - __clz(weighty);
+// When a token of weight 1 arrives, as Noise in the model crate defines it.
+INLINE float delay(const SampleParams& draw, u32 id) {
+  u32 bits = id;
+  UNROLL for (int half = 0; half < 2; half++) {
+    bits ^= draw.noise[half];
+    bits = (bits ^ bits >> 16) * 0x85ebca6b;
+    bits = (bits ^ bits >> 13) * 0xc2b2ae35;
+    bits ^= bits >> 16;
+  }
+  return -log1pf(-fminf((float(bits >> 1) + 0.5f) * 0x1p-31f, 0x1.fffffep-1f));
 }
 
-// Walks the cumulative weights in order of id: first over the warps, then within the warp that the draw falls in.
-template <typename Weight> INLINE u32 pick(const Shortlist& list, u64 cutoff, Weight weight, float uniform) {
-  __shared__ float warp_masses[WARPS];
-  __shared__ u32 picked;
-  const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const float own_mass = reduce_lanes(list.share(cutoff, weight), Sum());
-  if (lane == 0) warp_masses[warp] = own_mass;
-  // Stays if the logits were not finite, which the log-probability will show.
-  if (threadIdx.x == 0) picked = 0;
-  __syncthreads();
-
-  const float mass = warp_masses[lane], running = running_sum(mass);
-  float left = uniform * __shfl_sync(ALL_LANES, running, 31);
-  if (crossing_lane(mass, running, left) == warp) {
-    left -= __shfl_sync(ALL_LANES, running - mass, warp);
-    u32 token = 0;
-    for (u32 start = 0; start < list.count; start += 32) {
-      const u32 id = list.ids[min(start + lane, list.count - 1)];
-      const float logit = list.logits[id];
-      const float own = start + lane < list.count && rank_key(id, logit) >= cutoff ? weight(logit) : 0.0f;
-      const float so_far = running_sum(own);
-      const int found = crossing_lane(own, so_far, left);
-      if (found >= 0) token = __shfl_sync(ALL_LANES, id, found);
-      left -= __shfl_sync(ALL_LANES, so_far, 31);
-      if (found >= 0 && left < 0) break;
-    }
-    if (lane == 0) picked = token;
-  }
-  __syncthreads();
-  return picked;
+// The first of the kept tokens to arrive. It is 0 if the logits were not finite, which the log-probability will show.
+template <typename Weight> INLINE u32 race(const Shortlist& list, u64 cutoff, Weight weight, const SampleParams& draw) {
+  u64 leader = rank_key(0, -INFINITY);
+  list.each([&](u32 id, float logit) {
+    const float own = rank_key(id, logit) >= cutoff ? weight(logit) : 0.0f;
+    if (own > 0) leader = max(leader, rank_key(id, own * fast_reciprocal(delay(draw, id))));
+  });
+  return ~reduce_block<WARPS>(leader, [](u64 a, u64 b) { return max(a, b); }) & ID_MASK;
 }
 
 INLINE u32 choose(const Distribution& from, const SampleParams& draw, u32* scratch) {
@@ -162,7 +147,7 @@ INLINE u32 choose(const Distribution& from, const SampleParams& draw, u32* scrat
     // The likeliest token weighs 1, and always stays.
     cutoff = max(cutoff, list.cutoff(fmaxf(draw.top_p * mass, 0.5f), weight));
   }
-  return pick(list, cutoff, weight, draw.uniform);
+  return race(list, cutoff, weight, draw);
 }
 
 INLINE void report_top(const Distribution& raw, float log_mass, u32 count, u32* scratch, TokenLogprob* top) {

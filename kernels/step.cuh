@@ -35,7 +35,8 @@ struct SampleParams {
   u32 output, forced;
   float inverse_temperature, min_p;
   u32 top_k;
-  float top_p, uniform;
+  float top_p;
+  u32 noise[2];
   u32 top_logprobs;
   Span edits[2];
 };

@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 
 use bytemuck::Zeroable;
-use mkml_model::{Result, Sample, SampleParams, Step, TokenId, TokenLogprob};
+use mkml_model::{Noise, Result, Sample, SampleParams, Step, TokenId, TokenLogprob};
 
 use crate::memory::Pages;
 use crate::simd::Simd;
@@ -79,9 +79,9 @@ impl Sampler {
             let last = crossing(&self.kept, (f64::from(draw.top_p) * total).next_down());
             self.kept.truncate(last.map_or(usize::MAX, |last| last + 1));
         }
-        self.kept.sort_unstable_by_key(|token| token.id);
-        // Nothing crosses only if the logits were not finite, which the log-probability will show.
-        crossing(&self.kept, f64::from(draw.uniform) * total(&self.kept)).map_or(0, |index| self.kept[index].id)
+        let mut race = Race::new(draw.noise);
+        self.kept.iter().for_each(|&token| race.enter(token));
+        race.leader
     }
 
     /// Keeps the `count` highest logits above `floor`, in no order. The floor rises as better tokens turn up.
@@ -112,26 +112,52 @@ impl Sampler {
     }
 }
 
-/// Finds the chunk that the draw falls in, and only there goes token by token.
+/// The first of the tokens to arrive, whatever their order.
+struct Race {
+    noise: Noise,
+    /// Stays 0 if the logits were not finite, which the log-probability will show.
+    leader: TokenId,
+    arrival: f32,
+}
+
+impl Race {
+    fn new(noise: Noise) -> Self {
+        Self { noise, leader: 0, arrival: f32::MAX }
+    }
+
+    fn enter(&mut self, Token { id, value: weight }: Token) {
+        let arrival = self.noise.delay(id) / weight;
+        if (arrival, id) < (self.arrival, self.leader) {
+            self.arrival = arrival;
+            self.leader = id;
+        }
+    }
+}
+
+/// Takes a logarithm only for the few tokens that may beat the leader.
 #[inline(always)]
 fn choose_among_all<S: Simd>(simd: S, logits: &[f32], draw: &SampleParams, best: f32) -> TokenId {
-    const CHUNK: usize = 256;
-    let mut left = f64::from(draw.uniform) * f64::from(mass(simd, logits, best, draw.inverse_temperature));
-    for (index, chunk) in logits.chunks(CHUNK).enumerate() {
-        let mass = f64::from(mass(simd, chunk, best, draw.inverse_temperature));
-        if left >= mass {
-            left -= mass;
-            continue;
+    const CHUNK: usize = 64;
+    let mut race = Race::new(draw.noise);
+    let mut uniforms = [0.0; CHUNK];
+    let mut weights = [0.0; CHUNK];
+    for (index, logits) in logits.as_chunks::<CHUNK>().0.iter().enumerate() {
+        let id = |offset: usize| (index * CHUNK + offset) as TokenId;
+        for (offset, uniform) in uniforms.iter_mut().enumerate() {
+            *uniform = draw.noise.uniform(id(offset));
         }
-        for (offset, logit) in chunk.iter().enumerate() {
-            left -= f64::from(((logit - best) * draw.inverse_temperature).exp());
-            if left < 0.0 {
-                return (index * CHUNK + offset) as TokenId;
+        for first in (0..CHUNK).step_by(S::LANES) {
+            let weight = weigh(simd, &logits[first..], best, draw.inverse_temperature);
+            let mut rivals = simd.greater(simd.mul(weight, simd.splat(race.arrival)), simd.load(&uniforms[first..]));
+            simd.store(weight, &mut weights[first..]);
+            while rivals != 0 {
+                let offset = first + rivals.trailing_zeros() as usize;
+                race.enter(Token { id: id(offset), value: weights[offset] });
+                rivals &= rivals - 1;
             }
         }
     }
-    // Rounding left the draw just past the end.
-    logits.iter().position(|&logit| logit == best && best.is_finite()).unwrap_or(0) as TokenId
+    race.leader
 }
 
 fn highest_first(a: &Token, b: &Token) -> Ordering {
@@ -162,14 +188,19 @@ fn largest<S: Simd>(simd: S, logits: &[f32]) -> f32 {
     simd.max_lane(simd.max(simd.max(largest[0], largest[1]), simd.max(largest[2], largest[3])))
 }
 
-/// The sum of `exp((logit - best) × scale)`. Short runs are summed apart, so that light tokens are not rounded away.
+#[inline(always)]
+fn weigh<S: Simd>(simd: S, logits: &[f32], best: f32, scale: f32) -> S::F {
+    simd.exp(simd.mul(simd.sub(simd.load(logits), simd.splat(best)), simd.splat(scale)))
+}
+
+/// The sum of the weights. Short runs are summed apart, so that light tokens are not rounded away.
 #[inline(always)]
 fn mass<S: Simd>(simd: S, logits: &[f32], best: f32, scale: f32) -> f32 {
     let mut total = 0.0;
     for run in logits.chunks(32 * S::LANES) {
         let mut sum = simd.splat(0.0);
         for logits in run.chunks_exact(S::LANES) {
-            sum = simd.add(sum, simd.exp(simd.mul(simd.sub(simd.load(logits), simd.splat(best)), simd.splat(scale))));
+            sum = simd.add(sum, weigh(simd, logits, best, scale));
         }
         total += f64::from(simd.sum_lanes(sum));
     }

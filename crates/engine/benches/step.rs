@@ -40,7 +40,8 @@ impl ModelRunner for Stopwatch {
         }
         let chosen = |uniform: f32| TokenLogprob { token: (uniform * VOCABULARY as f32) as u32, logprob: -1.0 };
         self.samples.clear();
-        self.samples.extend(step.draws.iter().map(|draw| Sample { chosen: chosen(draw.uniform), ..Sample::zeroed() }));
+        self.samples
+            .extend(step.draws.iter().map(|draw| Sample { chosen: chosen(draw.noise.uniform(0)), ..Sample::zeroed() }));
         self.returned = Instant::now();
         Ok(&self.samples)
     }

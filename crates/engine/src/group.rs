@@ -3,14 +3,13 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use mkml_model::{BLOCK_TOKENS, BlockId, LogitEdit, Row, Sample, SampleParams, Step, TokenId};
+use mkml_model::{BLOCK_TOKENS, BlockId, LogitEdit, Noise, Row, Sample, SampleParams, Step, TokenId};
 
 use crate::blocks::{BlockPool, Hit};
 use crate::candidate::Candidate;
 use crate::host_cache::Progress;
 use crate::job::Job;
 use crate::prefix::{Key, Prefix};
-use crate::sampling::uniform;
 use crate::{Completion, Event, Failure, Logprobs, Vocabulary};
 
 /// Prompt tokens that came from each tier of the cache.
@@ -115,7 +114,7 @@ impl SequenceGroup {
             *scoring_rows -= rows.len();
             let first = step.draws.len();
             for (row, &forced) in rows.clone().zip(&request.prompt[chunk.start + 1..]) {
-                let draw = SampleParams::unfiltered(step.push_output(row), 0.0);
+                let draw = SampleParams::unfiltered(step.push_output(row), Noise::default());
                 step.draws.push(SampleParams { forced, top_logprobs: request.top_logprobs as u32, ..draw });
             }
             self.scoring_draws = first..step.draws.len();
@@ -178,7 +177,7 @@ impl SequenceGroup {
         for (index, candidate) in self.candidates.iter_mut().enumerate().filter(|(_, candidate)| candidate.is_live()) {
             let draw = SampleParams {
                 output: output(step),
-                uniform: uniform(request.seed, index, position),
+                noise: Noise::new(request.seed, index, position),
                 top_logprobs: request.top_logprobs as u32,
                 edits: [shared, step.push_edits(candidate.edits.iter().copied())],
                 ..request.sampling.draw()

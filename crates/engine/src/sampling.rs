@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use mkml_model::{LogitEdit, SampleParams, TokenId};
+use mkml_model::{LogitEdit, Noise, SampleParams, TokenId};
 use serde::de::MapAccess;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -90,7 +90,7 @@ impl Sampling {
             top_k,
             top_p: self.top_p,
             min_p: self.min_p,
-            ..SampleParams::unfiltered(0, 0.0)
+            ..SampleParams::unfiltered(0, Noise::default())
         }
     }
 
@@ -139,16 +139,4 @@ impl Sampling {
     fn repetition(&self) -> f32 {
         self.repetition_penalty.clamp(1e-30, 1e30)
     }
-}
-
-/// A number in [0, 1) that depends on these three alone. Each is hashed in turn, so no two seeds share a stream.
-pub(crate) fn uniform(seed: u64, candidate: usize, position: usize) -> f32 {
-    // SplitMix64's output function.
-    let mix = |state: u64, input: u64| {
-        let mut bits = (state ^ input).wrapping_add(0x9e37_79b9_7f4a_7c15);
-        bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        bits ^ bits >> 31
-    };
-    ([seed, candidate as u64, position as u64].into_iter().fold(0, mix) >> 40) as f32 / (1 << 24) as f32
 }

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Span, TokenId};
+use crate::{Noise, Span, TokenId};
 
 pub const MAX_TOP_LOGPROBS: usize = 20;
 
@@ -20,8 +20,7 @@ pub struct SampleParams {
     /// At least 1. Ties go to the lower id.
     pub top_k: u32,
     pub top_p: f32,
-    /// In [0, 1): picks among the kept tokens' cumulative probabilities, taken in order of id.
-    pub uniform: f32,
+    pub noise: Noise,
     /// How many of the likeliest tokens to report.
     pub top_logprobs: u32,
     /// The request's edits, then the candidate's. A token appears at most once in each.
@@ -32,7 +31,7 @@ impl SampleParams {
     pub const FREE: TokenId = TokenId::MAX;
 
     /// Samples from the model's own distribution.
-    pub fn unfiltered(output: u32, uniform: f32) -> Self {
+    pub fn unfiltered(output: u32, noise: Noise) -> Self {
         Self {
             output,
             forced: Self::FREE,
@@ -40,7 +39,7 @@ impl SampleParams {
             min_p: 0.0,
             top_k: u32::MAX,
             top_p: 1.0,
-            uniform,
+            noise,
             top_logprobs: 0,
             edits: [Span::default(); 2],
         }

@@ -1,6 +1,6 @@
 //! The steps of the usual request, for benchmarks of kernels.
 
-use crate::{BLOCK_TOKENS, BlockId, SampleParams, Step};
+use crate::{BLOCK_TOKENS, BlockId, Noise, SampleParams, Step};
 
 pub const PROMPT_TOKENS: usize = 1024;
 pub const CANDIDATES: usize = 8;
@@ -20,7 +20,7 @@ pub fn decode(requests: usize) -> Step {
         let (tails, prompt) = blocks.split_at(CANDIDATES);
         for row in step.push_decode(PROMPT_TOKENS, prompt, tails.chunks(1).map(|tail| (&REPLY[..], tail))) {
             let output = step.push_output(row);
-            step.draws.push(SampleParams { top_k: 40, ..SampleParams::unfiltered(output, 0.5) });
+            step.draws.push(SampleParams { top_k: 40, ..SampleParams::unfiltered(output, Noise::new(0, row, 0)) });
         }
     }
     step

@@ -7,7 +7,7 @@ use mkml_flywheel::{Architecture, MatrixId, Role};
 use mkml_model::selftest::Check;
 use mkml_model::typical::CANDIDATES;
 use mkml_model::{
-    BLOCK_TOKENS, BlockId, Buffer, Decoder, Device, Error, ModelRunner, Result, Row, Sample, SampleParams, Step,
+    BLOCK_TOKENS, BlockId, Buffer, Decoder, Device, Error, ModelRunner, Noise, Result, Row, Sample, SampleParams, Step,
     TokenId, random,
 };
 
@@ -59,7 +59,7 @@ impl Request {
         let mut step = Step::default();
         for row in step.push_decode(self.prompt.len(), table, replies.iter().map(Vec::as_slice).zip(tails.chunks(1))) {
             let output = step.push_output(row);
-            step.draws.push(SampleParams { top_k: 9, ..SampleParams::unfiltered(output, 0.12 * row as f32) });
+            step.draws.push(SampleParams { top_k: 9, ..SampleParams::unfiltered(output, Noise::new(9, row, 0)) });
         }
         step
     }

@@ -59,7 +59,7 @@ fn structs_and_constants_are_the_same_in_rust_and_cuda() {
         same_layout!(KvSplit as "KvSplit" { queries, keys, table, first_position, partial, new_row }),
         same_layout!(LogitEdit as "LogitEdit" { token, bias, repetition, penalty }),
         same_layout!(SampleParams as "SampleParams" {
-            output, forced, inverse_temperature, min_p, top_k, top_p, uniform, top_logprobs, edits
+            output, forced, inverse_temperature, min_p, top_k, top_p, noise, top_logprobs, edits
         }),
         same_layout!(TokenLogprob as "TokenLogprob" { token, logprob }),
         same_layout!(Sample as "Sample" { chosen, top }),

@@ -8,13 +8,12 @@ use std::time::Duration;
 
 use bytemuck::Zeroable;
 use mkml_model::{
-    Adapter, AdapterSlots, BLOCK_TOKENS, BlockCopy, BlockId, Error, HostKv, ModelRunner, Result, Row, Sample,
+    Adapter, AdapterSlots, BLOCK_TOKENS, BlockCopy, BlockId, Error, HostKv, ModelRunner, Noise, Result, Row, Sample,
     SampleParams, Span, Step, StepQueue, TokenLogprob,
 };
 use proptest::prelude::*;
 
 use crate::job::Job;
-use crate::sampling::uniform;
 use crate::scheduler::Scheduler;
 use crate::*;
 
@@ -34,8 +33,9 @@ fn letters() -> Vocabulary {
     (b'a'..=b'z').map(|letter| Some([letter].into())).collect()
 }
 
-fn next_token(history: impl Iterator<Item = u32>, uniform: f32) -> u32 {
-    (history.fold(uniform.to_bits(), |hash, token| hash.wrapping_mul(31).wrapping_add(token)) >> 3) % VOCABULARY
+fn next_token(history: impl Iterator<Item = u32>, noise: Noise) -> u32 {
+    (history.fold(noise.uniform(0).to_bits(), |hash, token| hash.wrapping_mul(31).wrapping_add(token)) >> 3)
+        % VOCABULARY
 }
 
 #[derive(Default)]
@@ -161,7 +161,7 @@ impl ModelRunner for Hasher {
             let [prompt, tail] = group.visible(&step.rows[index], None);
             let history =
                 prompt.map(|at| stored(group.prompt, at)).chain(tail.map(|at| stored(step.rows[index].tail, at)));
-            let token = if draw.forced == SampleParams::FREE { next_token(history, draw.uniform) } else { draw.forced };
+            let token = if draw.forced == SampleParams::FREE { next_token(history, draw.noise) } else { draw.forced };
             Sample { chosen: TokenLogprob { token, logprob: -1.0 }, ..Sample::zeroed() }
         };
         self.samples = step.draws.iter().map(sample).collect();
@@ -275,7 +275,7 @@ fn salted_reply(request: &Request, salt: usize, candidate: usize) -> Vec<u32> {
     let mut reply = Vec::new();
     while reply.len() < request.max_tokens && reply.last() != Some(&0) {
         let history = request.prompt.iter().chain(&reply).map(|token| token + VOCABULARY * salt as u32);
-        reply.push(next_token(history, uniform(request.seed, candidate, reply.len())));
+        reply.push(next_token(history, Noise::new(request.seed, candidate, reply.len())));
     }
     reply
 }
@@ -555,7 +555,7 @@ fn a_full_queue_refuses_at_once_and_a_device_error_reaches_every_request() {
 
 #[test]
 fn consecutive_seeds_share_no_random_stream() {
-    let stream = |seed, candidate| [0, 1, 2].map(|position| uniform(seed, candidate, position).to_bits());
+    let stream = |seed, candidate| [0, 1, 2].map(|position| Noise::new(seed, candidate, position));
     let streams: HashSet<_> = (0..64).flat_map(|seed| (0..64).map(move |candidate| stream(seed, candidate))).collect();
     assert_eq!(streams.len(), 64 * 64);
 }

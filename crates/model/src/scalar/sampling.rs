@@ -26,23 +26,20 @@ fn choose(logits: &[f32], draw: &SampleParams, step: &Step) -> usize {
     let mut kept = ranking(&logits);
     let best = kept[0];
     let weight = |token: usize| f64::from((logits[token] - logits[best]) * draw.inverse_temperature).exp();
-    let mass = |tokens: &[usize]| tokens.iter().map(|&token| weight(token)).sum::<f64>();
-    let crossing = |tokens: &[usize], threshold: f64| {
-        let mut sum = 0.0;
-        tokens.iter().position(|&token| {
-            sum += weight(token);
-            sum > threshold
-        })
-    };
 
     kept.retain(|&token| weight(token) >= f64::from(draw.min_p));
     kept.truncate(draw.top_k as usize);
-    // Reaching the threshold exactly counts as crossing it.
-    if let Some(last) = crossing(&kept, (f64::from(draw.top_p) * mass(&kept)).next_down()) {
+    let nucleus = f64::from(draw.top_p) * kept.iter().map(|&token| weight(token)).sum::<f64>();
+    let mut sum = 0.0;
+    let fills_nucleus = |&token: &usize| {
+        sum += weight(token);
+        sum >= nucleus
+    };
+    if let Some(last) = kept.iter().position(fills_nucleus) {
         kept.truncate(last + 1);
     }
-    kept.sort_unstable();
-    crossing(&kept, f64::from(draw.uniform) * mass(&kept)).map_or(best, |index| kept[index])
+    let arrival = |token: usize| f64::from(draw.noise.delay(token as TokenId)) / weight(token);
+    kept.into_iter().min_by(|&a, &b| arrival(a).total_cmp(&arrival(b))).unwrap_or(best)
 }
 
 /// Token ids from the highest logit down. The sort is stable, so ties go to the lower id.

@@ -3,11 +3,13 @@
 use fastrand::Rng;
 
 use super::harness::{Check, Pair, plain_step};
-use crate::{Buffer, Device, LogitEdit, MAX_TOP_LOGPROBS, Result, Sample, SampleParams, Step, random};
+use crate::{
+    Buffer, Device, LogitEdit, MAX_TOP_LOGPROBS, Noise, Result, Sample, SampleParams, Step, TokenLogprob, random,
+};
 
 const ROWS: usize = 3;
-/// A device may round cumulative probabilities this far from the reference's.
-const SLACK: f32 = 2e-5;
+/// A device's rounding may swap two tokens whose arrivals are within this share of each other.
+const DEAD_HEAT: f32 = 2e-5;
 
 fn draws(rng: &mut Rng, step: &mut Step, vocabulary: u32) {
     let shared = step.push_edits([
@@ -16,7 +18,7 @@ fn draws(rng: &mut Rng, step: &mut Step, vocabulary: u32) {
         LogitEdit { repetition: 1.3, ..LogitEdit::none(8) },
     ]);
     let own = step.push_edits([3, 8, 20].map(|token| LogitEdit { penalty: 0.7, ..LogitEdit::none(token) }));
-    let plain = SampleParams::unfiltered(0, 0.0);
+    let plain = SampleParams::unfiltered(0, Noise::default());
     let settings = [
         plain,
         SampleParams { top_k: 1, top_logprobs: MAX_TOP_LOGPROBS as u32, ..plain },
@@ -30,7 +32,7 @@ fn draws(rng: &mut Rng, step: &mut Step, vocabulary: u32) {
         SampleParams { forced: 17, top_logprobs: 1, ..plain },
     ];
     for output in 0..ROWS as u32 {
-        step.draws.extend(settings.map(|draw| SampleParams { output, uniform: 0.01 + 0.98 * rng.f32(), ..draw }));
+        step.draws.extend(settings.map(|draw| SampleParams { output, noise: Noise::new(rng.u64(..), 0, 0), ..draw }));
     }
 }
 
@@ -50,6 +52,11 @@ fn logits(rng: &mut Rng, vocabulary: usize, width: usize) -> Vec<f32> {
     logits
 }
 
+fn is_dead_heat(draw: &SampleParams, a: TokenLogprob, b: TokenLogprob) -> bool {
+    let lead = (draw.noise.delay(b.token) / draw.noise.delay(a.token)).ln();
+    a.token == b.token || (lead + (a.logprob - b.logprob) * draw.inverse_temperature).abs() < DEAD_HEAT
+}
+
 pub(super) fn checks<D: Device>(pair: &mut Pair<D>) -> Result<Vec<Check>> {
     fn sample<D: Device>(device: &mut D, step: &Step, logits: &[f32]) -> Result<Vec<Sample>> {
         device.write(Buffer::Logits, logits)?;
@@ -65,20 +72,16 @@ pub(super) fn checks<D: Device>(pair: &mut Pair<D>) -> Result<Vec<Check>> {
         step.draws.retain(|draw| draw.output == 0);
     }
     let actual = sample(pair.device, &step, &logits)?;
-    let mut nudged = |by: f32| {
-        let draws = step.draws.iter().map(|draw| SampleParams { uniform: draw.uniform + by, ..*draw }).collect();
-        sample(&mut pair.reference, &Step { draws, ..step.clone() }, &logits)
-    };
-    let (lowest, highest) = (nudged(-SLACK)?, nudged(SLACK)?);
+    let expected = sample(&mut pair.reference, &step, &logits)?;
 
-    let (mut wrong_tokens, mut logprob_error) = (step.draws.len().abs_diff(actual.len()), 0.0f32);
-    for (index, (draw, actual)) in step.draws.iter().zip(&actual).enumerate() {
-        let (low, high) = (&lowest[index], &highest[index]);
+    let mut wrong_tokens = step.draws.len().abs_diff(actual.len());
+    let mut logprob_error = 0.0f32;
+    for ((draw, actual), expected) in step.draws.iter().zip(&actual).zip(&expected) {
         let row = &logits[draw.output as usize * width..][..width];
-        let log_total = row[low.chosen.token as usize] - low.chosen.logprob;
+        let log_total = row[expected.chosen.token as usize] - expected.chosen.logprob;
         let top = &actual.top[..draw.top_logprobs as usize];
-        wrong_tokens += usize::from(!(low.chosen.token..=high.chosen.token).contains(&actual.chosen.token));
-        wrong_tokens += top.iter().zip(&low.top).filter(|(ours, theirs)| ours.token != theirs.token).count();
+        wrong_tokens += usize::from(!is_dead_heat(draw, actual.chosen, expected.chosen));
+        wrong_tokens += top.iter().zip(&expected.top).filter(|(ours, theirs)| ours.token != theirs.token).count();
         for scored in top.iter().chain([&actual.chosen]) {
             let gap = row.get(scored.token as usize).map_or(f32::NAN, |logit| scored.logprob - (logit - log_total));
             logprob_error = if gap.is_nan() { f32::INFINITY } else { logprob_error.max(gap.abs()) };
