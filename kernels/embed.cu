@@ -6,10 +6,12 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 embed(const Step* __restrict__ step, const Sample* __restrict__ previous, const u8* __restrict__ table,
-      const float* __restrict__ scales, const float* __restrict__ lookup_gains, float* __restrict__ residual) {
+      const float* __restrict__ scales, const float* __restrict__ lookup_gains, float* __restrict__ residual, u32* __restrict__ inputs) {
   if (blockIdx.x >= step->rows.count) return;
   u32 token = step->rows[blockIdx.x].token;
   if (token & DRAWN) token = previous[token & ~DRAWN].chosen.token;
+  // For the penalties, since sampling overwrites the previous draws.
+  if (threadIdx.x == 0) inputs[blockIdx.x] = token;
   // A tile has 16 rows, whose groups of four columns take turns.
   const u32* quads = (const u32*)(table + u64(token / 16) * 16 * HIDDEN) + token % 16;
   const float scale = scales[token];

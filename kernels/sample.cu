@@ -168,24 +168,35 @@ INLINE void report_top(const Distribution& raw, float log_mass, u32 count, u32* 
   __syncthreads();
 }
 
-// Works on a copy, since several draws may share a row of logits.
-INLINE void apply_edits(const Step* step, const SampleParams& draw, const float* raw, float* edited) {
-  each_logit(raw, [&](u32 id, float logit) { edited[id] = logit; });
-  UNROLL for (int list = 0; list < 2; list++) {
-    __syncthreads();
-    for (u32 i = draw.edits[list].start + threadIdx.x; i < draw.edits[list].end; i += THREADS) {
-      const LogitEdit edit = step->edits[i];
-      const float biased = edited[edit.token] + edit.bias;
-      const float scaled = biased > 0 ? biased / edit.repetition : biased * edit.repetition;
-      edited[edit.token] = biased == -INFINITY ? biased : fminf(fmaxf(scaled - edit.penalty, -1e30f), 1e30f);
+INLINE float penalized(const Penalties& penalties, float logit, u32 count) {
+  const float scaled = logit > 0 ? logit / penalties.repetition : logit * penalties.repetition;
+  const float penalty = count > 0 ? penalties.presence + count * penalties.frequency : 0.0f;
+  return logit == -INFINITY ? logit : fminf(fmaxf(scaled - penalty, -1e30f), 1e30f);
+}
+
+// Works on a copy, since several draws may share a row of logits. `input` is the token of the draw's row.
+INLINE void edit(const Step* step, const SampleParams& draw, u32 input, const float* raw, float* edited, u32* counts) {
+  // A token of the prompt counts 1, and one of the reply 2.
+  auto each_penalized = [&](auto visit) {
+    UNROLL for (u32 count = 1; count <= 2; count++) {
+      const Span span = count == 1 ? draw.penalties.prompt : draw.penalties.reply;
+      for (u32 i = span.start + threadIdx.x; i < span.end; i += THREADS) visit(step->penalized[i] & DRAWN ? input : step->penalized[i], count);
     }
-  }
-  __syncthreads();
+    __syncthreads();
+  };
+  each_logit(raw, [&](u32 id, float logit) { edited[id] = logit; });
+  each_penalized([&](u32 id, u32) { counts[id] = 0; });
+  for (u32 i = draw.biases.start + threadIdx.x; i < draw.biases.end; i += THREADS) edited[step->biases[i].token] += step->biases[i].bias;
+  each_penalized([&](u32 id, u32 count) { atomicAdd(counts + id, count); });
+  // Of the threads that have a token, one finds its count.
+  each_penalized([&](u32 id, u32) {
+    if (const u32 count = atomicExch(counts + id, 0)) edited[id] = penalized(draw.penalties, edited[id], count / 2);
+  });
 }
 
 // Each block has a row of both scratch buffers. Asking for one block a multiprocessor keeps sm_90 from spilling.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-sample(const Step* __restrict__ step, const float* logits, float* edited_logits, u32* shortlists, Sample* __restrict__ samples) {
+sample(const Step* __restrict__ step, const u32* inputs, const float* logits, float* edited_logits, u32* shortlists, Sample* __restrict__ samples) {
   float* edited = edited_logits + u64(blockIdx.x) * WIDTH;
   u32* scratch = shortlists + u64(blockIdx.x) * WIDTH;
   for (u32 index = blockIdx.x; index < step->draws.count; index += gridDim.x) {
@@ -196,8 +207,9 @@ sample(const Step* __restrict__ step, const float* logits, float* edited_logits,
 
     u32 token = draw.forced;
     if (token == NONE) {
-      const bool has_edits = draw.edits[0].start < draw.edits[0].end || draw.edits[1].start < draw.edits[1].end;
-      if (has_edits) apply_edits(step, draw, raw.logits, edited);
+      const bool has_reply = !draw.penalties.reply.is_empty();
+      const bool has_edits = has_reply || !draw.biases.is_empty() || !draw.penalties.prompt.is_empty();
+      if (has_edits) edit(step, draw, has_reply ? inputs[step->outputs[draw.output]] : 0, raw.logits, edited, scratch);
       token = choose(has_edits ? Distribution(edited) : raw, draw, scratch);
     }
     if (threadIdx.x == 0) samples[index].chosen = {token, raw.logits[token] - raw.best - log_mass};

@@ -8,7 +8,10 @@ constexpr int BLOCK_TOKENS = 32;
 constexpr int MAX_TOP_LOGPROBS = 20;
 constexpr u32 NONE = 0xffffffff;
 
-struct Span { u32 start, end; };
+struct Span {
+  u32 start, end;
+  INLINE bool is_empty() const { return start == end; }
+};
 
 // With this bit, the rest of a row's token is the index of the previous step's draw that gave it.
 constexpr u32 DRAWN = 0x80000000;
@@ -29,7 +32,12 @@ struct KvSplit {
 // Consecutive rows that use the adapter in one slot.
 struct AdapterRun { Span rows; u32 slot; };
 
-struct LogitEdit { u32 token; float bias, repetition, penalty; };
+struct LogitBias { u32 token; float bias; };
+
+struct Penalties {
+  float repetition, presence, frequency;
+  Span prompt, reply;
+};
 
 struct SampleParams {
   u32 output, forced;
@@ -38,7 +46,8 @@ struct SampleParams {
   float top_p;
   u32 noise[2];
   u32 top_logprobs;
-  Span edits[2];
+  Span biases;
+  Penalties penalties;
 };
 
 struct TokenLogprob { u32 token; float logprob; };
@@ -57,7 +66,8 @@ struct Step {
   List<u32> blocks;
   List<u32> outputs;
   List<SampleParams> draws;
-  List<LogitEdit> edits;
+  List<LogitBias> biases;
+  List<u32> penalized;
   List<AdapterRun> adapters[4];  // runs and their pieces, among the rows and then among the outputs
   List<KvSplit> splits;
   List<Span> partials;  // for each row; empty for a prompt's

@@ -1,6 +1,7 @@
 //! Sampling without sorting the vocabulary: vector scans find the few tokens that matter.
 
 use std::cmp::Ordering;
+use std::mem;
 
 use bytemuck::Zeroable;
 use mkml_model::{Noise, Result, Sample, SampleParams, Step, TokenId, TokenLogprob};
@@ -20,13 +21,15 @@ pub(crate) struct Sampler {
     /// Padded with negative infinity to whole vectors.
     logits: Pages<f32>,
     kept: Vec<Token>,
+    /// 1 for a token of the prompt, and 2 for each time that the reply has it. Zero between draws.
+    counts: Pages<u32>,
 }
 
 impl Sampler {
     pub fn new(padded_vocabulary: usize) -> Result<Self> {
         let mut logits = Pages::zeroed(padded_vocabulary)?;
         logits.fill(f32::NEG_INFINITY);
-        Ok(Self { logits, kept: Vec::with_capacity(padded_vocabulary) })
+        Ok(Self { logits, kept: Vec::with_capacity(padded_vocabulary), counts: Pages::zeroed(padded_vocabulary)? })
     }
 
     #[inline(always)]
@@ -42,10 +45,8 @@ impl Sampler {
             self.kept.sort_unstable_by(highest_first);
             sample.top.iter_mut().zip(&self.kept).for_each(|(top, token)| *top = scored(token.id));
         }
-        if step.edits_of(draw).next().is_some() {
-            let logits = &mut *self.logits;
-            step.edits_of(draw).for_each(|edit| logits[edit.token as usize] = edit.apply(logits[edit.token as usize]));
-            best = largest(simd, logits);
+        if self.edit(draw, step) {
+            best = largest(simd, &self.logits);
         }
         let filtered = (draw.top_k as usize) < raw.len() || draw.top_p < 1.0 || draw.min_p > 0.0;
         sample.chosen = scored(match draw.forced {
@@ -54,6 +55,21 @@ impl Sampler {
             forced => forced,
         });
         sample
+    }
+
+    /// Applies the biases and penalties. Returns whether there were any.
+    fn edit(&mut self, draw: &SampleParams, step: &Step) -> bool {
+        let biases = &step.biases[draw.biases.range()];
+        biases.iter().for_each(|bias| self.logits[bias.token as usize] += bias.bias);
+        let [prompt, reply] = step.penalized_by(draw);
+        prompt.iter().for_each(|&token| self.counts[token as usize] = 1);
+        reply.iter().for_each(|&token| self.counts[token as usize] += 2);
+        for token in prompt.iter().chain(reply).map(|&token| token as usize) {
+            if let count @ 1.. = mem::take(&mut self.counts[token]) {
+                self.logits[token] = draw.penalties.apply(self.logits[token], count / 2);
+            }
+        }
+        biases.len() + prompt.len() + reply.len() > 0
     }
 
     #[inline(always)]

@@ -17,6 +17,8 @@ pub(crate) struct Sampler {
     edited_logits: Memory,
     shortlists: Memory,
     pub samples: Memory,
+    /// Each row's token, as the embedding found it.
+    pub inputs: Memory,
 }
 
 impl Sampler {
@@ -29,6 +31,7 @@ impl Sampler {
             edited_logits: Memory::of::<f32>(context, blocks * width)?,
             shortlists: Memory::of::<u32>(context, blocks * width)?,
             samples: Memory::of::<Sample>(context, capacity.outputs)?,
+            inputs: Memory::of::<u32>(context, capacity.rows)?,
         })
     }
 
@@ -39,7 +42,14 @@ impl Sampler {
             self.kernel.launch(
                 &frame.stream,
                 [draws.min(self.blocks), 1],
-                [&frame.step, &logits, &self.edited_logits.address, &self.shortlists.address, &self.samples.address],
+                [
+                    &frame.step,
+                    &self.inputs.address,
+                    &logits,
+                    &self.edited_logits.address,
+                    &self.shortlists.address,
+                    &self.samples.address,
+                ],
             )
         }
     }

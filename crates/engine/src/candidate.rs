@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use mkml_model::{BlockId, LogitEdit, Sample};
+use mkml_model::{BlockId, Sample};
 
 use crate::job::Job;
 use crate::text::Text;
@@ -11,8 +11,6 @@ use crate::{Delta, Finish, Logprobs, Reply, Request, Vocabulary};
 pub(crate) struct Candidate {
     pub tail: Vec<BlockId>,
     pub scores: Logprobs,
-    /// Its penalties so far.
-    pub edits: Vec<LogitEdit>,
     pub finish: Option<Finish>,
     pub time: Duration,
     /// The index of its draw in the step under way, and in the one queued behind that.
@@ -27,7 +25,6 @@ impl Candidate {
         Self {
             tail,
             scores: Logprobs::with_capacity(request.max_tokens, request.top_logprobs),
-            edits: Vec::with_capacity(request.max_tokens),
             finish: (request.max_tokens == 0).then_some(Finish::Length),
             time: Duration::ZERO,
             draw: None,

@@ -3,10 +3,11 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use mkml_model::{BLOCK_TOKENS, BlockId, LogitEdit, Noise, Row, Sample, SampleParams, Step, TokenId};
+use mkml_model::{BLOCK_TOKENS, BlockId, Noise, Row, Sample, SampleParams, Step, TokenId};
 
 use crate::blocks::{BlockPool, Hit};
 use crate::candidate::Candidate;
+use crate::draws::Draws;
 use crate::host_cache::Progress;
 use crate::job::Job;
 use crate::prefix::{Key, Prefix};
@@ -36,7 +37,7 @@ pub(crate) struct SequenceGroup {
     /// Tokens that each live candidate has.
     generated: usize,
     candidates: Vec<Candidate>,
-    shared_edits: Vec<LogitEdit>,
+    draws: Draws,
     prompt_scores: Logprobs,
     /// The draws that score its prompt in the step under way.
     scoring_draws: Range<usize>,
@@ -47,7 +48,7 @@ pub(crate) struct SequenceGroup {
 
 impl SequenceGroup {
     /// Takes every block that the request can need, so it never has to be preempted.
-    pub fn new(job: Job, slot: Option<usize>, hit: Hit, blocks: &mut BlockPool) -> Self {
+    pub fn new(job: Job, slot: Option<usize>, hit: Hit, blocks: &mut BlockPool, unknown: &[TokenId]) -> Self {
         let hits = CacheHits { device: hit.blocks.len() * BLOCK_TOKENS, host: hit.on_host.len() * BLOCK_TOKENS };
         let request = &job.request;
         let scored_tokens = if request.score_prompt { request.prompt.len() } else { 0 };
@@ -63,7 +64,7 @@ impl SequenceGroup {
                 .collect(),
             // Even another request's: a cancelled one may have left these blocks with copies still to run.
             awaited_copies: blocks.host.queued(),
-            shared_edits: Vec::new(),
+            draws: Draws::new(request, unknown),
             prompt_scores: Logprobs::with_capacity(scored_tokens, request.top_logprobs),
             scoring_draws: 0..0,
             failure: None,
@@ -101,7 +102,7 @@ impl SequenceGroup {
     }
 
     /// Adds up to `rows` of the prompt. Takes what it needs from `scoring_rows`, the logits to spare for scoring.
-    pub fn schedule_prefill(&mut self, step: &mut Step, rows: usize, scoring_rows: &mut usize, unknown: &[TokenId]) {
+    pub fn schedule_prefill(&mut self, step: &mut Step, rows: usize, scoring_rows: &mut usize) {
         let request = &self.job.request;
         let rows = if request.score_prompt { rows.min(*scoring_rows) } else { rows };
         let chunk = self.prefilled..request.prompt.len().min(self.prefilled + rows);
@@ -121,22 +122,17 @@ impl SequenceGroup {
         }
         if !self.is_prefilling() && self.live_candidates() > 0 {
             let output = step.push_output(rows.end - 1);
-            self.schedule_draws(step, unknown, self.generated, |_| output);
+            self.schedule_draws(step, self.generated, |_| output);
         }
     }
 
-    pub fn schedule_decode(&mut self, step: &mut Step, unknown: &[TokenId]) {
-        self.schedule_rows(step, unknown, self.generated);
-    }
-
-    /// Whether its share of the next step can be planned before the step under way has given its tokens.
-    pub fn can_run_ahead(&self) -> bool {
-        !self.is_prefilling() && !self.job.request.sampling.has_penalties()
+    pub fn schedule_decode(&mut self, step: &mut Step) {
+        self.schedule_rows(step, self.generated);
     }
 
     /// Adds rows whose tokens the device takes from the step under way. If one of those turns out to end its candidate,
     /// that row is wasted. It writes only to the candidate's own blocks, before any later step can reuse them.
-    pub fn schedule_ahead(&mut self, step: &mut Step, unknown: &[TokenId]) {
+    pub fn schedule_ahead(&mut self, step: &mut Step) {
         if self.generated + 1 >= self.job.request.max_tokens {
             return;
         }
@@ -144,47 +140,29 @@ impl SequenceGroup {
             let draw = candidate.draw.expect("a live candidate is in every step");
             candidate.scores.tokens.push(Row::DRAWN | draw as TokenId);
         }
-        self.schedule_rows(step, unknown, self.generated + 1);
+        self.schedule_rows(step, self.generated + 1);
         for candidate in self.candidates.iter_mut().filter(|candidate| candidate.is_live()) {
             candidate.scores.tokens.pop();
         }
     }
 
-    fn schedule_rows(&mut self, step: &mut Step, unknown: &[TokenId], position: usize) {
+    fn schedule_rows(&mut self, step: &mut Step, position: usize) {
         let live = self.candidates.iter().filter(|candidate| candidate.is_live());
         let inputs = live.map(|candidate| (&candidate.scores.tokens[..], &candidate.tail[..]));
         let mut rows = step.push_decode(self.prefilled, &self.table, inputs);
-        self.schedule_draws(step, unknown, position, |step| {
+        self.schedule_draws(step, position, |step| {
             step.push_output(rows.next().expect("a row for each live candidate"))
         });
     }
 
     /// `position` is that of the new tokens in their replies.
-    fn schedule_draws(
-        &mut self,
-        step: &mut Step,
-        unknown: &[TokenId],
-        position: usize,
-        mut output: impl FnMut(&mut Step) -> u32,
-    ) {
-        let request = &self.job.request;
-        if position == 0 || position == request.stop.min_tokens {
-            let too_early = if position < request.stop.min_tokens { &request.stop.tokens[..] } else { &[] };
-            self.shared_edits =
-                request.sampling.shared_edits(&request.prompt, unknown.iter().chain(too_early).copied());
-        }
-        let shared = step.push_edits(self.shared_edits.iter().copied());
+    fn schedule_draws(&mut self, step: &mut Step, position: usize, mut output: impl FnMut(&mut Step) -> u32) {
+        let draws = self.draws.begin(step);
         for (index, candidate) in self.candidates.iter_mut().enumerate().filter(|(_, candidate)| candidate.is_live()) {
-            let draw = SampleParams {
-                output: output(step),
-                noise: Noise::new(request.seed, index, position),
-                top_logprobs: request.top_logprobs as u32,
-                edits: [shared, step.push_edits(candidate.edits.iter().copied())],
-                ..request.sampling.draw()
-            };
             let place = if position == self.generated { &mut candidate.draw } else { &mut candidate.next_draw };
             *place = Some(step.draws.len());
-            step.draws.push(draw);
+            let output = output(step);
+            draws.push(step, output, index, &candidate.scores.tokens);
         }
     }
 
@@ -252,7 +230,6 @@ impl SequenceGroup {
             let sample = &samples[draw];
             candidate.push(sample, job, vocabulary);
             candidate.draw = candidate.next_draw.take().filter(|_| candidate.is_live());
-            request.sampling.penalize(sample.chosen.token, &self.shared_edits, &mut candidate.edits);
             if request.streams {
                 job.tell(Event::Grew(candidate.delta(index, request)));
             }

@@ -3,6 +3,7 @@
 mod blocks;
 mod candidate;
 mod completion;
+mod draws;
 mod engine;
 mod fine_tune;
 mod gauges;

@@ -1,8 +1,8 @@
-//! Turns a request's sampling parameters into the draws and edits that a device understands.
+//! A request's sampling parameters.
 
 use std::collections::BTreeMap;
 
-use mkml_model::{LogitEdit, Noise, SampleParams, TokenId};
+use mkml_model::TokenId;
 use serde::de::MapAccess;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -75,68 +75,5 @@ impl Sampling {
         require((highest as usize) < vocabulary, "logit_bias", || {
             format!("has token {highest}, and the model has only {vocabulary}")
         })
-    }
-
-    /// A draw without its row, randomness or edits.
-    pub(crate) fn draw(&self) -> SampleParams {
-        let top_k = match self.top_k {
-            _ if self.temperature == 0.0 => 1,
-            ..=0 => u32::MAX,
-            top_k => top_k.try_into().unwrap_or(u32::MAX),
-        };
-        let inverse_temperature = self.temperature.abs().recip().clamp(1e-30, 1e30);
-        SampleParams {
-            inverse_temperature,
-            top_k,
-            top_p: self.top_p,
-            min_p: self.min_p,
-            ..SampleParams::unfiltered(0, Noise::default())
-        }
-    }
-
-    /// The edits that all of a request's candidates share, sorted by token.
-    pub(crate) fn shared_edits(&self, prompt: &[TokenId], banned: impl Iterator<Item = TokenId>) -> Vec<LogitEdit> {
-        let mut edits = BTreeMap::new();
-        let mut change =
-            |token, change: &dyn Fn(&mut LogitEdit)| change(edits.entry(token).or_insert(LogitEdit::none(token)));
-        self.logit_bias.iter().for_each(|(&token, &bias)| change(token, &|edit| edit.bias = bias));
-        banned.for_each(|token| change(token, &|edit| edit.bias = f32::NEG_INFINITY));
-        if self.repetition_penalty != 1.0 {
-            prompt.iter().for_each(|&token| change(token, &|edit| edit.repetition = self.repetition()));
-        }
-        edits.into_values().collect()
-    }
-
-    /// Whether a draw depends on the candidate's tokens so far.
-    pub(crate) fn has_penalties(&self) -> bool {
-        self.repetition_penalty != 1.0 || self.frequency_penalty != 0.0 || self.presence_penalty != 0.0
-    }
-
-    /// Updates a candidate's own edits for a token that it has just produced.
-    pub(crate) fn penalize(&self, token: TokenId, shared: &[LogitEdit], own: &mut Vec<LogitEdit>) {
-        if !self.has_penalties() {
-            return;
-        }
-        match own.binary_search_by_key(&token, |edit| edit.token) {
-            Ok(index) => own[index].penalty += self.frequency_penalty,
-            Err(index) => {
-                // The repetition penalty applies once, so a token of the prompt already has it.
-                let repeated =
-                    shared.binary_search_by_key(&token, |edit| edit.token).is_ok_and(|at| shared[at].repetition != 1.0);
-                let repetition = if repeated { 1.0 } else { self.repetition() };
-                own.insert(
-                    index,
-                    LogitEdit {
-                        repetition,
-                        penalty: self.frequency_penalty + self.presence_penalty,
-                        ..LogitEdit::none(token)
-                    },
-                );
-            }
-        }
-    }
-
-    fn repetition(&self) -> f32 {
-        self.repetition_penalty.clamp(1e-30, 1e30)
     }
 }

@@ -110,7 +110,7 @@ impl Scheduler {
             queue(runner).submit(&self.step)?;
         }
         self.clear_step();
-        if self.running.iter().all(SequenceGroup::can_run_ahead) {
+        if !self.running.iter().any(SequenceGroup::is_prefilling) {
             self.schedule_candidates(SequenceGroup::schedule_ahead);
         }
         self.is_ahead = !self.step.rows.is_empty();
@@ -211,7 +211,7 @@ impl Scheduler {
         if let Some((slot, fine_tune)) = slot.zip(job.fine_tune.as_deref()) {
             self.slots.take(slot, fine_tune);
         }
-        self.running.push(SequenceGroup::new(job, slot, hit, &mut self.blocks));
+        self.running.push(SequenceGroup::new(job, slot, hit, &mut self.blocks, &self.unknown));
         self.update_gauges();
         true
     }
@@ -258,14 +258,14 @@ impl Scheduler {
     }
 
     /// A fine-tune's requests go side by side, so that they share one read of its adapter.
-    fn schedule_candidates(&mut self, schedule: fn(&mut SequenceGroup, &mut Step, &[TokenId])) {
+    fn schedule_candidates(&mut self, schedule: fn(&mut SequenceGroup, &mut Step)) {
         self.decoding.clear();
         self.decoding.extend((0..self.running.len()).filter(|&index| !self.running[index].is_prefilling()));
         self.decoding.sort_unstable_by_key(|&index| (self.running[index].slot, index));
         for &index in &self.decoding {
             let group = &mut self.running[index];
             let first = self.step.rows.len();
-            schedule(group, &mut self.step, &self.unknown);
+            schedule(group, &mut self.step);
             if let Some(slot) = group.slot {
                 self.step.push_adapter(first..self.step.rows.len(), slot);
             }
@@ -299,7 +299,7 @@ impl Scheduler {
             }
             let first = self.step.rows.len();
             let rows = self.limits.step_tokens - first - kept_rows;
-            group.schedule_prefill(&mut self.step, rows, &mut scoring_rows, &self.unknown);
+            group.schedule_prefill(&mut self.step, rows, &mut scoring_rows);
             being_computed.extend(next_block.filter(|_| rows > 0));
             if let Some(slot) = group.slot {
                 self.step.push_adapter(first..self.step.rows.len(), slot);

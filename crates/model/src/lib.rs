@@ -25,7 +25,7 @@ pub use error::{Error, Result};
 pub use host_kv::{BlockCopy, HostKv};
 pub use layers::{Layers, configure_layer};
 pub use noise::Noise;
-pub use sampling::{LogitEdit, MAX_TOP_LOGPROBS, Sample, SampleParams, TokenLogprob};
+pub use sampling::{LogitBias, MAX_TOP_LOGPROBS, Penalties, Sample, SampleParams, TokenLogprob};
 pub use scalar::Scalar;
 pub use span::{Span, TokenId};
 pub use step::{AdapterRun, BLOCK_TOKENS, BlockId, Group, Row, Step};

@@ -6,7 +6,7 @@ use crate::{Noise, Span, TokenId};
 
 pub const MAX_TOP_LOGPROBS: usize = 20;
 
-/// A request for one token. The order is edits, temperature, `min_p`, `top_k`, `top_p`.
+/// A request for one token. The order is biases, penalties, temperature, `min_p`, `top_k`, `top_p`.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct SampleParams {
@@ -23,8 +23,9 @@ pub struct SampleParams {
     pub noise: Noise,
     /// How many of the likeliest tokens to report.
     pub top_logprobs: u32,
-    /// The request's edits, then the candidate's. A token appears at most once in each.
-    pub edits: [Span; 2],
+    /// Among the step's biases, in rising order of token.
+    pub biases: Span,
+    pub penalties: Penalties,
 }
 
 impl SampleParams {
@@ -41,37 +42,43 @@ impl SampleParams {
             top_p: 1.0,
             noise,
             top_logprobs: 0,
-            edits: [Span::default(); 2],
+            biases: Span::default(),
+            penalties: Penalties::zeroed(),
         }
     }
 }
 
-/// A change to one token's logit. Bias, bans and all three penalties take this form.
+/// Added to one token's logit. Negative infinity bans the token.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
-pub struct LogitEdit {
+pub struct LogitBias {
     pub token: TokenId,
-    /// Added first. Negative infinity bans the token.
     pub bias: f32,
-    /// Then divides a positive logit, and multiplies a negative one.
-    pub repetition: f32,
-    /// Subtracted last.
-    pub penalty: f32,
 }
 
-impl LogitEdit {
-    pub fn none(token: TokenId) -> Self {
-        Self { token, bias: 0.0, repetition: 1.0, penalty: 0.0 }
-    }
+/// The device counts the tokens, so that a draw can be queued before the reply's last token is known.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Penalties {
+    /// Divides a positive logit and multiplies a negative one, for a token of the prompt or the reply.
+    pub repetition: f32,
+    pub presence: f32,
+    pub frequency: f32,
+    /// Among the step's penalized tokens. Each comes once.
+    pub prompt: Span,
+    /// Likewise, with repeats. The last may be [`Row::DRAWN`](crate::Row::DRAWN), if the draw's row has that token.
+    pub reply: Span,
+}
 
-    /// Saturates, so that only a ban gives an infinite logit.
-    pub fn apply(&self, logit: f32) -> f32 {
-        let biased = logit + self.bias;
-        if biased == f32::NEG_INFINITY {
-            return biased;
+impl Penalties {
+    /// For a token that the reply has `count` times. It saturates, so that only a ban gives an infinite logit.
+    pub fn apply(&self, logit: f32, count: u32) -> f32 {
+        if logit == f32::NEG_INFINITY {
+            return logit;
         }
-        let scaled = if biased > 0.0 { biased / self.repetition } else { biased * self.repetition };
-        (scaled - self.penalty).clamp(-1e30, 1e30)
+        let scaled = if logit > 0.0 { logit / self.repetition } else { logit * self.repetition };
+        let penalty = if count > 0 { self.presence + count as f32 * self.frequency } else { 0.0 };
+        (scaled - penalty).clamp(-1e30, 1e30)
     }
 }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use crate::span::{Span, TokenId};
-use crate::{LogitEdit, SampleParams};
+use crate::{LogitBias, SampleParams};
 
 /// Tokens in a KV block.
 pub const BLOCK_TOKENS: usize = 32;
@@ -82,7 +82,9 @@ pub struct Step {
     /// The rows whose logits are needed, in rising order.
     pub outputs: Vec<u32>,
     pub draws: Vec<SampleParams>,
-    pub edits: Vec<LogitEdit>,
+    pub biases: Vec<LogitBias>,
+    /// The prompts and replies that penalties count.
+    pub penalized: Vec<TokenId>,
     /// In rising order of rows. Other rows are the base's.
     pub adapters: Vec<AdapterRun>,
 }
@@ -95,7 +97,8 @@ impl Step {
         self.blocks.clear();
         self.outputs.clear();
         self.draws.clear();
-        self.edits.clear();
+        self.biases.clear();
+        self.penalized.clear();
         self.adapters.clear();
     }
 
@@ -140,13 +143,17 @@ impl Step {
         self.outputs.len() as u32 - 1
     }
 
-    pub fn push_edits(&mut self, edits: impl IntoIterator<Item = LogitEdit>) -> Span {
-        Span::append(&mut self.edits, edits)
+    pub fn push_biases(&mut self, biases: &[LogitBias]) -> Span {
+        Span::append(&mut self.biases, biases.iter().copied())
     }
 
-    /// A draw's edits, in the order in which they apply.
-    pub fn edits_of(&self, draw: &SampleParams) -> impl Iterator<Item = &LogitEdit> {
-        draw.edits.into_iter().flat_map(|span| &self.edits[span.range()])
+    pub fn push_penalized(&mut self, tokens: &[TokenId]) -> Span {
+        Span::append(&mut self.penalized, tokens.iter().copied())
+    }
+
+    /// The tokens of the prompt, and of the reply, that a draw penalizes.
+    pub fn penalized_by(&self, draw: &SampleParams) -> [&[TokenId]; 2] {
+        [draw.penalties.prompt, draw.penalties.reply].map(|span| &self.penalized[span.range()])
     }
 
     pub fn is_decode(&self, group: &Group) -> bool {

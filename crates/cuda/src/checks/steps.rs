@@ -7,8 +7,8 @@ use mkml_flywheel::{Architecture, MatrixId, Role};
 use mkml_model::selftest::Check;
 use mkml_model::typical::CANDIDATES;
 use mkml_model::{
-    BLOCK_TOKENS, BlockId, Buffer, Decoder, Device, Error, ModelRunner, Noise, Result, Row, Sample, SampleParams, Step,
-    TokenId, random,
+    BLOCK_TOKENS, BlockId, Buffer, Decoder, Device, Error, ModelRunner, Noise, Penalties, Result, Row, Sample,
+    SampleParams, Step, TokenId, random,
 };
 
 use super::gemms::insist_on;
@@ -57,9 +57,13 @@ impl Request {
     fn decode(&self, replies: Vec<Vec<TokenId>>) -> Step {
         let (table, tails) = self.blocks.split_at(PROMPT_BLOCKS);
         let mut step = Step::default();
-        for row in step.push_decode(self.prompt.len(), table, replies.iter().map(Vec::as_slice).zip(tails.chunks(1))) {
-            let output = step.push_output(row);
-            step.draws.push(SampleParams { top_k: 9, ..SampleParams::unfiltered(output, Noise::new(9, row, 0)) });
+        let rows = step.push_decode(self.prompt.len(), table, replies.iter().map(Vec::as_slice).zip(tails.chunks(1)));
+        for (row, reply) in rows.zip(&replies) {
+            let draw = SampleParams::unfiltered(step.push_output(row), Noise::new(9, row, 0));
+            // Every other row is drawn to its reply's tokens, which a step that is queued ahead has to look up.
+            let reply = step.push_penalized(if row % 2 == 1 { reply } else { &[] });
+            let penalties = Penalties { repetition: 1.0, presence: -9.0, reply, ..draw.penalties };
+            step.draws.push(SampleParams { top_k: 9, penalties, ..draw });
         }
         step
     }

@@ -252,7 +252,15 @@ impl Device for Cuda {
             self.embed.launch(
                 stream,
                 [*rows, 1],
-                [step, &self.sampler.samples.address, &table.bytes, &table.scales, &table.lookup_gains, &residual],
+                [
+                    step,
+                    &self.sampler.samples.address,
+                    &table.bytes,
+                    &table.scales,
+                    &table.lookup_gains,
+                    &residual,
+                    &self.sampler.inputs.address,
+                ],
             )
         }
     }

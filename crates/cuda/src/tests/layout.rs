@@ -6,7 +6,7 @@ use mkml_flywheel::second_pass::{HEADROOM, OVERSHOOT};
 use mkml_kernels::Source;
 use mkml_model::encode::FEEDBACK_COLUMNS;
 use mkml_model::{
-    AdapterRun, BLOCK_TOKENS, Epilogue, LogitEdit, MAX_TOP_LOGPROBS, Pairs, Row, Sample, SampleParams, Span,
+    AdapterRun, BLOCK_TOKENS, Epilogue, LogitBias, MAX_TOP_LOGPROBS, Pairs, Penalties, Row, Sample, SampleParams, Span,
     TokenLogprob, Update,
 };
 
@@ -57,14 +57,15 @@ fn structs_and_constants_are_the_same_in_rust_and_cuda() {
         same_layout!(Span as "Span" { start, end }),
         same_layout!(Row as "Row" { token, position, slot, tail }),
         same_layout!(KvSplit as "KvSplit" { queries, keys, table, first_position, partial, new_row }),
-        same_layout!(LogitEdit as "LogitEdit" { token, bias, repetition, penalty }),
+        same_layout!(LogitBias as "LogitBias" { token, bias }),
+        same_layout!(Penalties as "Penalties" { repetition, presence, frequency, prompt, reply }),
         same_layout!(SampleParams as "SampleParams" {
-            output, forced, inverse_temperature, min_p, top_k, top_p, noise, top_logprobs, edits
+            output, forced, inverse_temperature, min_p, top_k, top_p, noise, top_logprobs, biases, penalties
         }),
         same_layout!(TokenLogprob as "TokenLogprob" { token, logprob }),
         same_layout!(Sample as "Sample" { chosen, top }),
         same_layout!(List as "List<u32>" { offset, count }),
-        same_layout!(Lists as "Step" { rows, blocks, outputs, draws, edits, adapters, splits, partials }),
+        same_layout!(Lists as "Step" { rows, blocks, outputs, draws, biases, penalized, adapters, splits, partials }),
         same_layout!(LayerConstants as "LayerConstants" {
             frequencies, query_norm, key_norm, norm_epsilon, query_factor, query_beta, query_period
         }),

@@ -431,7 +431,7 @@ fn a_prompt_is_computed_once_and_a_finished_candidate_leaves_at_once() {
 }
 
 #[test]
-fn decode_runs_ahead_unless_penalties_need_the_tokens_and_wastes_a_row_only_on_a_stop() {
+fn decode_runs_ahead_with_penalties_too_and_wastes_a_row_only_on_a_stop() {
     let run = |request: Request| {
         let mut model = Queueing::default();
         model.allocate_kv(LIMITS.kv_blocks).unwrap();
@@ -448,7 +448,7 @@ fn decode_runs_ahead_unless_penalties_need_the_tokens_and_wastes_a_row_only_on_a
     let model = run(to_the_end.clone());
     assert_eq!((model.steps_ahead, model.model.rows), (19, 10 + 3 * 19));
     let sampling = Sampling { presence_penalty: 0.1, ..Sampling::default() };
-    assert_eq!(run(Request { sampling, ..to_the_end }).steps_ahead, 0);
+    assert_eq!(run(Request { sampling, ..to_the_end }).steps_ahead, 19);
 
     let stopping = request(vec![7; 100], 5, 60);
     let lengths = (0..5).map(|index| expected_reply(&stopping, index).len());

@@ -1,5 +1,7 @@
 //! Sampling by a full sort.
 
+use std::collections::BTreeSet;
+
 use bytemuck::Zeroable;
 
 use crate::{Sample, SampleParams, Step, TokenId, TokenLogprob};
@@ -20,8 +22,13 @@ pub(super) fn sample(logits: &[f32], draw: &SampleParams, step: &Step) -> Sample
 
 fn choose(logits: &[f32], draw: &SampleParams, step: &Step) -> usize {
     let mut logits = logits.to_vec();
-    for edit in step.edits_of(draw) {
-        logits[edit.token as usize] = edit.apply(logits[edit.token as usize]);
+    for bias in &step.biases[draw.biases.range()] {
+        logits[bias.token as usize] += bias.bias;
+    }
+    let [prompt, reply] = step.penalized_by(draw);
+    for token in BTreeSet::from_iter(prompt.iter().chain(reply)) {
+        let count = reply.iter().filter(|&other| other == token).count();
+        logits[*token as usize] = draw.penalties.apply(logits[*token as usize], count as u32);
     }
     let mut kept = ranking(&logits);
     let best = kept[0];

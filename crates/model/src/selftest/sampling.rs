@@ -1,10 +1,11 @@
-//! Checks of sampling, with every filter and edit.
+//! Checks of sampling, with every filter and penalty.
 
 use fastrand::Rng;
 
 use super::harness::{Check, Pair, plain_step};
 use crate::{
-    Buffer, Device, LogitEdit, MAX_TOP_LOGPROBS, Noise, Result, Sample, SampleParams, Step, TokenLogprob, random,
+    Buffer, Device, LogitBias, MAX_TOP_LOGPROBS, Noise, Penalties, Result, Sample, SampleParams, Step, TokenLogprob,
+    random,
 };
 
 const ROWS: usize = 3;
@@ -12,12 +13,11 @@ const ROWS: usize = 3;
 const DEAD_HEAT: f32 = 2e-5;
 
 fn draws(rng: &mut Rng, step: &mut Step, vocabulary: u32) {
-    let shared = step.push_edits([
-        LogitEdit { bias: f32::NEG_INFINITY, ..LogitEdit::none(3) },
-        LogitEdit { bias: 9.0, repetition: 1.3, ..LogitEdit::none(vocabulary - 1) },
-        LogitEdit { repetition: 1.3, ..LogitEdit::none(8) },
-    ]);
-    let own = step.push_edits([3, 8, 20].map(|token| LogitEdit { penalty: 0.7, ..LogitEdit::none(token) }));
+    let biases = [(3, f32::NEG_INFINITY), (vocabulary - 1, 9.0)].map(|(token, bias)| LogitBias { token, bias });
+    let biases = step.push_biases(&biases);
+    let prompt = step.push_penalized(&[8, vocabulary - 1]);
+    let reply = step.push_penalized(&[20, 3, 8, 20]);
+    let penalties = Penalties { repetition: 1.3, presence: 0.4, frequency: 0.3, prompt, reply };
     let plain = SampleParams::unfiltered(0, Noise::default());
     let settings = [
         plain,
@@ -27,8 +27,15 @@ fn draws(rng: &mut Rng, step: &mut Step, vocabulary: u32) {
         SampleParams { top_p: 0.6, ..plain },
         SampleParams { top_p: 1e-9, top_logprobs: 2, ..plain },
         SampleParams { min_p: 0.05, ..plain },
-        SampleParams { top_k: 80, top_p: 0.93, min_p: 0.025, inverse_temperature: 1.4, edits: [shared, own], ..plain },
-        SampleParams { inverse_temperature: 1e30, edits: [shared, own], ..plain },
+        SampleParams { top_k: 80, top_p: 0.93, min_p: 0.025, inverse_temperature: 1.4, biases, penalties, ..plain },
+        SampleParams { inverse_temperature: 1e30, biases, penalties, ..plain },
+        // A token's count decides the winner: once is too few to pass the bias.
+        SampleParams {
+            top_k: 1,
+            biases,
+            penalties: Penalties { frequency: -6.0, repetition: 1.0, ..penalties },
+            ..plain
+        },
         SampleParams { forced: 17, top_logprobs: 1, ..plain },
     ];
     for output in 0..ROWS as u32 {
