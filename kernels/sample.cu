@@ -8,8 +8,8 @@
 #include "step.cuh"
 
 constexpr int THREADS = 1024, WARPS = 32;
-// Loads that each thread keeps in flight. Blackwell would spill with as many as the others.
-constexpr int BATCH = __CUDA_ARCH__ >= 1000 ? 8 : 16;
+// Loads that each thread keeps in flight. The others would spill with as many as Hopper.
+constexpr int BATCH = __CUDA_ARCH__ == 900 ? 16 : 8;
 constexpr int ID_BITS = VOCABULARY <= 1 << 17 ? 17 : 22;
 constexpr u32 ID_MASK = (1u << ID_BITS) - 1;
 
@@ -116,7 +116,9 @@ INLINE float delay(const SampleParams& draw, u32 id) {
     bits = (bits ^ bits >> 13) * 0xc2b2ae35;
     bits ^= bits >> 16;
   }
-  return -log1pf(-fminf((float(bits >> 1) + 0.5f) * 0x1p-31f, 0x1.fffffep-1f));
+  const float u = fminf((float(bits >> 1) + 0.5f) * 0x1p-31f, 0x1.fffffep-1f);
+  // The hardware's logarithm is too coarse near 1, so a series takes over there.
+  return u < 1.0f / 16 ? u * fmaf(u, fmaf(u, fmaf(u, fmaf(u, 0.2f, 0.25f), 1.0f / 3), 0.5f), 1.0f) : -__logf(1.0f - u);
 }
 
 // The first of the kept tokens to arrive. It is 0 if the logits were not finite, which the log-probability will show.
@@ -174,22 +176,23 @@ INLINE float penalized(const Penalties& penalties, float logit, u32 count) {
   return logit == -INFINITY ? logit : fminf(fmaxf(scaled - penalty, -1e30f), 1e30f);
 }
 
-// Works on a copy, since several draws may share a row of logits. `input` is the token of the draw's row.
+// A token of the prompt counts 1, and one of the reply 2. `input` is the token of the draw's row.
+template <typename Visit> INLINE void each_penalized(const Step* step, const Penalties& penalties, u32 input, Visit visit) {
+  UNROLL for (u32 count = 1; count <= 2; count++) {
+    const Span span = count == 1 ? penalties.prompt : penalties.reply;
+    for (u32 i = span.start + threadIdx.x; i < span.end; i += THREADS) visit(step->penalized[i] & DRAWN ? input : step->penalized[i], count);
+  }
+  __syncthreads();
+}
+
+// Works on a copy, since several draws may share a row of logits.
 INLINE void edit(const Step* step, const SampleParams& draw, u32 input, const float* raw, float* edited, u32* counts) {
-  // A token of the prompt counts 1, and one of the reply 2.
-  auto each_penalized = [&](auto visit) {
-    UNROLL for (u32 count = 1; count <= 2; count++) {
-      const Span span = count == 1 ? draw.penalties.prompt : draw.penalties.reply;
-      for (u32 i = span.start + threadIdx.x; i < span.end; i += THREADS) visit(step->penalized[i] & DRAWN ? input : step->penalized[i], count);
-    }
-    __syncthreads();
-  };
   each_logit(raw, [&](u32 id, float logit) { edited[id] = logit; });
-  each_penalized([&](u32 id, u32) { counts[id] = 0; });
+  each_penalized(step, draw.penalties, input, [&](u32 id, u32) { counts[id] = 0; });
   for (u32 i = draw.biases.start + threadIdx.x; i < draw.biases.end; i += THREADS) edited[step->biases[i].token] += step->biases[i].bias;
-  each_penalized([&](u32 id, u32 count) { atomicAdd(counts + id, count); });
+  each_penalized(step, draw.penalties, input, [&](u32 id, u32 count) { atomicAdd(counts + id, count); });
   // Of the threads that have a token, one finds its count.
-  each_penalized([&](u32 id, u32) {
+  each_penalized(step, draw.penalties, input, [&](u32 id, u32) {
     if (const u32 count = atomicExch(counts + id, 0)) edited[id] = penalized(draw.penalties, edited[id], count / 2);
   });
 }
@@ -200,7 +203,7 @@ sample(const Step* __restrict__ step, const u32* inputs, const float* logits, fl
   float* edited = edited_logits + u64(blockIdx.x) * WIDTH;
   u32* scratch = shortlists + u64(blockIdx.x) * WIDTH;
   for (u32 index = blockIdx.x; index < step->draws.count; index += gridDim.x) {
-    const SampleParams draw = step->draws[index];
+    const SampleParams& draw = step->draws[index];
     const Distribution raw(logits + u64(draw.output) * WIDTH);
     const float log_mass = __logf(raw.mass(1.0f));
     if (draw.top_logprobs > 0) report_top(raw, log_mass, draw.top_logprobs, scratch, samples[index].top);
