@@ -3,7 +3,7 @@
 // In prefill those are neighbouring tokens. In decode they are a request's candidates, so the prompt's keys and
 // values are read once for all of them, and the split gives a partial result for merge.cu (flash-decoding).
 // Keys are taken a KV block at a time, and a masked key changes nothing, so a query's result is its own.
-// The queries' norm, rope and scale are fused in, and so is the KV write of decode rows.
+// The queries' norm, rope and scale are fused in, and so is the KV write of a step with one row for each candidate.
 //
 // Macros: those of rope.cuh, WINDOW, SCALES_QUERIES, SHARED_BYTES.
 #include "prefetch.cuh"

@@ -20,6 +20,7 @@ pub struct Submission {
     pub reward_repo: Option<String>,
     /// Without one, a reward model reads the conversation through its own chat template, if it has one.
     pub reward_formatter: Option<Formatter>,
+    pub draft_repo: Option<String>,
 }
 
 /// Every key of the file: a [`Submission`]'s, and those of [`Submission::source_options`].
@@ -39,6 +40,7 @@ struct File {
     formatter: Formatter,
     reward_repo: Option<String>,
     reward_formatter: Option<Formatter>,
+    draft_repo: Option<String>,
 }
 
 fn pattern<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Option<Pattern>, D::Error> {
@@ -56,6 +58,7 @@ impl From<File> for Submission {
             formatter: file.formatter,
             reward_repo: file.reward_repo,
             reward_formatter: file.reward_formatter,
+            draft_repo: file.draft_repo,
         }
     }
 }

@@ -61,8 +61,7 @@ pub(crate) enum Kind {
 
 impl Backend {
     pub fn choose(options: &BackendOptions) -> Result<Self> {
-        let kernel_cache = crate::folders::cache().ok().map(|cache| cache.join("kernels"));
-        let open = |ordinal| Gpu::open(ordinal, kernel_cache, !options.no_autotune);
+        let open = |ordinal| Gpu::open(ordinal, crate::folders::kernels(), !options.no_autotune);
         let gpu = match options.device {
             DeviceChoice::Cpu => return Self::cpu(options),
             DeviceChoice::Cuda(ordinal) => open(ordinal).context("cannot use the GPU")?,

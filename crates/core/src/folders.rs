@@ -27,3 +27,8 @@ fn standard(name: &str, under_home: &str) -> Option<PathBuf> {
 fn variable(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
+
+/// Compiled kernels, and what timing has found.
+pub(crate) fn kernels() -> Option<PathBuf> {
+    cache().ok().map(|cache| cache.join("kernels"))
+}

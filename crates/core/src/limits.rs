@@ -124,9 +124,9 @@ impl LimitOptions {
     pub(crate) fn with_kv_cache(
         &self,
         limits: Limits,
-        shape: &Shape,
         backend: &Backend,
         weight_bytes: u64,
+        block_bytes: u64,
     ) -> Result<Limits> {
         let spare_bytes = match backend.gpu() {
             Some(gpu) => {
@@ -138,7 +138,6 @@ impl LimitOptions {
             None => memory::host_bytes().map_or(4 << 30, |bytes| bytes.saturating_sub(weight_bytes) / 2),
         };
         let bytes = self.kv_cache_bytes.unwrap_or(spare_bytes);
-        let block_bytes = kv_block_bytes(shape) as u64;
         ensure!(
             bytes >= 2 * block_bytes,
             "the KV cache gets {}, and needs at least {}. Raise --kv-cache-size or --gpu-memory-utilization, or free some memory",

@@ -5,15 +5,16 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
-use mkml_engine::{Engine, Limits};
+use mkml_engine::{Drafter, Engine, Limits};
 use mkml_flywheel::{Architecture, Flywheel, Manifest, Profile};
-use mkml_loader::{Source, SourceOptions};
-use mkml_model::{BLOCK_TOKENS, Capacity, Device, ModelRunner};
+use mkml_loader::{Source, SourceOptions, Tokenizer};
+use mkml_model::{BLOCK_TOKENS, Capacity, Device, ModelRunner, kv_block_bytes};
 use mkml_scorer::Scorer;
 use mkml_store::{Bucket, Store};
 
 use crate::adapter_base::AdapterBase;
 use crate::backend::{Backend, BackendOptions, with_device};
+use crate::drafter::{DraftOptions, check_tokens};
 use crate::jobs::quantization::Quantization;
 use crate::limits::{AdapterRoom, LimitOptions};
 use crate::matrices::Matrices;
@@ -45,6 +46,7 @@ pub struct StartOptions {
     /// A sequence classifier that ranks the candidates: a repo, or a checkpoint's folder or prefix.
     pub reward_model: Option<String>,
     pub reward_revision: Option<String>,
+    pub draft: DraftOptions,
     pub limits: LimitOptions,
 }
 
@@ -52,6 +54,13 @@ pub struct StartOptions {
 pub struct QuantizedModel {
     pub(crate) matrices: Matrices,
     pub(crate) backend: Backend,
+}
+
+/// Who makes a decoder's steps. Only the engine needs to know what they cost.
+#[derive(Clone, Copy, PartialEq)]
+enum Steps {
+    Scheduled,
+    Given,
 }
 
 impl Model {
@@ -126,7 +135,8 @@ impl QuantizedModel {
             tracing::info!("the CPU has no tilings to tune");
             return Ok(());
         };
-        self.load(LimitOptions::default().before_loading(self.matrices.shape(), &self.backend)?.capacity())?;
+        let capacity = LimitOptions::default().before_loading(self.matrices.shape(), &self.backend)?.capacity();
+        self.backend.falling_back(None, || self.try_loading(capacity, None, Steps::Scheduled))?;
         let path = self.flywheel()?.folder().join(Manifest::TILINGS_FILE);
         fs::write(&path, gpu.tilings_json()).with_context(|| format!("cannot write {}", path.display()))
     }
@@ -148,10 +158,15 @@ impl QuantizedModel {
     }
 
     pub(crate) fn load_with(&self, capacity: Capacity, adapters: Option<AdapterRoom>) -> Result<Box<dyn ModelRunner>> {
-        self.backend.falling_back(None, || self.try_loading(capacity, adapters))
+        self.backend.falling_back(None, || self.try_loading(capacity, adapters, Steps::Given))
     }
 
-    fn try_loading(&self, capacity: Capacity, adapters: Option<AdapterRoom>) -> Result<Box<dyn ModelRunner>> {
+    fn try_loading(
+        &self,
+        capacity: Capacity,
+        adapters: Option<AdapterRoom>,
+        steps: Steps,
+    ) -> Result<Box<dyn ModelRunner>> {
         let mut phases = Phases::start();
         let weight_bytes = self.matrices.size_bytes();
         self.backend.gpu().map(|gpu| check_fit(gpu, weight_bytes)).transpose()?;
@@ -161,6 +176,11 @@ impl QuantizedModel {
             let mut decoder = self.matrices.load(device)?;
             phases.end(&format!("loaded {} of weights", ByteSize(weight_bytes).display().si()));
             StartUp::tune_decoder(&mut decoder, &mut phases)?;
+            if steps == Steps::Scheduled {
+                decoder.costs = StartUp::step_costs(&mut decoder, capacity, weight_bytes)?;
+                tracing::debug!("{:?}", decoder.costs);
+                phases.end("found what steps cost");
+            }
             if let Some(AdapterRoom { slots, max_rank }) = adapters {
                 decoder.allocate_adapters(slots, max_rank)?;
                 decoder.device_mut().check_adapter_kernels()?;
@@ -179,11 +199,14 @@ impl QuantizedModel {
             flywheel.manifest().check_takes_adapters()?;
         }
 
-        // The smaller model first, so that a mistake in it shows soon. Both come before the KV cache, which takes the rest.
-        // They are loaded in one attempt, so that neither keeps an optimization that fails in the other.
-        let (scorer, runner) = self.backend.falling_back(options.limits.step_timeout, || {
+        let drafter = self.open_drafter(&options.draft, &tokenizer)?;
+
+        // The smaller models first, so that a mistake in one shows soon. All come before the KV cache, which takes the rest.
+        // They are loaded in one attempt, so that none keeps an optimization that fails in another.
+        let (scorer, drafting, runner) = self.backend.falling_back(options.limits.step_timeout, || {
             let scorer = self.load_reward_model(options)?.map(|scorer| scorer.with_timeout(limits.step_timeout));
-            Ok((scorer, self.try_loading(limits.capacity(), adapters)?))
+            let drafting = drafter.as_ref().map(|drafter| drafter.load_as_drafter(&options.draft, limits.capacity()));
+            Ok((scorer, drafting.transpose()?, self.try_loading(limits.capacity(), adapters, Steps::Scheduled)?))
         })?;
         let host_blocks = options.limits.host_cache_blocks(shape, &self.backend);
         if let Some(gpu) = self.backend.gpu().filter(|_| host_blocks > 0) {
@@ -191,9 +214,12 @@ impl QuantizedModel {
         }
 
         let mut phases = Phases::start();
-        let limits = options.limits.with_kv_cache(limits, shape, &self.backend, self.matrices.size_bytes())?;
+        let models = || drafter.iter().chain([&self]).map(|model| &model.matrices);
+        let weight_bytes = models().map(Matrices::size_bytes).sum();
+        let block_bytes = models().map(|matrices| kv_block_bytes(matrices.shape()) as u64).sum();
+        let limits = options.limits.with_kv_cache(limits, &self.backend, weight_bytes, block_bytes)?;
         let vocabulary = Model::vocabulary(&tokenizer, shape.vocabulary);
-        let engine = Engine::start(runner, vocabulary, Limits { host_blocks, ..limits })?;
+        let engine = Engine::start(runner, drafting, vocabulary, Limits { host_blocks, ..limits })?;
         let mut caches = format!("a KV cache of {} tokens", limits.kv_blocks * BLOCK_TOKENS);
         if host_blocks > 0 {
             caches += &format!(" and a host cache of {}", host_blocks * BLOCK_TOKENS);
@@ -206,11 +232,29 @@ impl QuantizedModel {
         Ok(model)
     }
 
+    fn has_random_weights(&self) -> bool {
+        matches!(self.matrices, Matrices::Random { .. })
+    }
+
+    fn open_drafter(&self, options: &DraftOptions, tokenizer: &Tokenizer) -> Result<Option<Self>> {
+        let random_weights = self.has_random_weights();
+        options.check(random_weights)?;
+        let Some(name) = &options.model else { return Ok(None) };
+        let opened = Self::open(name, &OpenOptions { random_weights, ..OpenOptions::default() }, self.backend.clone());
+        let checked = opened.and_then(|drafter| check_tokens(&drafter.matrices, tokenizer).map(|()| Some(drafter)));
+        checked.with_context(|| format!("cannot use the draft model {name}"))
+    }
+
+    fn load_as_drafter(&self, options: &DraftOptions, capacity: Capacity) -> Result<Drafter> {
+        let runner = self.try_loading(capacity, None, Steps::Scheduled);
+        let runner = runner.with_context(|| format!("cannot load the draft model {}", self.matrices.name()))?;
+        Ok(options.drafter(&self.matrices, runner))
+    }
+
     fn load_reward_model(&self, options: &StartOptions) -> Result<Option<Scorer>> {
         let Some(name) = &options.reward_model else { return Ok(None) };
         let mut phases = Phases::start();
-        let is_random = matches!(self.matrices, Matrices::Random { .. });
-        let random_vocabulary = is_random.then_some(self.matrices.shape().vocabulary);
+        let random_vocabulary = self.has_random_weights().then_some(self.matrices.shape().vocabulary);
         let scorer = reward::load(name, options.reward_revision.clone(), &self.backend, random_vocabulary)?;
         phases.end("loaded the reward model");
         Ok(Some(scorer))

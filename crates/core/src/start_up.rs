@@ -1,11 +1,14 @@
-//! What a device does between being built and serving. Only a GPU has anything to check or tune.
+//! What a device does between being built and serving. Only a GPU has kernels to check and tune.
 
+use std::fs;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use mkml_cuda::{Cuda, Gpu, checks};
-use mkml_model::{Decoder, Device, Scalar};
+use mkml_model::{Cache, Capacity, Decoder, Device, ModelRunner, Scalar, StepCosts};
+
+use crate::folders;
 
 pub(crate) trait StartUp: Device {
     /// Comes before the weights are loaded.
@@ -17,12 +20,32 @@ pub(crate) trait StartUp: Device {
         Ok(())
     }
 
+    /// Timed at the first start on this kind of processor.
+    fn step_costs(decoder: &mut Decoder<Self>, capacity: Capacity, weight_bytes: u64) -> Result<StepCosts> {
+        let processors = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+        let kind = Vec::from_iter(processors.lines().take_while(|line| !line.starts_with("stepping")).skip(1).take(4));
+        let device = decoder.device_mut();
+        let cache =
+            Cache::new(folders::kernels(), format!("{kind:?} {} {}", device.describe(), env!("CARGO_PKG_VERSION")));
+        let key = format!("{:?} {weight_bytes} {} {}", device.architecture(), capacity.rows, capacity.outputs);
+        let json = cache.get_or_make("costs", &key, || {
+            decoder.allocate_kv(StepCosts::KV_BLOCKS)?;
+            Ok(serde_json::to_vec(&StepCosts::time(decoder, capacity)?).expect("plain data"))
+        })?;
+        Ok(serde_json::from_slice(&json)?)
+    }
+
     fn check_adapter_kernels(&self) -> Result<()> {
         Ok(())
     }
 }
 
-impl StartUp for Scalar {}
+impl StartUp for Scalar {
+    /// It takes its rows one at a time.
+    fn step_costs(_: &mut Decoder<Self>, _: Capacity, _: u64) -> Result<StepCosts> {
+        Ok(StepCosts::default())
+    }
+}
 
 #[cfg(target_arch = "x86_64")]
 impl StartUp for mkml_cpu::Cpu {}
@@ -40,6 +63,10 @@ impl StartUp for Cuda {
         mkml_cuda::tune(decoder)?;
         phases.end("chose the tilings");
         Ok(())
+    }
+
+    fn step_costs(decoder: &mut Decoder<Self>, _: Capacity, weight_bytes: u64) -> Result<StepCosts> {
+        Ok(mkml_cuda::step_costs(decoder, weight_bytes)?)
     }
 
     fn check_adapter_kernels(&self) -> Result<()> {

@@ -155,9 +155,13 @@ impl Attention {
         self.unmerged = None;
     }
 
-    /// Stores the keys and values of the prompts' rows. Decode rows store their own as they attend.
-    pub fn store_prompts(&self, frame: &Frame, layer: usize) -> Result<()> {
-        if !self.plans[0].has_prefill {
+    /// Whether the step has prompts or drafts. Otherwise each row stores its own key and value as it attends.
+    pub fn stores_first(&self) -> bool {
+        self.plans[0].stores_first
+    }
+
+    pub fn store(&self, frame: &Frame, layer: usize) -> Result<()> {
+        if !self.stores_first() {
             return Ok(());
         }
         let AttentionLayer { rope, constants, .. } = &*self.layers[layer];

@@ -6,14 +6,13 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{fmt, fs};
 
-use mkml_model::{Error, Result};
+use mkml_model::{Cache, Error, Result};
 use parking_lot::Mutex;
 use rayon::prelude::*;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::cache::Cache;
 use crate::driver::{Card, Kernel, with_wait_limit};
 use crate::nvrtc::{self, Nvrtc, Output};
 use crate::optimization::Optimizations;

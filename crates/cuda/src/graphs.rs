@@ -12,6 +12,7 @@ use crate::weights::GpuMatrix;
 pub(crate) struct StepKind {
     pub rows: usize,
     pub has_adapters: bool,
+    pub has_drafts: bool,
 }
 
 struct Captured {

@@ -65,7 +65,8 @@ pub(crate) struct KvSplits {
     /// For each row, its partial results.
     pub partials: Vec<Span>,
     pub partial_count: usize,
-    pub has_prefill: bool,
+    /// Whether rows need each other's keys, which a launch of their own then stores.
+    pub stores_first: bool,
 }
 
 impl KvSplits {
@@ -78,7 +79,8 @@ impl KvSplits {
         self.partials.clear();
         self.partials.resize(step.rows.len(), Span::default());
         self.partial_count = 0;
-        self.has_prefill = step.groups.iter().any(|group| !step.is_decode(group));
+        let has_prefill = step.groups.iter().any(|group| !step.is_decode(group));
+        self.stores_first = has_prefill || (0..step.rows.len()).any(|row| step.continues_a_candidate(row));
         for group in &step.groups {
             if step.is_decode(group) {
                 self.add_decode(shape, step, group)
@@ -119,7 +121,7 @@ impl KvSplits {
                     self.splits.push(KvSplit {
                         first_position: group.prompt_tokens,
                         partial: count,
-                        new_row: if keys.end == tail.end { row as u32 } else { KvSplit::NONE },
+                        new_row: if keys.end == tail.end && !self.stores_first { row as u32 } else { KvSplit::NONE },
                         ..KvSplit::new(queries, keys.clone(), step.rows[row].tail)
                     });
                 }

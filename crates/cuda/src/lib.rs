@@ -5,7 +5,6 @@
 mod adapters;
 mod attention;
 pub mod bench;
-mod cache;
 pub mod checks;
 mod device;
 mod driver;
@@ -28,7 +27,7 @@ mod variant;
 mod weights;
 
 pub use device::Cuda;
-pub use device::tuning::tune;
+pub use device::tuning::{step_costs, tune};
 pub use gpu::{Gpu, Unusable};
 pub use optimization::Optimization;
 pub use quantizer::CudaQuantizer;

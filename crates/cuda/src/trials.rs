@@ -7,12 +7,11 @@
 use std::collections::HashSet;
 use std::{env, fmt, mem};
 
-use mkml_model::{Error, Result};
+use mkml_model::{Cache, Error, Result};
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
 use crate::Optimization;
-use crate::cache::Cache;
 use crate::optimization::Optimizations;
 
 /// An optimization that failed on this kind of card.

@@ -73,7 +73,7 @@ fn step(criterion: &mut Criterion) {
         let ((gaps, measured), (finished, answers)) = (mpsc::channel(), mpsc::channel());
         let runner = Stopwatch { samples: Vec::new(), returned: Instant::now(), gaps };
         let vocabulary = (0..VOCABULARY).map(|id| Some(format!(" w{id:x}").into_bytes().into())).collect();
-        let engine = Engine::start(Box::new(runner), vocabulary, LIMITS).expect("a thread");
+        let engine = Engine::start(Box::new(runner), None, vocabulary, LIMITS).expect("a thread");
         let next_gap = || loop {
             if let Ok(gap) = measured.try_recv() {
                 return gap;

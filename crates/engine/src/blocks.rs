@@ -32,6 +32,8 @@ pub(crate) struct BlockPool {
     /// Least recently used first.
     idle: BTreeMap<u64, BlockId>,
     clock: u64,
+    /// For each block, whether the drafter's pool has all of its tokens too.
+    pub is_drafted: Vec<bool>,
     pub host: HostCache,
 }
 
@@ -44,6 +46,7 @@ impl BlockPool {
             by_key: HashMap::new(),
             idle: BTreeMap::new(),
             clock: 0,
+            is_drafted: vec![false; blocks],
             host: HostCache::default(),
         }
     }
@@ -95,7 +98,9 @@ impl BlockPool {
 
     /// The blocks may not be written until the host cache's queued copies are done.
     pub fn take(&mut self, count: usize) -> Vec<BlockId> {
-        (0..count).map(|_| self.free.pop().unwrap_or_else(|| self.evict())).collect()
+        let blocks: Vec<_> = (0..count).map(|_| self.free.pop().unwrap_or_else(|| self.evict())).collect();
+        blocks.iter().for_each(|block| self.is_drafted[block.0 as usize] = false);
+        blocks
     }
 
     /// Offers later prompts a block that prefill has filled. Returns the prefix that it completes.

@@ -12,7 +12,7 @@ use crate::gauges::Gauges;
 use crate::job::{Job, QueuePlace, Ticket};
 use crate::rejection::require;
 use crate::scheduler::Scheduler;
-use crate::{Event, Failure, Limits, Rejection, Request, Vocabulary};
+use crate::{Drafter, Event, Failure, Limits, Rejection, Request, Vocabulary};
 
 /// Dropping it finishes what was submitted, then ends the thread.
 pub struct Engine {
@@ -34,20 +34,27 @@ pub struct Stats {
     /// Prompt tokens of finished requests that came from each tier of the cache.
     pub device_hits: usize,
     pub host_hits: usize,
+    /// Passes of the model.
+    pub steps: usize,
+    /// A draft is one candidate's drafted tokens in one step.
+    pub drafts: usize,
+    pub draft_tokens: usize,
+    pub accepted_tokens: usize,
 }
 
 impl Engine {
     /// The runner's device must have been built for `limits.capacity()`.
-    pub fn start(mut runner: Box<dyn ModelRunner>, vocabulary: Vocabulary, limits: Limits) -> Result<Self, Error> {
+    pub fn start(
+        mut runner: Box<dyn ModelRunner>,
+        drafter: Option<Drafter>,
+        vocabulary: Vocabulary,
+        limits: Limits,
+    ) -> Result<Self, Error> {
         assert!(limits.step_tokens >= limits.candidates, "a step must hold every candidate");
-        runner.allocate_kv(limits.kv_blocks)?;
-        if limits.host_blocks > 0 {
-            runner.allocate_host_kv(limits.host_blocks)?;
-        }
         let vocabulary_size = vocabulary.len();
         let (jobs, inbox) = mpsc::channel();
         let adapter_slots = runner.adapter_slots().map_or(0, |slots| slots.count());
-        let mut scheduler = Scheduler::new(limits, vocabulary, adapter_slots);
+        let mut scheduler = Scheduler::new(&mut *runner, drafter, vocabulary, limits)?;
         let gauges = scheduler.gauges.clone();
         let work = move || {
             let Err(error) = serve(&mut *runner, &mut scheduler, &inbox) else { return };
@@ -101,6 +108,10 @@ impl Engine {
             kv_usage: self.gauges.used_blocks.load(Relaxed) as f64 / self.limits.kv_blocks as f64,
             device_hits: self.gauges.device_hits.load(Relaxed),
             host_hits: self.gauges.host_hits.load(Relaxed),
+            steps: self.gauges.steps.load(Relaxed),
+            drafts: self.gauges.drafts.load(Relaxed),
+            draft_tokens: self.gauges.draft_tokens.load(Relaxed),
+            accepted_tokens: self.gauges.accepted_tokens.load(Relaxed),
         }
     }
 

@@ -12,6 +12,10 @@ pub(crate) struct Gauges {
     /// Prompt tokens of finished requests, by the tier that had them.
     pub device_hits: AtomicUsize,
     pub host_hits: AtomicUsize,
+    pub steps: AtomicUsize,
+    pub drafts: AtomicUsize,
+    pub draft_tokens: AtomicUsize,
+    pub accepted_tokens: AtomicUsize,
     pub is_broken: AtomicBool,
     step_start: Mutex<Option<Instant>>,
 }

@@ -3,6 +3,7 @@
 mod blocks;
 mod candidate;
 mod completion;
+mod drafter;
 mod draws;
 mod engine;
 mod fine_tune;
@@ -10,6 +11,7 @@ mod gauges;
 mod group;
 mod host_cache;
 mod job;
+mod planner;
 mod prefix;
 mod rejection;
 mod request;
@@ -20,6 +22,7 @@ mod tests;
 mod text;
 
 pub use completion::{Completion, Delta, Event, Failure, Finish, Logprobs, Reply};
+pub use drafter::Drafter;
 pub use engine::{Engine, Stats};
 pub use fine_tune::FineTune;
 pub use job::Ticket;

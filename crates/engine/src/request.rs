@@ -63,7 +63,7 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// Rows of logits that a step has for scoring prompts, beside one for each candidate.
+    /// Rows of logits that a step has for scoring prompts, beside those of the candidates.
     pub(crate) const SCORING_ROWS: usize = 64;
 
     /// The longest reply that the context and the KV cache both have room for.
@@ -72,9 +72,18 @@ impl Limits {
         self.context_tokens.saturating_sub(prompt_tokens).min(tail_blocks * BLOCK_TOKENS + 1)
     }
 
+    /// The most rows of a step that candidates and their drafts take.
+    pub(crate) fn decode_rows(&self) -> usize {
+        self.candidates.max(self.step_tokens.min(128))
+    }
+
     /// What the device must be built for.
     pub fn capacity(&self) -> Capacity {
-        Capacity { rows: self.step_tokens, outputs: self.candidates + Self::SCORING_ROWS, context: self.context_tokens }
+        Capacity {
+            rows: self.step_tokens,
+            outputs: self.decode_rows() + Self::SCORING_ROWS,
+            context: self.context_tokens,
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use mkml_flywheel::{Matrix, MatrixId, Role};
 
-use crate::{AdapterSlots, Buffer, Device, Error, HostKv, Layers, Result, Sample, Step, configure_layer};
+use crate::{AdapterSlots, Buffer, Device, Error, HostKv, Layers, Result, Sample, Step, StepCosts, configure_layer};
 
 /// A loaded model, whatever its device.
 pub trait ModelRunner: Send {
@@ -13,6 +13,10 @@ pub trait ModelRunner: Send {
 
     /// Returns the logits of each of the step's outputs.
     fn logits(&mut self, step: &Step) -> Result<Vec<Vec<f32>>>;
+
+    fn step_costs(&self) -> StepCosts {
+        StepCosts::default()
+    }
 
     /// `None` unless its device gains by being given a step while another runs.
     fn queue(&mut self) -> Option<&mut dyn StepQueue> {
@@ -46,6 +50,8 @@ pub trait StepQueue {
 pub struct Decoder<D: Device> {
     weights: DecoderWeights<D::Matrix>,
     device: D,
+    /// What the scheduler is told.
+    pub costs: StepCosts,
     uncollected: usize,
 }
 
@@ -70,7 +76,7 @@ impl<D: Device> Decoder<D> {
         let embedding = if shape.tied_head { None } else { Some(load(MatrixId::Embedding)?) };
         let layers = Layers::load(shape.layers, |layer, role| load(MatrixId::Layer(layer, role)))?;
         let weights = DecoderWeights { embedding, layers, head: load(MatrixId::Head)? };
-        Ok(Self { weights, device, uncollected: 0 })
+        Ok(Self { weights, device, costs: StepCosts::default(), uncollected: 0 })
     }
 
     pub fn tune_gemms(&mut self) -> Result<()> {
@@ -132,6 +138,10 @@ impl<D: Device> ModelRunner for Decoder<D> {
         let padded = self.device.read(Buffer::Logits, step.outputs.len())?;
         let shape = self.device.architecture().shape();
         Ok(padded.chunks(Buffer::Logits.width(shape)).map(|row| row[..shape.vocabulary].into()).collect())
+    }
+
+    fn step_costs(&self) -> StepCosts {
+        self.costs.clone()
     }
 
     fn queue(&mut self) -> Option<&mut dyn StepQueue> {

@@ -2,6 +2,8 @@
 
 mod adapter;
 mod attention;
+mod cache;
+mod costs;
 mod decoder;
 mod device;
 pub mod encode;
@@ -19,6 +21,8 @@ pub mod typical;
 
 pub use adapter::{Adapter, AdapterSlots, Factors, HostSlots, Pairs, Update};
 pub use attention::AttentionParams;
+pub use cache::Cache;
+pub use costs::StepCosts;
 pub use decoder::{Decoder, ModelRunner, StepQueue};
 pub use device::{Buffer, Capacity, Device, Epilogue, kv_block_bytes};
 pub use error::{Error, Result};

@@ -32,7 +32,7 @@ impl Row {
     pub const DRAWN: TokenId = 1 << 31;
 }
 
-/// Consecutive rows that share a prompt: a chunk of that prompt, or one token for each of its candidates.
+/// Consecutive rows that share a prompt: a chunk of that prompt, or the next tokens of its candidates.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Group {
@@ -110,7 +110,8 @@ impl Step {
         self.push_group(rows, prompt.len(), table)
     }
 
-    /// Adds a row for each candidate: its reply so far, whose last token is the input, and its tail's blocks.
+    /// Adds a row for each reply so far, whose last token is the input, with its tail's blocks. The rows of one candidate
+    /// follow each other.
     pub fn push_decode<'a>(
         &mut self,
         prompt_tokens: usize,
@@ -156,13 +157,31 @@ impl Step {
         [draw.penalties.prompt, draw.penalties.reply].map(|span| &self.penalized[span.range()])
     }
 
+    /// For a model that has only the ids below `end`: others are read as its first, and have no bias.
+    pub fn confine_to(&mut self, end: TokenId) {
+        let tokens = self.rows.iter_mut().map(|row| &mut row.token).chain(&mut self.penalized);
+        tokens.filter(|token| **token >= end).for_each(|token| *token = 0);
+        for Span { start, end: last } in self.draws.iter_mut().map(|draw| &mut draw.biases) {
+            *last =
+                *start + self.biases[*start as usize..*last as usize].partition_point(|bias| bias.token < end) as u32;
+        }
+    }
+
+    /// Whether there is such a row, and it follows another of its own candidate, whose key it then needs.
+    pub fn continues_a_candidate(&self, row: usize) -> bool {
+        let first_block = |row: usize| self.blocks[self.rows.get(row)?.tail.range()].first();
+        row > 0 && first_block(row).is_some_and(|block| first_block(row - 1) == Some(block))
+    }
+
     pub fn is_decode(&self, group: &Group) -> bool {
         self.rows[group.rows.start as usize].position >= group.prompt_tokens
     }
 
     fn push_group(&mut self, rows: Span, prompt_tokens: usize, table: &[BlockId]) -> Range<usize> {
-        let prompt = Span::append(&mut self.blocks, table.iter().copied());
-        self.groups.push(Group { rows, prompt, prompt_tokens: prompt_tokens as u32 });
+        if rows.start < rows.end {
+            let prompt = Span::append(&mut self.blocks, table.iter().copied());
+            self.groups.push(Group { rows, prompt, prompt_tokens: prompt_tokens as u32 });
+        }
         rows.range()
     }
 }

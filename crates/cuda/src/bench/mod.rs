@@ -82,7 +82,7 @@ impl Bench<'_> {
         let layer = |turn: usize| turn % shape.layers;
         if step.draws.is_empty() {
             let cost = Cost { bytes: 6 * rows * 2 * shape.kv_width(), operations: 0 };
-            self.time("rope", step, cost, |device, turn| device.attention.store_prompts(&device.frame, layer(turn)))?;
+            self.time("rope", step, cost, |device, turn| device.attention.store(&device.frame, layer(turn)))?;
         }
         let keys: usize = step.rows.iter().map(|row| row.position as usize + 1).sum();
         let cost = Cost {

@@ -120,7 +120,7 @@ impl Cuda {
 
     fn replay(&mut self, step: &Step, operations: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         let rows = step.rows.len().next_multiple_of(ROW_GROUP);
-        let kind = StepKind { rows, has_adapters: self.has_adapters() };
+        let kind = StepKind { rows, has_adapters: self.has_adapters(), has_drafts: self.attention.stores_first() };
         if self.graphs.get(kind).is_none() {
             self.frame.rows = rows;
             self.frame.is_captured = true;
@@ -289,7 +289,7 @@ impl Device for Cuda {
     }
 
     fn attend(&mut self, _: &Step, layer: usize) -> Result<()> {
-        self.attention.store_prompts(&self.frame, layer)?;
+        self.attention.store(&self.frame, layer)?;
         let prefetch = self.prefetcher.take(&self.frame, self.settings.prefetch_in_attention);
         self.attention.attend(&self.frame, layer, prefetch)
     }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use mkml_flywheel::Role;
 use mkml_model::typical::{self, REQUEST_BLOCKS};
-use mkml_model::{Buffer, Decoder, Device, ModelRunner, Result, Step, random};
+use mkml_model::{Buffer, Decoder, Device, ModelRunner, Result, Step, StepCosts, random};
 
 use super::{Cuda, Settings};
 use crate::checks::steps;
@@ -88,6 +88,26 @@ pub fn tune(decoder: &mut Decoder<Cuda>) -> Result<()> {
     device.apply(settings);
     device.attention.pool = None;
     Ok(())
+}
+
+/// Times steps of several sizes, after [`tune`]. The decoder is left with no KV pool.
+pub fn step_costs(decoder: &mut Decoder<Cuda>, weight_bytes: u64) -> Result<StepCosts> {
+    let Cuda { gpu, architecture, capacity, gemm, .. } = &*decoder.device_mut();
+    if !gpu.autotunes {
+        return Ok(StepCosts::by_rule(weight_bytes, architecture.shape().layers));
+    }
+    let gpu = gpu.clone();
+    let capacity = *capacity;
+    let kernels = format!("{} {:?} {:?}", gemm.tuned_for, gpu.allowed(), mkml_kernels::DECODER);
+    let key = format!("costs {architecture:?} {weight_bytes} {} {} {kernels}", capacity.rows, capacity.outputs);
+    gpu.remembered(&key, StepCosts::is_valid, || {
+        decoder.allocate_kv(StepCosts::KV_BLOCKS)?;
+        decoder.device_mut().clear_kv()?;
+        let optimizations = decoder.device_mut().settings.optimizations;
+        let costs = gpu.trials.run(optimizations, "timing steps", || StepCosts::time(decoder, capacity));
+        decoder.device_mut().attention.pool = None;
+        costs
+    })
 }
 
 fn best_settings(decoder: &mut Decoder<Cuda>, mut best: Settings) -> Result<Settings> {

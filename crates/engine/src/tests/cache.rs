@@ -17,9 +17,7 @@ fn six_blocks(token: u32) -> Request {
 impl Cache {
     fn new(host_slots: usize) -> Self {
         let mut device = Hasher::default();
-        device.allocate_kv(LIMITS.kv_blocks).unwrap();
-        device.allocate_host_kv(host_slots).unwrap();
-        Self { scheduler: Scheduler::new(Limits { host_blocks: host_slots, ..LIMITS }, letters(), 0), device }
+        Self { scheduler: scheduler(&mut device, Limits { host_blocks: host_slots, ..LIMITS }), device }
     }
 
     fn submit(&mut self, request: Request) -> (Ticket, Answer) {

@@ -1,6 +1,9 @@
-//! The engine without weights: a stand-in model whose next token is a hash of what its block tables lead to.
+//! The engine without weights.
 
 mod cache;
+mod drafts;
+mod property;
+mod stand_in;
 
 use std::collections::{HashSet, VecDeque};
 use std::sync::{Arc, mpsc};
@@ -9,10 +12,10 @@ use std::time::Duration;
 use bytemuck::Zeroable;
 use mkml_model::{
     Adapter, AdapterSlots, BLOCK_TOKENS, BlockCopy, BlockId, Error, HostKv, ModelRunner, Noise, Result, Row, Sample,
-    SampleParams, Span, Step, StepQueue, TokenLogprob,
+    SampleParams, Span, Step, StepCosts, StepQueue, TokenLogprob,
 };
-use proptest::prelude::*;
 
+use self::stand_in::*;
 use crate::job::Job;
 use crate::scheduler::Scheduler;
 use crate::*;
@@ -33,215 +36,8 @@ fn letters() -> Vocabulary {
     (b'a'..=b'z').map(|letter| Some([letter].into())).collect()
 }
 
-fn next_token(history: impl Iterator<Item = u32>, noise: Noise) -> u32 {
-    (history.fold(noise.uniform(0).to_bits(), |hash, token| hash.wrapping_mul(31).wrapping_add(token)) >> 3)
-        % VOCABULARY
-}
-
-#[derive(Default)]
-struct Hasher {
-    slots: Vec<u32>,
-    samples: Vec<Sample>,
-    /// If set, each step waits for word from here, and fails on `false`.
-    gate: Option<(mpsc::Sender<()>, mpsc::Receiver<bool>)>,
-    adapters: SlowSlots,
-    host_slots: Vec<[u32; BLOCK_TOKENS]>,
-    /// They happen at the third poll, so a step that does not wait for them sees the wrong keys.
-    copies: Vec<BlockCopy>,
-    polls: usize,
-    rows: usize,
-}
-
-impl HostKv for Hasher {
-    fn begin(&mut self, copies: Vec<BlockCopy>) -> Result<()> {
-        assert!(self.copies.is_empty() && !self.adapters.is_mid_step);
-        (self.copies, self.polls) = (copies, 0);
-        Ok(())
-    }
-
-    fn is_done(&mut self) -> Result<bool> {
-        self.polls += 1;
-        if self.polls == 3 {
-            self.wait()?;
-        }
-        Ok(self.copies.is_empty())
-    }
-
-    fn wait(&mut self) -> Result<()> {
-        let pool = self.slots.as_chunks_mut().0;
-        for copy in self.copies.drain(..) {
-            match copy {
-                BlockCopy::ToHost { block: BlockId(block), slot } => self.host_slots[slot] = pool[block as usize],
-                BlockCopy::ToDevice { slot, block: BlockId(block) } => pool[block as usize] = self.host_slots[slot],
-            }
-        }
-        Ok(())
-    }
-}
-
-/// A load takes three polls. An adapter stands for its rank, which salts the keys that its rows store.
-#[derive(Default)]
-struct SlowSlots {
-    /// Each slot's salt, and the polls until it is loaded.
-    slots: Vec<(u32, usize)>,
-    loads: Vec<u32>,
-    is_mid_step: bool,
-}
-
-impl SlowSlots {
-    fn salted(&self, step: &Step, row: usize, token: u32) -> u32 {
-        assert!(step.adapters.is_sorted_by(|a, b| a.rows.end <= b.rows.start));
-        let run = step.adapters.iter().find(|run| run.rows.range().contains(&row));
-        let (salt, polls) = run.map_or((0, 0), |run| self.slots[run.slot as usize]);
-        assert_eq!(polls, 0, "the slot is still loading");
-        token + VOCABULARY * salt
-    }
-}
-
-impl AdapterSlots for SlowSlots {
-    fn count(&self) -> usize {
-        self.slots.len()
-    }
-
-    fn begin_load(&mut self, slot: usize, adapter: &Arc<Adapter>) -> Result<()> {
-        assert!(!self.is_mid_step && self.slots[slot].1 == 0);
-        self.slots[slot] = (adapter.max_rank() as u32, 3);
-        self.loads.push(adapter.max_rank() as u32);
-        Ok(())
-    }
-
-    fn is_loaded(&mut self, slot: usize) -> Result<bool> {
-        self.slots[slot].1 -= 1;
-        Ok(self.slots[slot].1 == 0)
-    }
-}
-
-/// The base, and then fine-tunes whose salts are their places.
-fn models(fine_tunes: usize) -> Vec<Option<Arc<FineTune>>> {
-    let mut shape = mkml_model::selftest::adapter_model().shape().clone();
-    (shape.layers, shape.hidden, shape.intermediate) = (1, 64, 64);
-    let fine_tune = |rank| {
-        let lora = mkml_model::random::lora(&mut fastrand::Rng::with_seed(0), &shape, |_| rank, 1.0);
-        Some(FineTune::new(Adapter::new(&lora, &shape, |_, _| Ok(vec![1.0; shape.hidden])).unwrap()).into())
-    };
-    [None].into_iter().chain((1..=fine_tunes).map(fine_tune)).collect()
-}
-
-impl Hasher {
-    fn with_slots(count: usize) -> Self {
-        Self { adapters: SlowSlots { slots: vec![(0, 0); count], ..SlowSlots::default() }, ..Self::default() }
-    }
-}
-
-impl ModelRunner for Hasher {
-    fn allocate_kv(&mut self, blocks: usize) -> Result<()> {
-        self.slots = vec![0; blocks * BLOCK_TOKENS];
-        Ok(())
-    }
-
-    fn run(&mut self, step: &Step) -> Result<&[Sample]> {
-        if let Some((entered, verdicts)) = &self.gate
-            && (entered.send(()).is_err() || verdicts.recv() != Ok(true))
-        {
-            return Err(Error::Device("on fire".into()));
-        }
-        self.rows += step.rows.len();
-        let capacity = LIMITS.capacity();
-        assert!(step.rows.len() <= capacity.rows && step.outputs.len().max(step.draws.len()) <= capacity.outputs);
-        assert!(step.outputs.is_sorted_by(|a, b| a < b));
-        for (index, row) in step.rows.iter().enumerate() {
-            self.slots[row.slot as usize] = self.adapters.salted(step, index, row.token);
-        }
-        let stored = |table: Span, at: usize| {
-            self.slots[step.blocks[table.range()][at / BLOCK_TOKENS].0 as usize * BLOCK_TOKENS + at % BLOCK_TOKENS]
-        };
-        let sample = |draw: &SampleParams| {
-            let index = step.outputs[draw.output as usize] as usize;
-            let group = step.groups.iter().find(|group| group.rows.range().contains(&index)).unwrap();
-            let [prompt, tail] = group.visible(&step.rows[index], None);
-            let history =
-                prompt.map(|at| stored(group.prompt, at)).chain(tail.map(|at| stored(step.rows[index].tail, at)));
-            let token = if draw.forced == SampleParams::FREE { next_token(history, draw.noise) } else { draw.forced };
-            Sample { chosen: TokenLogprob { token, logprob: -1.0 }, ..Sample::zeroed() }
-        };
-        self.samples = step.draws.iter().map(sample).collect();
-        Ok(&self.samples)
-    }
-
-    fn logits(&mut self, _: &Step) -> Result<Vec<Vec<f32>>> {
-        unreachable!("the engine leaves logits on the device")
-    }
-
-    fn adapter_slots(&mut self) -> Option<&mut dyn AdapterSlots> {
-        Some(&mut self.adapters)
-    }
-
-    fn allocate_host_kv(&mut self, slots: usize) -> Result<()> {
-        self.host_slots = vec![[0; BLOCK_TOKENS]; slots];
-        Ok(())
-    }
-
-    fn host_kv(&mut self) -> Option<&mut dyn HostKv> {
-        Some(self)
-    }
-}
-
-/// A device that runs ahead.
-#[derive(Default)]
-struct Queueing {
-    model: Hasher,
-    uncollected: VecDeque<Vec<Sample>>,
-    collected: Vec<Sample>,
-    steps_ahead: usize,
-}
-
-impl ModelRunner for Queueing {
-    fn allocate_kv(&mut self, blocks: usize) -> Result<()> {
-        self.model.allocate_kv(blocks)
-    }
-
-    fn run(&mut self, _: &Step) -> Result<&[Sample]> {
-        unreachable!("the engine uses the queue")
-    }
-
-    fn logits(&mut self, step: &Step) -> Result<Vec<Vec<f32>>> {
-        self.model.logits(step)
-    }
-
-    fn queue(&mut self) -> Option<&mut dyn StepQueue> {
-        Some(self)
-    }
-
-    fn adapter_slots(&mut self) -> Option<&mut dyn AdapterSlots> {
-        self.model.adapters.is_mid_step = !self.uncollected.is_empty();
-        self.model.adapter_slots()
-    }
-
-    fn allocate_host_kv(&mut self, slots: usize) -> Result<()> {
-        self.model.allocate_host_kv(slots)
-    }
-
-    fn host_kv(&mut self) -> Option<&mut dyn HostKv> {
-        self.model.host_kv()
-    }
-}
-
-impl StepQueue for Queueing {
-    fn submit(&mut self, step: &Step) -> Result<()> {
-        assert!(self.uncollected.len() < 2);
-        self.steps_ahead += self.uncollected.len();
-        let mut step = step.clone();
-        for row in step.rows.iter_mut().filter(|row| row.token & Row::DRAWN != 0) {
-            row.token = self.uncollected[0][(row.token ^ Row::DRAWN) as usize].chosen.token;
-        }
-        self.uncollected.push_back(self.model.run(&step)?.into());
-        Ok(())
-    }
-
-    fn collect(&mut self) -> Result<&[Sample]> {
-        self.collected = self.uncollected.pop_front().unwrap();
-        Ok(&self.collected)
-    }
+fn scheduler(model: &mut dyn ModelRunner, limits: Limits) -> Scheduler {
+    Scheduler::new(model, None, letters(), limits).unwrap()
 }
 
 fn request(prompt: Vec<u32>, candidates: usize, max_tokens: usize) -> Request {
@@ -280,66 +76,6 @@ fn salted_reply(request: &Request, salt: usize, candidate: usize) -> Vec<u32> {
     reply
 }
 
-#[derive(Clone, Debug)]
-#[expect(clippy::large_enum_variant, reason = "a case has a few dozen")]
-enum Incident {
-    /// With its place among the [`models`].
-    Arrive(Request, usize),
-    Cancel(prop::sample::Index),
-    Steps(usize),
-}
-
-fn events() -> impl Strategy<Value = Vec<Incident>> {
-    // Long runs of few tokens, so that prompts often start alike, and part within a block or at its end.
-    let prompts = prop::collection::vec((1..3u32, prop::sample::select(&[1, 16, 32, 32][..])), 1..5);
-    let arrival = (prompts, 1..=5usize, 0..66usize, prop::bool::weighted(0.2), 0..4usize).prop_map(
-        |(runs, candidates, max_tokens, score_prompt, model)| {
-            let prompt = runs.into_iter().flat_map(|(token, length)| vec![token; length]).collect();
-            Incident::Arrive(Request { score_prompt, ..request(prompt, candidates, max_tokens) }, model)
-        },
-    );
-    let event = prop_oneof![3 => arrival, 1 => any::<prop::sample::Index>().prop_map(Incident::Cancel), 3 => (1..20usize).prop_map(Incident::Steps)];
-    prop::collection::vec(event, 1..40)
-}
-
-proptest! {
-    #[test]
-    fn random_arrivals_and_cancellations_leak_no_block_and_mix_no_replies(events in events(), runs_ahead: bool, host_slots in prop::sample::select(&[0, 1, 3, 40][..])) {
-        let (model, models) = (Hasher::with_slots(2), models(3));
-        let mut model: Box<dyn ModelRunner> = if runs_ahead { Box::new(Queueing { model, ..Queueing::default() }) } else { Box::new(model) };
-        let (mut scheduler, mut clients) = (Scheduler::new(Limits { host_blocks: host_slots, ..LIMITS }, letters(), 2), Vec::new());
-        model.allocate_kv(LIMITS.kv_blocks).unwrap();
-        model.allocate_host_kv(host_slots).unwrap();
-        for event in events {
-            match event {
-                Incident::Arrive(request, salt) => {
-                    request.validate(&LIMITS, VOCABULARY as usize).unwrap();
-                    let (sender, answer) = mpsc::channel();
-                    let (job, ticket) = Job::new(Request { fine_tune: models[salt].clone(), ..request.clone() }, answer_to(sender));
-                    scheduler.enqueue(job);
-                    clients.push((request, salt, ticket, answer));
-                }
-                Incident::Cancel(index) if !clients.is_empty() => drop(clients.remove(index.index(clients.len()))),
-                Incident::Cancel(_) => {}
-                Incident::Steps(count) => (0..count).for_each(|_| scheduler.advance(&mut *model).unwrap()),
-            }
-        }
-        while !scheduler.is_idle() {
-            scheduler.advance(&mut *model).unwrap();
-        }
-
-        prop_assert_eq!(scheduler.blocks.available(), LIMITS.kv_blocks);
-        prop_assert_eq!(HashSet::<_>::from_iter(scheduler.blocks.take(LIMITS.kv_blocks)).len(), LIMITS.kv_blocks);
-        prop_assert!(models.iter().flatten().all(|model| model.running_requests() + model.waiting_requests() == 0));
-        for (request, salt, _ticket, answer) in clients {
-            let completion = answer.try_recv().unwrap().unwrap();
-            let replies: Vec<_> = completion.replies.into_iter().map(|reply| reply.scores.tokens).collect();
-            prop_assert_eq!(replies, (0..request.candidates).map(|index| salted_reply(&request, salt, index)).collect::<Vec<_>>());
-            prop_assert_eq!(&completion.prompt_scores.tokens[..], if request.score_prompt { &request.prompt[1..] } else { &[] });
-        }
-    }
-}
-
 /// A scheduler with two slots, and clients that each send one short request.
 struct TwoSlots {
     scheduler: Scheduler,
@@ -351,8 +87,7 @@ struct TwoSlots {
 impl TwoSlots {
     fn new() -> Self {
         let mut device = Hasher::with_slots(2);
-        device.allocate_kv(LIMITS.kv_blocks).unwrap();
-        Self { scheduler: Scheduler::new(LIMITS, letters(), 2), device, models: models(3), tickets: Vec::new() }
+        Self { scheduler: scheduler(&mut device, LIMITS), device, models: models(3), tickets: Vec::new() }
     }
 
     fn submit(&mut self, model: usize) -> mpsc::Receiver<std::result::Result<Completion, Failure>> {
@@ -417,8 +152,8 @@ fn busy_fine_tunes_cannot_starve_one_that_has_no_slot() {
 
 #[test]
 fn a_prompt_is_computed_once_and_a_finished_candidate_leaves_at_once() {
-    let (mut scheduler, mut model) = (Scheduler::new(LIMITS, letters(), 0), Hasher::default());
-    model.allocate_kv(LIMITS.kv_blocks).unwrap();
+    let mut model = Hasher::default();
+    let mut scheduler = scheduler(&mut model, LIMITS);
     let request = request(vec![7; 100], 5, 60);
     let lengths: Vec<_> = (0..5).map(|index| expected_reply(&request, index).len()).collect();
     let (job, _ticket) = Job::new(request, drop);
@@ -434,8 +169,7 @@ fn a_prompt_is_computed_once_and_a_finished_candidate_leaves_at_once() {
 fn decode_runs_ahead_with_penalties_too_and_wastes_a_row_only_on_a_stop() {
     let run = |request: Request| {
         let mut model = Queueing::default();
-        model.allocate_kv(LIMITS.kv_blocks).unwrap();
-        let mut scheduler = Scheduler::new(LIMITS, letters(), 0);
+        let mut scheduler = scheduler(&mut model, LIMITS);
         let (job, _ticket) = Job::new(request, drop);
         scheduler.enqueue(job);
         while !scheduler.is_idle() {
@@ -461,7 +195,8 @@ fn a_step_past_its_timeout_stops_the_engine_until_it_ends() {
     let (verdict, verdicts) = mpsc::channel();
     let (sender, answer) = mpsc::channel();
     let model = Hasher { gate: Some((entered, verdicts)), ..Hasher::default() };
-    let engine = Engine::start(Box::new(model), letters(), Limits { step_timeout: Duration::ZERO, ..LIMITS }).unwrap();
+    let engine =
+        Engine::start(Box::new(model), None, letters(), Limits { step_timeout: Duration::ZERO, ..LIMITS }).unwrap();
     assert!(engine.is_running());
     let _ticket = engine.submit(request(vec![1], 1, 1), answer_to(sender)).unwrap();
     in_step.recv().unwrap();
@@ -476,8 +211,8 @@ fn a_step_past_its_timeout_stops_the_engine_until_it_ends() {
 
 #[test]
 fn short_prompts_pass_a_long_one_and_cannot_starve_it() {
-    let (mut scheduler, mut model) = (Scheduler::new(LIMITS, letters(), 0), Hasher::default());
-    model.allocate_kv(LIMITS.kv_blocks).unwrap();
+    let mut model = Hasher::default();
+    let mut scheduler = scheduler(&mut model, LIMITS);
     let ((long, long_answer), (short, short_answers)) = (mpsc::channel(), mpsc::channel());
     let mut tickets = Vec::new();
     let mut submit = |scheduler: &mut Scheduler, tokens: usize, sender: &mpsc::Sender<_>| {
@@ -502,9 +237,8 @@ fn short_requests_pass_one_that_waits_for_sequences_or_blocks_and_cannot_starve_
         |candidates, max_tokens| Request { stop: Stop::default(), ..request(vec![1], candidates, max_tokens) };
     // It needs every sequence, 13 of the 16 blocks, or only the sequence that the older pair of candidates gives up.
     for (large, steps_blocked) in [(to_the_end(6, 2), 100), (to_the_end(2, 190), 100), (to_the_end(4, 2), 30)] {
-        let mut scheduler = Scheduler::new(LIMITS, letters(), 0);
         let mut model = Hasher::default();
-        model.allocate_kv(LIMITS.kv_blocks).unwrap();
+        let mut scheduler = scheduler(&mut model, LIMITS);
         let mut tickets = Vec::new();
         let mut submit = |scheduler: &mut Scheduler, request: Request| {
             let (sender, answer) = mpsc::channel();
@@ -537,7 +271,7 @@ fn a_full_queue_refuses_at_once_and_a_device_error_reaches_every_request() {
     let ((entered, in_step), (verdict, verdicts), (sender, answers)) =
         (mpsc::channel(), mpsc::channel(), mpsc::channel());
     let model = Hasher { gate: Some((entered, verdicts)), ..Hasher::default() };
-    let engine = Engine::start(Box::new(model), letters(), LIMITS).unwrap();
+    let engine = Engine::start(Box::new(model), None, letters(), LIMITS).unwrap();
     let submit = || {
         let sender = sender.clone();
         engine.submit(request(vec![1; 90], 6, 9), answer_to(sender))

@@ -64,6 +64,13 @@ impl Tokenizer {
         self.pieces.get(id as usize)?.as_deref()
     }
 
+    /// The first id that `other` spells otherwise or lacks. Tokens that were added to this vocabulary do not count.
+    pub fn first_difference(&self, other: &Self) -> Option<u32> {
+        let added = self.encoder.inner.get_added_tokens_decoder();
+        let mut own = (0..self.pieces.len() as u32).filter(|&id| self.piece(id).is_some() && !added.contains_key(&id));
+        own.find(|&id| self.piece(id) != other.piece(id))
+    }
+
     /// The ids that end a reply, by the config, the generation config or the tokenizer.
     pub fn end_tokens(&self) -> &[u32] {
         &self.end_tokens

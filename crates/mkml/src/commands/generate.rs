@@ -6,7 +6,7 @@ use mkml_core::{Options, Ranked, StartOptions};
 use mkml_engine::Sampling;
 use serde::Serialize;
 
-use crate::flags::{LimitArgs, MODEL_HELP, ModelArgs};
+use crate::flags::{DraftArgs, LimitArgs, MODEL_HELP, ModelArgs};
 use crate::output::Format;
 use crate::runtime::block_on;
 
@@ -43,6 +43,8 @@ pub struct Args {
     format: Format,
     #[command(flatten)]
     options: ModelArgs,
+    #[command(flatten)]
+    draft: DraftArgs,
     #[command(flatten, next_help_heading = "Sampling")]
     sampling: Sampling,
     /// The same seed gives the same candidates on the same device [default: random]
@@ -80,6 +82,7 @@ pub fn run(args: Args) -> Result<()> {
     };
     let mut start = StartOptions::default();
     start.reward_model = args.reward_model;
+    start.draft = args.draft.options(None);
     start.limits = LimitArgs::default().with_room_for(args.best_of).options();
     start.limits.max_loras = args.lora.is_some().then_some(NonZeroU16::MIN);
     start.limits.max_lora_rank = args.max_lora_rank;

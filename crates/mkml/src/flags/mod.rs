@@ -3,6 +3,7 @@
 mod access;
 mod backend;
 mod battles;
+mod draft;
 mod limits;
 mod lora;
 mod model;
@@ -12,6 +13,7 @@ mod service;
 pub use access::{AccessArgs, vllm_key};
 pub use backend::BackendArgs;
 pub use battles::BattleArgs;
+pub use draft::DraftArgs;
 pub use limits::LimitArgs;
 pub use model::{MODEL_HELP, ModelArgs, SourceArgs};
 pub use plan::PlanArgs;

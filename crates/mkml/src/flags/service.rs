@@ -12,6 +12,7 @@ use mkml_loader::SourceOptions;
 use mkml_server::{Catalog, OpenAiOptions, Service, ServiceConfig};
 use serde_json::{Map, Value, json};
 
+use super::draft::DraftArgs;
 use super::limits::LimitArgs;
 use super::lora::LoraArgs;
 use super::model::ModelArgs;
@@ -19,7 +20,7 @@ use crate::runtime::block_on;
 
 #[derive(Clone, clap::Args)]
 pub struct ServiceArgs {
-    /// A submission file, which gives /chat its defaults, and the model, profile and reward model unless flags do
+    /// A submission file, which gives /chat its defaults, and the models and profile unless flags do
     #[arg(long, env = "MKML_SUBMISSION", value_name = "FILE")]
     submission: Option<PathBuf>,
     /// The id of its record. Answers and votes carry it, and requests may give it as the model's name
@@ -48,6 +49,8 @@ pub struct ServiceArgs {
     stable_truncation: bool,
     #[command(flatten)]
     model: ModelArgs,
+    #[command(flatten)]
+    draft: DraftArgs,
     #[command(flatten)]
     pub limits: LimitArgs,
     #[command(flatten)]
@@ -86,7 +89,8 @@ impl ServiceArgs {
             Err(slip) if self.submission_id.is_some() => tracing::warn!("{slip}"),
             checked => checked.with_context(|| file.display().to_string())?,
         }
-        let Submission { model_repo, model_name, profile, reward_repo, .. } = submission.clone().unwrap_or_default();
+        let Submission { model_repo, model_name, profile, reward_repo, draft_repo, .. } =
+            submission.clone().unwrap_or_default();
         self.model.default_profile = profile;
         // They say how to open the file's model, and no other.
         if let Some(json) = json.as_ref().filter(|_| model.is_none_or(|model| model == model_repo)) {
@@ -96,6 +100,7 @@ impl ServiceArgs {
         options.name = self.served_model_name.or(model_name);
         options.reward_model = self.reward_model.or(reward_repo);
         options.reward_revision = self.reward_revision;
+        options.draft = self.draft.options(draft_repo);
         options.limits = self.limits.options();
         self.lora.set_limits(&mut options.limits)?;
         let model = model.unwrap_or(&model_repo);
@@ -108,6 +113,7 @@ impl ServiceArgs {
         };
         sources.extend(weights.flywheel().ok().map(|flywheel| ("profile".into(), json!(flywheel.manifest().profile))));
         sources.extend(options.reward_model.as_deref().map(|name| ("reward_repo".into(), anywhere(name).into())));
+        sources.extend(options.draft.model.as_deref().map(|name| ("draft_repo".into(), anywhere(name).into())));
 
         let model = weights.start(&options)?;
         if let Some(submission) = &submission {

@@ -88,9 +88,9 @@ fn tensors(config: &Value, edit: impl Fn(&str, &mut [f32])) -> HashMap<String, T
     let (hidden, intermediate) = (size("hidden_size"), size("intermediate_size"));
     let [queries, keys] = ["num_attention_heads", "num_key_value_heads"].map(|heads| size(heads) * size("head_dim"));
     let mut shapes =
-        vec![("model.embed_tokens".to_owned(), vec![VOCABULARY, hidden]), ("model.norm".into(), vec![hidden])];
+        vec![("model.embed_tokens".to_owned(), vec![size("vocab_size"), hidden]), ("model.norm".into(), vec![hidden])];
     if config["tie_word_embeddings"] == false {
-        shapes.push(("lm_head".into(), vec![VOCABULARY, hidden]));
+        shapes.push(("lm_head".into(), vec![size("vocab_size"), hidden]));
     }
     for layer in 0..size("num_hidden_layers") {
         let parts = [

@@ -96,7 +96,7 @@ fn once_warm_the_engine_allocates_nothing_between_tokens() {
     };
     let ((sender, counts), fixture) = (mpsc::sync_channel(1000), Fixture::new());
     let runner = Watched(checkpoint::load(&fixture.quantized("q4"), limits.capacity()), sender);
-    let engine = Engine::start(Box::new(runner), vec![Some(b"ab"[..].into()); VOCABULARY], limits).unwrap();
+    let engine = Engine::start(Box::new(runner), None, vec![Some(b"ab"[..].into()); VOCABULARY], limits).unwrap();
     let request = Request {
         prompt: random_tokens(50, 1),
         candidates: 8,

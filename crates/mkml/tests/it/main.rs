@@ -13,6 +13,7 @@ mod costs;
 mod cuda;
 mod determinism;
 mod dialects;
+mod drafts;
 mod exposure;
 mod fallback;
 mod families;

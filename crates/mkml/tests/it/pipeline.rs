@@ -258,6 +258,7 @@ fn a_dry_run_passes_the_files_source_keys_on_and_refuses_a_path_that_pods_cannot
         (json!({ "model_repo": "tests/it" }), "tests/it is a local path"),
         (json!({ "model_repo": "a/b", "base": "../base" }), "../base is a local path"),
         (json!({ "model_repo": "a/b", "reward_repo": "~/reward" }), "~/reward is a local path"),
+        (json!({ "model_repo": "a/b", "draft_repo": "./small" }), "./small is a local path"),
         (json!({ "model_repo": desk.fixture.source() }), "is a local path"),
     ] {
         let error = dry_run(keys).fails();

@@ -5,7 +5,7 @@ use std::sync::mpsc;
 
 use mkml_engine::{Engine, Event, Limits, Reply, Request, Sampling, Stop};
 use mkml_flywheel::Shape;
-use mkml_model::{Buffer, Device, ModelRunner, Result, Sample, Scalar, Step, selftest};
+use mkml_model::{Buffer, Device, ModelRunner, Noise, Result, Sample, Scalar, Step, selftest};
 
 const LIMITS: Limits = Limits {
     candidates: 500,
@@ -55,7 +55,7 @@ fn engines() -> Vec<Engine> {
         )));
     }
     let letters = || (b'a'..=b'e').map(|letter| Some([letter].into())).collect();
-    runners.into_iter().map(|runner| Engine::start(runner, letters(), LIMITS).unwrap()).collect()
+    runners.into_iter().map(|runner| Engine::start(runner, None, letters(), LIMITS).unwrap()).collect()
 }
 
 fn replies(engine: &Engine, prompt: &[u32], sampling: &Sampling, stop: &Stop, max_tokens: usize) -> Vec<Reply> {
@@ -163,4 +163,22 @@ fn min_tokens_bans_the_ending_token_until_then() {
         assert_distribution(&drawn, &[3], WEIGHTS);
         assert!(drawn.iter().filter(|reply| reply.scores.tokens.starts_with(&[3, 1])).all(|reply| reply.text == "d"));
     }
+}
+
+/// Pearson's test, which a flaw in the hash would fail: among neighbouring ids, or in the tail.
+#[test]
+fn the_noise_draws_every_token_of_a_long_tail_at_its_exact_probability() {
+    const DRAWS: usize = 40_000;
+    let weights = Vec::from_iter((0..256).map(|id| 1.0 / (1 + id * 77 % 256) as f32));
+    let mut counts = [0.0; 256];
+    for draw in 0..DRAWS {
+        let noise = Noise::new(draw as u64 / 64, draw / 8 % 8, draw % 8);
+        let arrivals = (0..).zip(&weights).map(|(id, weight)| (noise.delay(id) / weight, id));
+        counts[arrivals.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap().1 as usize] += 1.0;
+    }
+    let expected = |weight: &f32| DRAWS as f32 * weight / weights.iter().sum::<f32>();
+    let deviations = counts.iter().zip(weights.iter().map(expected)).map(|(count, mean)| (count - mean).powi(2) / mean);
+    // With 255 degrees of freedom, its standard deviation is 22.6.
+    let chi_squared: f32 = deviations.sum();
+    assert!((chi_squared - 255.0).abs() < 4.0 * 22.6, "{chi_squared}");
 }

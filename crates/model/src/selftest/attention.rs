@@ -1,6 +1,6 @@
-//! Checks of attention: chunked prefill, shared-prefix decode, and both in one step.
+//! Checks of attention: chunked prefill, shared-prefix decode, both in one step, and drafts.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use fastrand::Rng;
 
@@ -31,8 +31,10 @@ impl Request {
         step.push_prefill(&self.prompt, chunk, &self.table);
     }
 
-    fn decode(&self, step: &mut Step, replied: usize) {
-        step.push_decode(self.prompt.len(), &self.table, self.tails.iter().map(|tail| (&REPLY[..replied], &tail[..])));
+    /// Each candidate gets a row for each of these lengths of its reply.
+    fn decode(&self, step: &mut Step, lengths: RangeInclusive<usize>) {
+        let rows = self.tails.iter().flat_map(|tail| lengths.clone().map(|length| (&REPLY[..length], &tail[..])));
+        step.push_decode(self.prompt.len(), &self.table, rows);
     }
 }
 
@@ -51,11 +53,15 @@ fn schedule(rng: &mut Rng, is_quick: bool) -> Vec<Step> {
     long.prefill(&mut steps[2], half + 1..2 * half + 1);
     for (index, step) in steps[3..].iter_mut().enumerate() {
         if index < 3 {
-            long.decode(step, index + 1);
+            long.decode(step, index + 1..=index + 1);
         }
-        single.decode(step, index + 1);
-        if index == 0 { short.prefill(step, 37..64) } else { short.decode(step, index) }
+        single.decode(step, index + 1..=index + 1);
+        if index == 0 { short.prefill(step, 37..64) } else { short.decode(step, index..=index) }
     }
+    // Drafts, of which one replaces keys that were rejected.
+    let mut drafts = Step::default();
+    short.decode(&mut drafts, decode_steps.saturating_sub(3).max(1)..=decode_steps + 1);
+    steps.push(drafts);
     steps
 }
 

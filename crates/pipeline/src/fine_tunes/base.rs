@@ -110,6 +110,10 @@ impl<'a> ServingBase<'a> {
         if let Some(asked) = fine_tune.submission["tokenizer_pattern"].as_str().filter(|&asked| asked != pattern) {
             return refuse("tokenizer_pattern", asked, pattern);
         }
+        let [asked, theirs] = [fine_tune, &self.record].map(|record| record.submission["draft_repo"].as_str());
+        if asked.is_some_and(|asked| theirs.is_none_or(|theirs| !is_same_source(asked, theirs))) {
+            tracing::warn!("draft_repo has no effect, since the fine-tunes of {id} share its drafter, if it has one");
+        }
 
         let pin = self.record.sources.get(&SourceRole::RewardModel);
         let reward_model = pin.map(|pin| pin.name.as_str()).or(self.record.submission["reward_repo"].as_str());

@@ -33,6 +33,17 @@ fn registry(server: &Server) -> Registry {
     add(&["mkml_request_memory_bytes"], "The part of --request-memory in use", server.budget.used_bytes() as f64);
     let backlog = server.service().and_then(|service| Some(service.model().scorer()?.backlog())).unwrap_or(0);
     add(&["mkml_ranking_backlog"], "Requests that wait for the reward model", backlog as f64);
+    let totals = [
+        ("mkml_steps", "Passes of the model", load.steps),
+        ("vllm:spec_decode_num_drafts", "Proposals, each for one candidate in one step", load.drafts),
+        ("vllm:spec_decode_num_draft_tokens", "Tokens in those proposals", load.draft_tokens),
+        ("vllm:spec_decode_num_accepted_tokens", "Those of them that the model drew too", load.accepted_tokens),
+    ];
+    for (name, help, total) in totals {
+        let counter = Counter::<u64>::default();
+        counter.inc_by(total as u64);
+        registry.register(name, help, counter);
+    }
     registry.register(
         "mkml_dropped_log_lines",
         "Lines dropped because nothing read the log",

@@ -1,15 +1,16 @@
-//! Keeps compiled kernels, tuned tilings and the results of checks on disk. Losing any of it only costs time.
+//! Keeps compiled kernels, timings and the results of checks on disk. Losing any of it only costs time.
 
 use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 
-use mkml_model::Result;
 use tempfile::NamedTempFile;
 use xxhash_rust::xxh3::xxh3_128;
 
-pub(crate) struct Cache {
+use crate::Result;
+
+pub struct Cache {
     folder: Option<PathBuf>,
     /// What every entry depends on.
     salt: String,
@@ -41,7 +42,8 @@ impl Cache {
         let Some((folder, path)) = self.folder.as_ref().zip(self.path(kind, key)) else { return };
         if let Err(error) = store(folder, &path, content) {
             let folder = folder.display();
-            self.warning.call_once(|| tracing::warn!("cannot cache kernels in {folder} ({error}). Set MKML_CACHE"));
+            self.warning
+                .call_once(|| tracing::warn!("cannot cache kernels or timings in {folder} ({error}). Set MKML_CACHE"));
         }
     }
 

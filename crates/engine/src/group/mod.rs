@@ -1,12 +1,15 @@
 //! A sequence group, which is an admitted request: its prompt, its candidates, and its share of each step.
 
+mod decode;
+mod drafts;
+
 use std::ops::Range;
 use std::time::Instant;
 
-use mkml_model::{BLOCK_TOKENS, BlockId, Noise, Row, Sample, SampleParams, Step, TokenId};
+use mkml_model::{BLOCK_TOKENS, BlockId, Noise, Sample, SampleParams, Step, TokenId};
 
 use crate::blocks::{BlockPool, Hit};
-use crate::candidate::Candidate;
+use crate::candidate::{Candidate, Verdict};
 use crate::draws::Draws;
 use crate::host_cache::Progress;
 use crate::job::Job;
@@ -34,8 +37,10 @@ pub(crate) struct SequenceGroup {
     /// How many of its blocks the cache knows, and the prefix that they make.
     published_blocks: usize,
     published_prefix: Prefix,
-    /// Tokens that each live candidate has.
-    generated: usize,
+    /// Whether its candidates get drafts, in a step that has any.
+    pub is_drafted: bool,
+    /// Prompt tokens that the drafter has the keys of.
+    drafted_prompt: usize,
     candidates: Vec<Candidate>,
     draws: Draws,
     prompt_scores: Logprobs,
@@ -58,7 +63,8 @@ impl SequenceGroup {
             prefilled: hits.device + hits.host,
             published_blocks: hit.blocks.len(),
             published_prefix: hit.prefix,
-            generated: 0,
+            is_drafted: false,
+            drafted_prompt: 0,
             candidates: (0..request.candidates)
                 .map(|_| Candidate::new(request, blocks.take(request.tail_blocks())))
                 .collect(),
@@ -77,15 +83,19 @@ impl SequenceGroup {
 
     /// Its share of [`Limits::candidates`](crate::Limits::candidates).
     pub fn num_seqs(&self) -> usize {
-        self.live_candidates().max(1)
+        self.live_candidates().count().max(1)
     }
 
     pub fn blocks(&self) -> usize {
         self.table.len() + self.candidates.iter().map(|candidate| candidate.tail.len()).sum::<usize>()
     }
 
-    fn live_candidates(&self) -> usize {
-        self.candidates.iter().filter(|candidate| candidate.is_live()).count()
+    fn live_candidates(&self) -> impl Iterator<Item = &Candidate> {
+        self.candidates.iter().filter(|candidate| candidate.is_live())
+    }
+
+    pub fn longest_reply(&self) -> usize {
+        self.candidates.iter().map(Candidate::length).fold(0, usize::max)
     }
 
     /// Prompt tokens that no step has taken yet.
@@ -98,7 +108,7 @@ impl SequenceGroup {
     }
 
     pub fn is_over(&self) -> bool {
-        self.failure.is_some() || (!self.is_prefilling() && self.live_candidates() == 0)
+        self.failure.is_some() || (!self.is_prefilling() && self.live_candidates().next().is_none())
     }
 
     /// Adds up to `rows` of the prompt. Takes what it needs from `scoring_rows`, the logits to spare for scoring.
@@ -120,49 +130,9 @@ impl SequenceGroup {
             }
             self.scoring_draws = first..step.draws.len();
         }
-        if !self.is_prefilling() && self.live_candidates() > 0 {
+        if !self.is_prefilling() && self.live_candidates().next().is_some() {
             let output = step.push_output(rows.end - 1);
-            self.schedule_draws(step, self.generated, |_| output);
-        }
-    }
-
-    pub fn schedule_decode(&mut self, step: &mut Step) {
-        self.schedule_rows(step, self.generated);
-    }
-
-    /// Adds rows whose tokens the device takes from the step under way. If one of those turns out to end its candidate,
-    /// that row is wasted. It writes only to the candidate's own blocks, before any later step can reuse them.
-    pub fn schedule_ahead(&mut self, step: &mut Step) {
-        if self.generated + 1 >= self.job.request.max_tokens {
-            return;
-        }
-        for candidate in self.candidates.iter_mut().filter(|candidate| candidate.is_live()) {
-            let draw = candidate.draw.expect("a live candidate is in every step");
-            candidate.scores.tokens.push(Row::DRAWN | draw as TokenId);
-        }
-        self.schedule_rows(step, self.generated + 1);
-        for candidate in self.candidates.iter_mut().filter(|candidate| candidate.is_live()) {
-            candidate.scores.tokens.pop();
-        }
-    }
-
-    fn schedule_rows(&mut self, step: &mut Step, position: usize) {
-        let live = self.candidates.iter().filter(|candidate| candidate.is_live());
-        let inputs = live.map(|candidate| (&candidate.scores.tokens[..], &candidate.tail[..]));
-        let mut rows = step.push_decode(self.prefilled, &self.table, inputs);
-        self.schedule_draws(step, position, |step| {
-            step.push_output(rows.next().expect("a row for each live candidate"))
-        });
-    }
-
-    /// `position` is that of the new tokens in their replies.
-    fn schedule_draws(&mut self, step: &mut Step, position: usize, mut output: impl FnMut(&mut Step) -> u32) {
-        let draws = self.draws.begin(step);
-        for (index, candidate) in self.candidates.iter_mut().enumerate().filter(|(_, candidate)| candidate.is_live()) {
-            let place = if position == self.generated { &mut candidate.draw } else { &mut candidate.next_draw };
-            *place = Some(step.draws.len());
-            let output = output(step);
-            draws.push(step, output, index, &candidate.scores.tokens);
+            self.push_draws(step, |_| 0..1, |_| output, |candidate| &mut candidate.draws);
         }
     }
 
@@ -204,15 +174,27 @@ impl SequenceGroup {
     }
 
     /// Takes in its share of a step's samples. A candidate that finishes gives its blocks back at once.
-    pub fn record(&mut self, samples: &[Sample], vocabulary: &Vocabulary, blocks: &mut BlockPool) {
+    pub fn record(&mut self, samples: &[Sample], vocabulary: &Vocabulary, blocks: &mut BlockPool) -> Verdict {
+        let outcome = self.try_recording(samples, vocabulary, blocks);
+        outcome.map_err(|failure| self.fail(failure)).unwrap_or_default()
+    }
+
+    fn try_recording(
+        &mut self,
+        samples: &[Sample],
+        vocabulary: &Vocabulary,
+        blocks: &mut BlockPool,
+    ) -> Result<Verdict, Failure> {
         let scored = &samples[std::mem::take(&mut self.scoring_draws)];
-        let drawn = self.candidates.iter().filter_map(|candidate| candidate.draw.map(|draw| &samples[draw]));
-        if !scored.iter().chain(drawn).all(|sample| sample.chosen.logprob.is_finite()) {
-            return self.fail(Failure::NotFinite);
+        let first_draws = self.live_candidates().filter_map(|candidate| samples[candidate.draws.clone()].first());
+        // Before a stream hears of any, so that a first token that fails is still an error of the whole request.
+        if !scored.iter().chain(first_draws).all(|sample| sample.chosen.logprob.is_finite()) {
+            return Err(Failure::NotFinite);
         }
         scored.iter().for_each(|sample| self.prompt_scores.push(sample));
+        let mut verdict = Verdict::default();
         if self.is_prefilling() {
-            return;
+            return Ok(verdict);
         }
         let job = &self.job;
         let request = &job.request;
@@ -224,20 +206,14 @@ impl SequenceGroup {
                 empty.for_each(|(index, candidate)| job.tell(Event::Grew(candidate.delta(index, request))));
             }
         }
-        self.generated += 1;
-        for (index, candidate) in self.candidates.iter_mut().enumerate() {
-            let Some(draw) = candidate.draw else { continue };
-            let sample = &samples[draw];
-            candidate.push(sample, job, vocabulary);
-            candidate.draw = candidate.next_draw.take().filter(|_| candidate.is_live());
-            if request.streams {
-                job.tell(Event::Grew(candidate.delta(index, request)));
-            }
+        for (index, candidate) in self.candidates.iter_mut().enumerate().filter(|(_, candidate)| candidate.is_live()) {
+            verdict += candidate.record(index, samples, job, vocabulary)?;
             if !candidate.is_live() {
                 candidate.time = job.submitted.elapsed();
                 blocks.release(&mut candidate.tail);
             }
         }
+        Ok(verdict)
     }
 
     pub fn fail(&mut self, failure: Failure) {
