@@ -15,6 +15,7 @@ mod planner;
 mod prefix;
 mod rejection;
 mod request;
+pub mod roofline;
 mod sampling;
 mod scheduler;
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 mod cache;
 mod drafts;
+mod predictions;
 mod property;
 mod stand_in;
 
