@@ -16,6 +16,8 @@ from gpu_results import Results
 ROOT = Path(__file__).resolve().parent.parent
 PART_SECONDS = 480
 OPTIMIZATIONS = ["wgmma", "run-ahead", "kernel-overlap", "prefetch", "evict-first", "deep-stages"]
+# Measured on role-play, for a small model of the same family. Random weights accept nothing by themselves.
+DRAFT_ACCEPTANCE = 0.52
 PUBLISHED_SUBMISSION = ROOT / "models/l40s-chatml.json"
 
 Obstacle = Callable[[Results], str | None]
@@ -27,6 +29,7 @@ class Sizes:
     output_tokens: int = 64
     long_output_tokens: int = 72
     saturating_clients: int = 32
+    draft_clients: tuple[int, ...] = (3, 8)
     lora_clients: int = 8
     lora_count: int = 32
     live_chats: int = 200
@@ -43,6 +46,7 @@ REHEARSAL_SIZES = Sizes(
     output_tokens=4,
     long_output_tokens=5,
     saturating_clients=2,
+    draft_clients=(),
     lora_clients=2,
     lora_count=3,
     live_chats=4,
@@ -66,6 +70,7 @@ class Settings:
     binary: Path
     shape: Path
     reward_shape: Path
+    draft_shape: Path
     batch_sizes: list[int]
     minutes: float
     stages: str
@@ -86,6 +91,7 @@ class Settings:
             binary=binary,
             shape=Path(variable("SHAPE") or ROOT / "models/mistral-small-24b"),
             reward_shape=Path(variable("REWARD_SHAPE") or ROOT / "models/gpt2"),
+            draft_shape=Path(variable("DRAFT_SHAPE") or ROOT / "models/drafter-0.5b"),
             batch_sizes=[int(size) for size in (variable("BATCH_SIZES") or "1,8,16,32,64").split(",")],
             minutes=float(variable("MINUTES") or PART_SECONDS / 60),
             stages=variable("STAGES") or ".*",
@@ -163,18 +169,21 @@ class Stages:
         ]
 
     def second_part(self) -> list[list[Stage]]:
-        """The peer's whole requests, and the workloads that MKML published."""
+        """The peer's whole requests, drafts, and the workloads that MKML published."""
         long = [f"--input-tokens={2 * self.sizes.input_tokens}", f"--output-tokens={self.sizes.long_output_tokens}"]
         s0 = [*self.random, *self.usual, "--profile=s0"]
+        drafts = [*self.random, *self.usual, f"--draft-model={self.settings.draft_shape}"]
+        drafts += [f"--draft-acceptance={DRAFT_ACCEPTANCE}"]
         url = self.bench("peer-url", 25, self.ends, f"--url={self.settings.peer_url}", *self.usual)
         stages = [
             self.bench("q4-again", 25, self.ends, *self.random, *self.usual),
             self.peer("peer", 130),
             replace(url, obstacle=lambda _: None if self.settings.peer_url else "it needs PEER_URL"),
             self.published(),
-            self.bench("s0", 75, self.sweep, *s0),
+            self.bench("q4-drafts", 45, sorted({*self.ends, *self.sizes.draft_clients}), *drafts),
+            self.bench("s0", 65, self.sweep, *s0),
             self.bench("s0-one-pass", 35, self.ends, *s0, "--no-second-passes"),
-            self.bench("q4-long", 95, self.sweep, *self.random, *long),
+            self.bench("q4-long", 75, self.sweep, *self.random, *long),
         ]
         return [[stage] for stage in stages]
 
@@ -263,7 +272,7 @@ class Stages:
         flags = [f"--submission={PUBLISHED_SUBMISSION}", f"--reward-model={self.settings.reward_shape}"]
         flags += [f"--conversations={chats}", "--live=1", "--no-prefix-cache"]
         flags += [f"--input-tokens={self.sizes.chat_input_tokens}", f"--output-tokens={self.sizes.output_tokens}"]
-        return self.bench("q4-published", 80, self.sweep, *self.random, *flags)
+        return self.bench("q4-published", 65, self.sweep, *self.random, *flags)
 
     def chats(self, opening_tokens: int) -> Path:
         path = self.scratch / f"chats-{opening_tokens}.jsonl"

@@ -1,10 +1,11 @@
 """Turns the results of scripts/gpu-report into report.md. A row is there once its stage has been tried."""
 
+import csv
 from collections.abc import Iterable
 from typing import Any
 
 from gpu_results import Results
-from gpu_stages import OPTIMIZATIONS, Settings
+from gpu_stages import DRAFT_ACCEPTANCE, OPTIMIZATIONS, ROOT, Settings
 
 MISSING = "missing"
 TARGET_SECONDS = 3.7
@@ -95,6 +96,7 @@ class Tables:
             ("q4", f"q4, {usual}", "none"),
             ("q4-reward", "q4, with a GPT-2 reward model", "none"),
             ("q4-published", "q4, as MKML ran it", "L40S: 1.84 s, 1.47"),
+            ("q4-drafts", f"q4, with a drafter whose acceptance is forced to {DRAFT_ACCEPTANCE}", "none"),
             ("s0", f"s0, {usual}", "A100: 1.87 s, 1.36 to 1.48"),
             (
                 "q4-long",
@@ -122,6 +124,18 @@ class Tables:
         keys = ["batch_size", "latency_mean", "latency_p90", "throughput"]
         rows = [[number(level[key]) for key in keys] for level in self.levels("q4")]
         return table("q4's latencies", "", ["Clients", "Mean (s)", "p90 (s)", "Requests/s"], rows)
+
+    def predictions(self, card: str) -> str:
+        rows = []
+        for it in csv.DictReader((ROOT / "benches/predicted.csv").read_text().splitlines()):
+            measured = self.at(it["stage"], int(it["clients"]), "latency_mean")
+            if it["card"] in card and measured:
+                label = f"{it['stage']}, {it['clients']} clients"
+                rows.append([label, it["seconds"], number(measured), ratio(measured, float(it["seconds"]))])
+        remark = (
+            "Mean latency. The predictions are the scheduler's against a roofline, for the default shape and workload."
+        )
+        return table("Predictions", remark, ["", "Predicted (s)", "Measured (s)", "Ratio"], rows)
 
     def comparisons(self) -> str:
         def beside(base: str, label: str, latency: float | None, throughput: float | None) -> Row:
@@ -221,6 +235,7 @@ def report(results: Results, settings: Settings) -> str:
         tables.trained(),
         tables.workloads(),
         tables.latencies(),
+        tables.predictions(card),
         tables.comparisons(),
         tables.fine_tunes(),
         tables.prompt_cache(),

@@ -19,6 +19,7 @@ def rehearse(out, part, status=0, **settings):
         "REHEARSAL": "1",
         "SHAPE": str(tiny),
         "REWARD_SHAPE": str(ROOT / "models/tiny-gpt2"),
+        "DRAFT_SHAPE": str(tiny),
         "CALIBRATION": str(tiny / "config.json"),
         "BATCH_SIZES": "1",
         "QUICK": "1",
@@ -65,6 +66,7 @@ def test_the_first_part_runs_the_main_job_on_a_tuned_card(tmp_path):
     assert_measured(report, "Trained weights", ["q4", "s0"])
     assert_measured(report, "Workloads", ["q4, 32 in, 4 out"], columns=3)
     assert_measured(report, "q4's latencies", ["1", "2"])
+    assert_measured(report, "Predictions", ["q4, 1 clients"])
     without = [f"q4 against q4 without {name}" for name in OPTIMIZATIONS]
     assert_measured(report, "Comparisons", ["q4 against PyTorch's GEMMs alone", *without])
 
@@ -77,6 +79,8 @@ def test_the_later_parts_add_their_figures_to_one_report(tmp_path):
     assert unfinished(report) == {}
     workloads = ["q4, as MKML ran it", "q4, with a GPT-2 reward model", "s0, 32 in, 4 out", "q4, 64 in, 5 out"]
     assert_measured(report, "Workloads", workloads, columns=3)
+    assert_measured(report, "Workloads", ["q4, with a drafter whose acceptance is forced to 0.52"], columns=3)
+    assert_measured(report, "Predictions", ["q4-drafts, 1 clients"])
     peers = ["q4 against PyTorch's whole requests", "q4 against the server at PEER_URL"]
     assert_measured(report, "Comparisons", [*peers, "s0 against s0 without second passes"])
     assert_measured(report, "Fine-tunes", ["2 clients"])
