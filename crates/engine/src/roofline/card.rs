@@ -19,7 +19,7 @@ pub struct Card {
 }
 
 impl Card {
-    /// The first two have the rates that others report. docs/performance.md has the measurements behind the rest.
+    /// The first two have the rates that others report. Hopper's are expected, and no card has checked them.
     pub const ALL: [Self; 4] = [
         Self::new("L40S", Q4, 750.0, 360.0, 27.0),
         Self::new("A100", S0, 1650.0, 500.0, 40.0),
