@@ -11,13 +11,16 @@ constexpr int BATCH = 9;
 INLINE void merge_run(Run& sum, int column, Span partials, const float* partial_sums, const float2* partial_weights) {
   float largest = -1e30f, total = 0;
   UNROLL for (int i = 0; i < 8; i++) sum[i] = 0;
+  // Batches are counted from the end. So the empty partials of keys that only another row's window still holds move no
+  // boundary, and change no rounding.
+  const int start = partials.start, end = partials.end;
 #pragma unroll 1
-  for (u32 first = partials.start; first < partials.end; first += BATCH) {
+  for (int first = end - (end - start + BATCH - 1) / BATCH * BATCH; first < end; first += BATCH) {
     Run parts[BATCH] = {};
     float2 weights[BATCH];
     UNROLL for (int b = 0; b < BATCH; b++) {
       weights[b] = make_float2(-INFINITY, 0);
-      if (first + b >= partials.end) continue;
+      if (first + b < start) continue;
       weights[b] = partial_weights[u64(first + b) * HEADS + column / HEAD_DIM];
       load_run(parts[b], partial_sums + u64(first + b) * COLUMNS + column);
     }

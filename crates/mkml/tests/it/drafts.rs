@@ -90,6 +90,21 @@ async fn so_it_does_on_the_gpu() {
 
 #[tokio::test]
 #[ignore = "needs the simulator and NVRTC; scripts/test runs it"]
+async fn a_window_that_leaves_a_piece_of_a_long_prompt_within_a_draft_changes_no_bit() {
+    let model = Fixture::edited(json!({ "sliding_window": 1200, "max_position_embeddings": 2048 }), |_, _| {});
+    let folder = model.quantized("q4");
+    let serve = || on_gpu("serve").arg(&folder);
+    let servers = [serve().listening(), serve().arg("--draft-tokens=3").arg("--draft-model").arg(&folder).listening()];
+    for seed in 0..4 {
+        let mut body = json!({ "prompt": random_tokens(1322, 1), "n": 8, "max_tokens": 12, "ignore_eos": true });
+        (body["seed"], body["logprobs"]) = (seed.into(), 1.into());
+        let (plain, drafted) = tokio::join!(servers[0].complete(body.clone()), servers[1].complete(body));
+        assert_eq!(plain["choices"], drafted["choices"]);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the simulator and NVRTC; scripts/test runs it"]
 async fn the_drafters_passes_and_the_models_checks_run_as_graphs() {
     let counters = tempfile::NamedTempFile::new().unwrap();
     let tiny = format!("{ROOT}/models/tiny");
