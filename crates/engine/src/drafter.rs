@@ -87,8 +87,13 @@ impl Drafting {
         limits: &Limits,
         depth: usize,
     ) -> Result<()> {
-        while self.schedule(groups, |group, step| group.schedule_drafter_backlog(step, blocks, limits)) {
+        // One pass, so that a long backlog holds up the other requests no longer than a prompt does.
+        if self.schedule(groups, |group, step| group.schedule_drafter_backlog(step, blocks, limits)) {
             self.drafter.runner.run(&self.step)?;
+            groups
+                .iter_mut()
+                .filter(|it| it.is_drafted)
+                .for_each(|it| it.is_drafted = it.drafter_backlog(blocks).rows == 0);
         }
         for _ in 0..depth {
             if !self.schedule(groups, SequenceGroup::schedule_drafter) {

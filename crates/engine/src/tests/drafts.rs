@@ -58,10 +58,13 @@ fn a_prompt_takes_the_rows_that_candidates_leave_free_and_whole_steps_when_it_is
 fn a_drafter_that_is_the_model_has_every_token_accepted_through_both_cache_tiers() {
     let mut bench = Bench::new(32, Some(drafter(0.0, 3)));
     // The second round finds each prompt in host memory, and the last finds it on the device.
-    for token in [1, 2, 3, 1, 2, 3, 3] {
+    let counts = [1, 2, 3, 1, 2, 3, 3].map(|token| {
         bench.submit(vec![token; 150], 2, 41);
-        assert_eq!(bench.finish(), [60, 60]);
-    }
+        bench.finish()
+    });
+    assert!(counts.iter().all(|&[drafted, accepted]| accepted == drafted && drafted >= 54), "{counts:?}");
+    // The drafter reads a new prompt 40 rows at a time, and the candidates go on without drafts meanwhile.
+    assert_eq!([counts[0], counts[6]], [[54; 2], [60; 2]]);
     let Gauges { device_hits, host_hits, .. } = &*bench.scheduler.gauges;
     assert!(device_hits.load(Relaxed) > 0 && host_hits.load(Relaxed) > 0);
 }
