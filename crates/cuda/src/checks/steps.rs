@@ -54,10 +54,21 @@ impl Request {
         self.decode(tokens.map(|token| vec![0, token]).into())
     }
 
+    /// Two candidates go on, each with a token and two drafted ones. The graph of so many rows has some to spare.
+    fn drafts(&self) -> Step {
+        let drafted = |candidate: usize| (3..6).map(move |length| self.prompt[candidate..][..length].to_vec());
+        self.rows((0..2).flat_map(drafted).collect(), 3)
+    }
+
     fn decode(&self, replies: Vec<Vec<TokenId>>) -> Step {
+        self.rows(replies, 1)
+    }
+
+    fn rows(&self, replies: Vec<Vec<TokenId>>, per_candidate: usize) -> Step {
         let (table, tails) = self.blocks.split_at(PROMPT_BLOCKS);
+        let tails = tails.chunks(1).flat_map(|tail| std::iter::repeat_n(tail, per_candidate));
         let mut step = Step::default();
-        let rows = step.push_decode(self.prompt.len(), table, replies.iter().map(Vec::as_slice).zip(tails.chunks(1)));
+        let rows = step.push_decode(self.prompt.len(), table, replies.iter().map(Vec::as_slice).zip(tails));
         for (row, reply) in rows.zip(&replies) {
             let draw = SampleParams::unfiltered(step.push_output(row), Noise::new(9, row, 0));
             // Every other row is drawn to its reply's tokens, which a step that is queued ahead has to look up.
@@ -68,8 +79,8 @@ impl Request {
         step
     }
 
-    /// The bits of the prompt's logits, of two decode steps' draws, and of the last step's logits. The second decode
-    /// step is queued ahead if the device does that.
+    /// The bits of the prompt's logits, of two decode steps' draws, of the second's logits, and of a step with drafts.
+    /// The second decode step is queued ahead if the device does that.
     fn run(&self, decoder: &mut Decoder<Cuda>, in_graphs: bool) -> Result<Vec<u32>> {
         const DRAWS: [usize; 2] = [3, 4];
         decoder.device_mut().clear_kv()?;
@@ -92,6 +103,10 @@ impl Request {
             samples.extend(&decoder.run(&second)?[..DRAWS.len()]);
         }
         bits.extend(result_bits(decoder.device_mut(), &samples, DRAWS.len())?);
+        let drafts = self.drafts();
+        let rows = drafts.rows.len();
+        let samples = decoder.run(&shaped(drafts))?[..rows].to_vec();
+        bits.extend(result_bits(decoder.device_mut(), &samples, rows)?);
         Ok(bits)
     }
 }
