@@ -27,7 +27,7 @@ pub(crate) trait StartUp: Device {
         let device = decoder.device_mut();
         let cache =
             Cache::new(folders::kernels(), format!("{kind:?} {} {}", device.describe(), env!("CARGO_PKG_VERSION")));
-        let key = format!("{:?} {weight_bytes} {} {}", device.architecture(), capacity.rows, capacity.outputs);
+        let key = format!("{:?} {weight_bytes} {:?}", device.architecture(), StepCosts::bounds(capacity));
         let json = cache.get_or_make("costs", &key, || {
             decoder.allocate_kv(StepCosts::KV_BLOCKS)?;
             Ok(serde_json::to_vec(&StepCosts::time(decoder, capacity)?).expect("plain data"))

@@ -60,6 +60,11 @@ impl StepCosts {
         })
     }
 
+    /// What the measurement depends on in a capacity.
+    pub fn bounds(capacity: Capacity) -> [usize; 3] {
+        [capacity.rows, capacity.outputs, capacity.context.min(capacity.rows.max(typical::PROMPT_TOKENS + 1))]
+    }
+
     /// `seconds_of` gives a step's time.
     pub fn measure(capacity: Capacity, mut seconds_of: impl FnMut(&Step) -> Result<f32>) -> Result<Self> {
         let most_decoded = capacity.outputs.min(capacity.rows);

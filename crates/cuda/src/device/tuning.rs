@@ -99,7 +99,7 @@ pub fn step_costs(decoder: &mut Decoder<Cuda>, weight_bytes: u64) -> Result<Step
     let gpu = gpu.clone();
     let capacity = *capacity;
     let kernels = format!("{} {:?} {:?}", gemm.tuned_for, gpu.allowed(), mkml_kernels::DECODER);
-    let key = format!("costs {architecture:?} {weight_bytes} {} {} {kernels}", capacity.rows, capacity.outputs);
+    let key = format!("costs {architecture:?} {weight_bytes} {:?} {kernels}", StepCosts::bounds(capacity));
     gpu.remembered(&key, StepCosts::is_valid, || {
         decoder.allocate_kv(StepCosts::KV_BLOCKS)?;
         decoder.device_mut().clear_kv()?;
