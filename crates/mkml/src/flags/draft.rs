@@ -19,10 +19,10 @@ pub struct DraftArgs {
 }
 
 impl DraftArgs {
-    /// The flag overrules a submission's `draft_repo`.
+    /// The flag overrules a submission's `draft_repo`, and an empty one asks for no drafter.
     pub fn options(self, draft_repo: Option<String>) -> DraftOptions {
         let mut options = DraftOptions::default();
-        options.model = self.draft_model.or(draft_repo);
+        options.model = self.draft_model.or(draft_repo).filter(|name| !name.is_empty());
         options.tokens = self.draft_tokens;
         options.forced_acceptance = self.draft_acceptance;
         options
