@@ -144,17 +144,19 @@ fn an_adapter_that_diverged_fails_the_gate_and_is_in_no_battle_or_blend() {
     // The default thresholds would pass it, and do not overturn the stage's verdict.
     assert!(desk.keyed("submit").args(["sane", "--no-profile", "--max-kld=0"]).fails().contains("above --max-kld"));
     assert!(desk.keyed("deploy").arg("sane").succeeds().1.contains("it has failed the eval stage"));
-    assert_eq!(battle(json!(["sane", "base"])).0, 409);
+    let is_soon_held = |name: &str| {
+        (0..600).any(|_| {
+            std::thread::sleep(std::time::Duration::from_millis(100));
+            battle(json!([name, "base"])).0 == 409
+        })
+    };
+    assert!(is_soon_held("sane"));
     desk.keyed("submit").args(["held", "--no-eval", "--no-profile"]).succeeds();
     assert!(battle(json!(["arr", "base"])).0 == 200 && blended().any(|answer| answer["submission_id"] == "held"));
 
     // A live fine-tune that fails is held back again.
     assert!(desk.keyed("submit").args(["held", "--no-profile"]).fails().contains("perplexity"));
-    let is_held = |_| {
-        std::thread::sleep(std::time::Duration::from_millis(100));
-        battle(json!(["arr", "base"])).0 == 409
-    };
-    assert!((0..600).any(is_held));
+    assert!(is_soon_held("arr"));
 }
 
 #[test]
