@@ -24,6 +24,8 @@ INLINE u64 rank_key(u32 id, float logit) { return u64(ordered(logit)) << ID_BITS
 
 INLINE float block_sum(float value) { return reduce_block<WARPS>(value, Sum()); }
 
+INLINE bool mask_has(const Step* step, Span mask, u32 id) { return id / 32 < mask.end - mask.start && step->masks[mask.start + id / 32] >> id % 32 & 1; }
+
 // Neighbouring ids go to different threads, so that the likeliest tokens, which cluster, do too.
 template <typename Visit> INLINE void each_logit(const float* logits, Visit visit) {
 #pragma unroll BATCH
@@ -121,17 +123,31 @@ INLINE float delay(const SampleParams& draw, u32 id) {
   return u < 1.0f / 16 ? u * fmaf(u, fmaf(u, fmaf(u, fmaf(u, 0.2f, 0.25f), 1.0f / 3), 0.5f), 1.0f) : -__logf(1.0f - u);
 }
 
-// The first of the kept tokens to arrive. It is 0 if the logits were not finite, which the log-probability will show.
-template <typename Weight> INLINE u32 race(const Shortlist& list, u64 cutoff, Weight weight, const SampleParams& draw) {
-  u64 leader = rank_key(0, -INFINITY);
+INLINE u64 block_max(u64 key) { return reduce_block<WARPS>(key, [](u64 a, u64 b) { return max(a, b); }); }
+
+// XTC drops the tokens above this rank key, which is that of the least likely of those that reach its threshold.
+template <typename Weight> INLINE u64 xtc_ceiling(const Shortlist& list, u64 cutoff, Weight weight, float threshold) {
+  const float likely = threshold * block_sum(list.share(cutoff, weight));
+  u64 inverted = 0;
   list.each([&](u32 id, float logit) {
-    const float own = rank_key(id, logit) >= cutoff ? weight(logit) : 0.0f;
-    if (own > 0) leader = max(leader, rank_key(id, own * fast_reciprocal(delay(draw, id))));
+    if (rank_key(id, logit) >= cutoff && weight(logit) >= likely && weight(logit) > 0) inverted = max(inverted, ~rank_key(id, logit));
   });
-  return ~reduce_block<WARPS>(leader, [](u64 a, u64 b) { return max(a, b); }) & ID_MASK;
+  return ~block_max(inverted);
 }
 
-INLINE u32 choose(const Distribution& from, const SampleParams& draw, u32* scratch) {
+// The first of the kept tokens to arrive. It is 0 if the logits were not finite, which the log-probability will show.
+template <typename Weight> INLINE u32 race(const Step* step, const Shortlist& list, u64 cutoff, Weight weight, const SampleParams& draw) {
+  const u64 ceiling = draw.xtc_threshold < 1 ? xtc_ceiling(list, cutoff, weight, draw.xtc_threshold) : ~0ull;
+  u64 leader = rank_key(0, -INFINITY);
+  list.each([&](u32 id, float logit) {
+    const u64 key = rank_key(id, logit);
+    const float own = key >= cutoff && (key <= ceiling || mask_has(step, draw.spared, id)) ? weight(logit) : 0.0f;
+    if (own > 0) leader = max(leader, rank_key(id, own * fast_reciprocal(delay(draw, id))));
+  });
+  return ~block_max(leader) & ID_MASK;
+}
+
+INLINE u32 choose(const Step* step, const Distribution& from, const SampleParams& draw, u32* scratch) {
   auto weight = [&](float logit) {
     const float weight = from.weight(logit, draw.inverse_temperature);
     return weight >= draw.min_p ? weight : 0.0f;
@@ -149,7 +165,7 @@ INLINE u32 choose(const Distribution& from, const SampleParams& draw, u32* scrat
     // The likeliest token weighs 1, and always stays.
     cutoff = max(cutoff, list.cutoff(fmaxf(draw.top_p * mass, 0.5f), weight));
   }
-  return race(list, cutoff, weight, draw);
+  return race(step, list, cutoff, weight, draw);
 }
 
 INLINE void report_top(const Distribution& raw, float log_mass, u32 count, u32* scratch, TokenLogprob* top) {
@@ -185,16 +201,44 @@ template <typename Visit> INLINE void each_penalized(const Step* step, const Pen
   __syncthreads();
 }
 
+INLINE void add_biases(const Step* step, Span biases, float* logits) {
+  for (u32 i = biases.start + threadIdx.x; i < biases.end; i += THREADS) logits[step->biases[i].token] += step->biases[i].bias;
+}
+
+// Bans the logits that are more than so many standard deviations below the best. Banned ones do not count.
+INLINE void drop_outliers(float* logits, float deviations) {
+  const float best = Distribution(logits).best;
+  float count = 0, sum = 0, squares = 0;
+  each_logit(logits, [&](u32, float logit) {
+    if (logit > -INFINITY) count += 1, sum += logit;
+  });
+  count = block_sum(count);
+  const float mean = block_sum(sum) / count;
+  each_logit(logits, [&](u32, float logit) { squares += logit > -INFINITY ? (logit - mean) * (logit - mean) : 0.0f; });
+  const float reach = deviations * sqrtf(block_sum(squares) / count);
+  each_logit(logits, [&](u32 id, float logit) {
+    if (best - logit > reach) logits[id] = -INFINITY;
+  });
+}
+
 // Works on a copy, since several draws may share a row of logits.
 INLINE void edit(const Step* step, const SampleParams& draw, u32 input, const float* raw, float* edited, u32* counts) {
   each_logit(raw, [&](u32 id, float logit) { edited[id] = logit; });
+  if (!draw.mask.is_empty()) {
+    for (u32 id = threadIdx.x; id < VOCABULARY; id += THREADS) {
+      if (!mask_has(step, draw.mask, id)) edited[id] = -INFINITY;
+    }
+  }
   each_penalized(step, draw.penalties, input, [&](u32 id, u32) { counts[id] = 0; });
-  for (u32 i = draw.biases.start + threadIdx.x; i < draw.biases.end; i += THREADS) edited[step->biases[i].token] += step->biases[i].bias;
+  add_biases(step, draw.biases, edited);
   each_penalized(step, draw.penalties, input, [&](u32 id, u32 count) { atomicAdd(counts + id, count); });
   // Of the threads that have a token, one finds its count.
   each_penalized(step, draw.penalties, input, [&](u32 id, u32) {
     if (const u32 count = atomicExch(counts + id, 0)) edited[id] = penalized(draw.penalties, edited[id], count / 2);
   });
+  add_biases(step, draw.edits, edited);
+  __syncthreads();
+  if (draw.top_n_sigma > 0) drop_outliers(edited, draw.top_n_sigma);
 }
 
 // Each block has a row of both scratch buffers. Asking for one block a multiprocessor keeps sm_90 from spilling.
@@ -211,9 +255,10 @@ sample(const Step* __restrict__ step, const u32* inputs, const float* logits, fl
     u32 token = draw.forced;
     if (token == NONE) {
       const bool has_reply = !draw.penalties.reply.is_empty();
-      const bool has_edits = has_reply || !draw.biases.is_empty() || !draw.penalties.prompt.is_empty();
+      const bool has_edits = has_reply || !draw.biases.is_empty() || !draw.penalties.prompt.is_empty() || !draw.edits.is_empty() ||
+                             !draw.mask.is_empty() || draw.top_n_sigma > 0;
       if (has_edits) edit(step, draw, has_reply ? inputs[step->outputs[draw.output]] : 0, raw.logits, edited, scratch);
-      token = choose(has_edits ? Distribution(edited) : raw, draw, scratch);
+      token = choose(step, has_edits ? Distribution(edited) : raw, draw, scratch);
     }
     if (threadIdx.x == 0) samples[index].chosen = {token, raw.logits[token] - raw.best - log_mass};
   }

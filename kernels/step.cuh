@@ -48,6 +48,9 @@ struct SampleParams {
   u32 top_logprobs;
   Span biases;
   Penalties penalties;
+  Span edits, mask;
+  float top_n_sigma, xtc_threshold;
+  Span spared;
 };
 
 struct TokenLogprob { u32 token; float logprob; };
@@ -67,7 +70,7 @@ struct Step {
   List<u32> outputs;
   List<SampleParams> draws;
   List<LogitBias> biases;
-  List<u32> penalized;
+  List<u32> penalized, masks;
   List<AdapterRun> adapters[4];  // runs and their pieces, among the rows and then among the outputs
   List<KvSplit> splits;
   List<Span> partials;  // for each row; empty for a prompt's

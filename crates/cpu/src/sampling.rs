@@ -1,7 +1,7 @@
 //! Sampling without sorting the vocabulary: vector scans find the few tokens that matter.
 
 use std::cmp::Ordering;
-use std::mem;
+use std::{iter, mem};
 
 use bytemuck::Zeroable;
 use mkml_model::{Noise, Result, Sample, SampleParams, Step, TokenId, TokenLogprob};
@@ -48,17 +48,32 @@ impl Sampler {
         if self.edit(draw, step) {
             best = largest(simd, &self.logits);
         }
-        let filtered = (draw.top_k as usize) < raw.len() || draw.top_p < 1.0 || draw.min_p > 0.0;
+        if draw.top_n_sigma > 0.0 {
+            drop_outliers(&mut self.logits, best, draw.top_n_sigma);
+        }
+        let filtered =
+            (draw.top_k as usize) < raw.len() || draw.top_p < 1.0 || draw.min_p > 0.0 || draw.xtc_threshold < 1.0;
         sample.chosen = scored(match draw.forced {
-            SampleParams::FREE if filtered => self.choose_among_kept(simd, draw, best, raw.len()),
+            SampleParams::FREE if filtered => self.choose_among_kept(simd, draw, step, best, raw.len()),
             SampleParams::FREE => choose_among_all(simd, &self.logits, draw, best),
             forced => forced,
         });
         sample
     }
 
-    /// Applies the biases and penalties. Returns whether there were any.
+    /// Applies the mask, biases, penalties and edits. Returns whether there were any.
+    #[inline(always)]
     fn edit(&mut self, draw: &SampleParams, step: &Step) -> bool {
+        let mask = &step.masks[draw.mask.range()];
+        if !mask.is_empty() {
+            for (logits, word) in
+                self.logits.as_chunks_mut::<32>().0.iter_mut().zip(mask.iter().chain(iter::repeat(&0)))
+            {
+                for (bit, logit) in logits.iter_mut().enumerate() {
+                    *logit = if word >> bit & 1 != 0 { *logit } else { f32::NEG_INFINITY };
+                }
+            }
+        }
         let biases = &step.biases[draw.biases.range()];
         biases.iter().for_each(|bias| self.logits[bias.token as usize] += bias.bias);
         let [prompt, reply] = step.penalized_by(draw);
@@ -69,18 +84,27 @@ impl Sampler {
                 self.logits[token] = draw.penalties.apply(self.logits[token], count / 2);
             }
         }
-        biases.len() + prompt.len() + reply.len() > 0
+        let edits = &step.biases[draw.edits.range()];
+        edits.iter().for_each(|edit| self.logits[edit.token as usize] += edit.bias);
+        mask.len() + biases.len() + prompt.len() + reply.len() + edits.len() > 0
     }
 
     #[inline(always)]
-    fn choose_among_kept<S: Simd>(&mut self, simd: S, draw: &SampleParams, best: f32, vocabulary: usize) -> TokenId {
+    fn choose_among_kept<S: Simd>(
+        &mut self,
+        simd: S,
+        draw: &SampleParams,
+        step: &Step,
+        best: f32,
+        vocabulary: usize,
+    ) -> TokenId {
         // With top_p alone, the tokens below this weight are together too light to hold the one that crosses it.
         let nucleus_only = draw.top_k as usize >= vocabulary && draw.min_p == 0.0;
         let lightest = if nucleus_only { (1.0 - draw.top_p) / vocabulary as f32 } else { draw.min_p };
         let floor = best + (lightest.ln() - 0.01) / draw.inverse_temperature;
         self.keep_highest(simd, (draw.top_k as usize).min(vocabulary), floor.next_down());
 
-        if draw.top_p < 1.0 {
+        if draw.top_p < 1.0 || draw.xtc_threshold < 1.0 {
             self.kept.sort_unstable_by(highest_first);
         }
         self.kept.retain_mut(|token| {
@@ -95,8 +119,12 @@ impl Sampler {
             let last = crossing(&self.kept, (f64::from(draw.top_p) * total).next_down());
             self.kept.truncate(last.map_or(usize::MAX, |last| last + 1));
         }
+        let likely = (f64::from(draw.xtc_threshold) * total(&self.kept)).max(f64::MIN_POSITIVE);
+        let is_likely = |token: &&Token| draw.xtc_threshold < 1.0 && f64::from(token.value) >= likely;
+        let (top_choices, rest) = self.kept.split_at(self.kept.iter().take_while(is_likely).count().saturating_sub(1));
+        let spared = top_choices.iter().filter(|token| step.mask_has(draw.spared, token.id));
         let mut race = Race::new(draw.noise);
-        self.kept.iter().for_each(|&token| race.enter(token));
+        spared.chain(rest).for_each(|&token| race.enter(token));
         race.leader
     }
 
@@ -126,6 +154,15 @@ impl Sampler {
             prune(kept);
         }
     }
+}
+
+/// Bans the logits that are more than so many standard deviations below the best. Banned ones do not count.
+fn drop_outliers(logits: &mut [f32], best: f32, deviations: f32) {
+    let gaps = logits.iter().filter(|logit| logit.is_finite()).map(|&logit| f64::from(best - logit));
+    let [count, sum, squares] =
+        gaps.fold([0.0; 3], |[count, sum, squares], gap| [count + 1.0, sum + gap, squares + gap * gap]);
+    let reach = deviations * (squares / count - (sum / count).powi(2)).sqrt() as f32;
+    logits.iter_mut().filter(|logit| best - **logit > reach).for_each(|logit| *logit = f32::NEG_INFINITY);
 }
 
 /// The first of the tokens to arrive, whatever their order.

@@ -6,7 +6,8 @@ use crate::{Noise, Span, TokenId};
 
 pub const MAX_TOP_LOGPROBS: usize = 20;
 
-/// A request for one token. The order is biases, penalties, temperature, `min_p`, `top_k`, `top_p`.
+/// A request for one token. The order is the mask, biases, penalties, edits, top-n-sigma, temperature, `min_p`, `top_k`,
+/// `top_p`, XTC.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct SampleParams {
@@ -26,6 +27,16 @@ pub struct SampleParams {
     /// Among the step's biases, in rising order of token.
     pub biases: Span,
     pub penalties: Penalties,
+    /// Further biases, which come after the penalties.
+    pub edits: Span,
+    /// Among the step's masks, a bit for each token that may be drawn. Empty allows all.
+    pub mask: Span,
+    /// Drops the logits that are more than so many standard deviations below the highest. Off unless positive.
+    pub top_n_sigma: f32,
+    /// Of the kept tokens that are at least this likely, drops all but the least likely. Off from 1.
+    pub xtc_threshold: f32,
+    /// Among the masks, the tokens that XTC never drops.
+    pub spared: Span,
 }
 
 impl SampleParams {
@@ -44,6 +55,11 @@ impl SampleParams {
             top_logprobs: 0,
             biases: Span::default(),
             penalties: Penalties::zeroed(),
+            edits: Span::default(),
+            mask: Span::default(),
+            top_n_sigma: 0.0,
+            xtc_threshold: 1.0,
+            spared: Span::default(),
         }
     }
 }

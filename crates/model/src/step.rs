@@ -85,6 +85,8 @@ pub struct Step {
     pub biases: Vec<LogitBias>,
     /// The prompts and replies that penalties count.
     pub penalized: Vec<TokenId>,
+    /// Sets of tokens, with a bit for each.
+    pub masks: Vec<u32>,
     /// In rising order of rows. Other rows are the base's.
     pub adapters: Vec<AdapterRun>,
 }
@@ -99,6 +101,7 @@ impl Step {
         self.draws.clear();
         self.biases.clear();
         self.penalized.clear();
+        self.masks.clear();
         self.adapters.clear();
     }
 
@@ -152,6 +155,14 @@ impl Step {
         Span::append(&mut self.penalized, tokens.iter().copied())
     }
 
+    pub fn push_mask(&mut self, words: &[u32]) -> Span {
+        Span::append(&mut self.masks, words.iter().copied())
+    }
+
+    pub fn mask_has(&self, mask: Span, token: TokenId) -> bool {
+        self.masks[mask.range()].get(token as usize / 32).is_some_and(|word| word >> (token % 32) & 1 != 0)
+    }
+
     /// The tokens of the prompt, and of the reply, that a draw penalizes.
     pub fn penalized_by(&self, draw: &SampleParams) -> [&[TokenId]; 2] {
         [draw.penalties.prompt, draw.penalties.reply].map(|span| &self.penalized[span.range()])
@@ -161,7 +172,7 @@ impl Step {
     pub fn confine_to(&mut self, end: TokenId) {
         let tokens = self.rows.iter_mut().map(|row| &mut row.token).chain(&mut self.penalized);
         tokens.filter(|token| **token >= end).for_each(|token| *token = 0);
-        for Span { start, end: last } in self.draws.iter_mut().map(|draw| &mut draw.biases) {
+        for Span { start, end: last } in self.draws.iter_mut().flat_map(|draw| [&mut draw.biases, &mut draw.edits]) {
             *last =
                 *start + self.biases[*start as usize..*last as usize].partition_point(|bias| bias.token < end) as u32;
         }

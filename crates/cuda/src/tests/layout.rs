@@ -60,12 +60,13 @@ fn structs_and_constants_are_the_same_in_rust_and_cuda() {
         same_layout!(LogitBias as "LogitBias" { token, bias }),
         same_layout!(Penalties as "Penalties" { repetition, presence, frequency, prompt, reply }),
         same_layout!(SampleParams as "SampleParams" {
-            output, forced, inverse_temperature, min_p, top_k, top_p, noise, top_logprobs, biases, penalties
+            output, forced, inverse_temperature, min_p, top_k, top_p, noise, top_logprobs, biases, penalties, edits, mask,
+            top_n_sigma, xtc_threshold, spared
         }),
         same_layout!(TokenLogprob as "TokenLogprob" { token, logprob }),
         same_layout!(Sample as "Sample" { chosen, top }),
         same_layout!(List as "List<u32>" { offset, count }),
-        same_layout!(Lists as "Step" { rows, blocks, outputs, draws, biases, penalized, adapters, splits, partials }),
+        same_layout!(Lists as "Step" { rows, blocks, outputs, draws, biases, penalized, masks, adapters, splits, partials }),
         same_layout!(LayerConstants as "LayerConstants" {
             frequencies, query_norm, key_norm, norm_epsilon, query_factor, query_beta, query_period
         }),

@@ -18,6 +18,10 @@ fn draws(rng: &mut Rng, step: &mut Step, vocabulary: u32) {
     let prompt = step.push_penalized(&[8, vocabulary - 1]);
     let reply = step.push_penalized(&[20, 3, 8, 20]);
     let penalties = Penalties { repetition: 1.3, presence: 0.4, frequency: 0.3, prompt, reply };
+    let edits = step.push_biases(&[(8, -2.5), (20, f32::NEG_INFINITY)].map(|(token, bias)| LogitBias { token, bias }));
+    // It stops short of a long vocabulary's end.
+    let mask = step.push_mask(&Vec::from_iter((0..vocabulary.div_ceil(33)).map(|_| rng.u32(..) & !8)));
+    let spared = step.push_mask(&[1 << 8]);
     let plain = SampleParams::unfiltered(0, Noise::default());
     let settings = [
         plain,
@@ -36,6 +40,10 @@ fn draws(rng: &mut Rng, step: &mut Step, vocabulary: u32) {
             penalties: Penalties { frequency: -6.0, repetition: 1.0, ..penalties },
             ..plain
         },
+        SampleParams { top_k: 2, mask, edits, biases, penalties, ..plain },
+        SampleParams { top_n_sigma: 0.37, inverse_temperature: 0.01, top_p: 0.9, mask, ..plain },
+        SampleParams { top_k: 5, xtc_threshold: 0.07, spared, ..plain },
+        SampleParams { xtc_threshold: 0.3, inverse_temperature: 50.0, ..plain },
         SampleParams { forced: 17, top_logprobs: 1, ..plain },
     ];
     for output in 0..ROWS as u32 {
