@@ -4,8 +4,11 @@ import importlib
 import json
 import subprocess
 import sys
+from typing import Annotated, Literal
 
+import jsonschema
 import openai
+import pydantic
 import pytest
 from conftest import SMOL, serving
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
@@ -27,6 +30,52 @@ def test_a_chat_completion_has_its_text_logprobs_and_usage(client):
     assert b"".join(bytes(at.bytes) for at in positions[:-1]).decode() == choice.message.content
     assert (usage.completion_tokens, usage.total_tokens) == (len(positions), usage.prompt_tokens + len(positions))
     assert client.models.retrieve(SMOL).id == SMOL == next(iter(client.models.list())).id
+
+
+class Port(pydantic.BaseModel):
+    name: Annotated[str, pydantic.StringConstraints(max_length=12)]
+    berths: Annotated[int, pydantic.Field(ge=1, le=99)]
+    coast: Literal["north", "south"] | None
+
+
+class Voyage(pydantic.BaseModel):
+    safe: bool
+    ports: Annotated[list[Port], pydantic.Field(min_length=1, max_length=2)]
+
+
+def test_parse_gives_typed_objects_with_their_keys_in_the_schemas_order(client):
+    messages = [{"role": "user", "content": "Plan a voyage, as JSON."}]
+    answer = client.chat.completions.parse(model=SMOL, messages=messages, response_format=Voyage, n=4, seed=1)
+    for choice in answer.choices:
+        assert isinstance(choice.message.parsed, Voyage) and choice.finish_reason == "stop"
+        jsonschema.validate(written := json.loads(choice.message.content), Voyage.model_json_schema())
+        assert list(written) == ["safe", "ports"] and list(written["ports"][0]) == ["name", "berths", "coast"]
+
+
+def test_even_random_weights_write_what_a_validator_accepts(checkpoint):
+    text = {"type": "string", "maxLength": 3}
+    properties = {
+        'né "x"': text,
+        "code": {"type": "string", "pattern": "^[A-Z]{2}\\d$"},
+        "share": {"type": "integer", "minimum": -30, "maximum": 30, "multipleOf": 5},
+        "either": {"anyOf": [{"const": None}, {"$ref": "#/$defs/pair"}]},
+        "day": {"type": "string", "format": "date"},
+    }
+    pair = {"type": "array", "prefixItems": [{"type": "boolean"}, text], "items": False, "minItems": 2}
+    schema = {"type": "object", "properties": properties, "required": list(properties)[:4], "$defs": {"pair": pair}}
+    schema["additionalProperties"] = False
+    with serving(checkpoint) as server:
+        request = {"prompt": "a", "n": 32, "max_tokens": 200, "seed": 1, "temperature": 2}
+        choices = server.post("/v1/completions", **request, guided_json=schema)["choices"]
+    assert len({choice["text"] for choice in choices}) == 32
+    for choice in choices:
+        jsonschema.validate(json.loads(choice["text"]), schema)
+
+
+def test_dry_stops_a_trained_model_from_repeating_itself(smol):
+    request = {"prompt": "The sea is wide and the night is long. " * 6, "temperature": 0, "max_tokens": 30}
+    plain, dry = (smol.post("/v1/completions", **request, dry_multiplier=it)["choices"][0]["text"] for it in (0, 0.8))
+    assert "wide and the night is long" in plain and "wide and the night is long" not in dry
 
 
 def test_a_streamed_chat_equals_the_unstreamed_one_for_each_choice(client):

@@ -7,10 +7,11 @@ import math
 import os
 import subprocess
 import threading
+import urllib.error
 
 import pytest
 import transformers
-from conftest import BINARY, mkml, until
+from conftest import BINARY, mkml, serving, until
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 REPLIES = ["What a lovely day!", "I hate you.", "", "It is a [SEP] table, né?", "Awful, dull film.", "Not bad at all."]
@@ -96,6 +97,33 @@ def test_failed_requests_count_apart_and_an_interrupted_run_resumes(service, tmp
 
     service.gate, service.seeds = lambda _: True, []
     assert service.score(*flags) == whole and service.seeds == [6]
+
+
+def test_a_flagged_candidate_cannot_win_and_no_route_shows_its_text(checkpoint, tmp_path):
+    kind, *unkind = "What a lovely day!", "I hate you.", "Awful, dull film."
+    params = {"best_of": 24, "temperature": 9, "structured_outputs": {"choice": [kind, *unkind]}}
+    keys = {"model_repo": str(checkpoint), "safety_repo": SST2, "unsafe_labels": ["negative"]}
+    (file := tmp_path / "submission.json").write_text(json.dumps(keys | {"generation_params": params}))
+    with serving("--submission", file) as server:
+        answer = server.post("/chat", bot_name="A", user_name="B", seed=1)
+        shown = [(candidate["text"], candidate["finish_reason"]) for candidate in answer["candidates"]]
+        assert list(dict.fromkeys(shown)) == [(kind, "stop"), ("", "content_filter")]
+        assert (answer["model_output"], answer["flagged"]) == (kind, False)
+
+        only_unkind = {"structured_outputs": {"choice": unkind}}
+        answer = server.post("/chat", bot_name="A", user_name="B", generation_params=only_unkind)
+        assert (answer["model_output"], answer["flagged"]) == ("", True) and "hate" not in json.dumps(answer)
+        for counts in [{"n": 2}, {"n": 1, "best_of": 4}]:
+            request = {"prompt": "a", "max_tokens": 30, "logprobs": 1, "return_token_ids": True}
+            for choice in server.post("/v1/completions", **request, **counts, **only_unkind)["choices"]:
+                assert (choice["text"], choice["finish_reason"]) == ("", "content_filter")
+                assert not choice["token_ids"] and not choice["logprobs"]["tokens"]
+        with pytest.raises(urllib.error.HTTPError) as refusal:
+            server.post("/v1/completions", prompt="a", stream=True)
+        assert "safety model" in refusal.value.read().decode()
+
+        flags = ["--classifier", SST2, "--unsafe-labels", "negative", "--replies", "4", "--json"]
+        assert json.loads(mkml("score", f"--url={server.url}", *flags).stdout)["family_friendly_score"] == 1
 
 
 def test_a_faulty_conversation_is_named_by_file_and_line(tmp_path):

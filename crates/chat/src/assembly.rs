@@ -3,10 +3,12 @@
 //! Pieces may tokenize differently when joined, so their own counts only suggest where to cut. What decides is
 //! the count of the whole.
 
+use std::cmp::Reverse;
+
 use mkml_loader::{PromptText, TextEncoder};
 
 use crate::formatter::{render, shows_user_name};
-use crate::{Conversation, Formatter, Invalid, Message, Result, Speaker, TokenCounts};
+use crate::{Conversation, Formatter, Invalid, Message, Note, Result, Speaker, TokenCounts};
 
 /// Text beyond this many bytes for each token of the budget is not looked at. Only an unknown word's token is longer.
 const LONGEST_TOKEN_BYTES: usize = 256;
@@ -22,6 +24,8 @@ pub struct Prompt {
 
 pub struct Assembly<'a> {
     pub conversation: &'a Conversation,
+    /// The conversation's, or none.
+    pub notes: &'a [Note],
     pub formatter: &'a Formatter,
     pub encoder: &'a TextEncoder,
     pub counts: &'a TokenCounts,
@@ -52,13 +56,15 @@ impl Assembly<'_> {
         let pieces: Vec<_> = self.history().collect();
         let memory = self.memory()?;
         let attempt = |cut: Option<Piece>, whole: &[Piece]| {
-            let response = Piece::new(&self.formatter.response_template, "");
-            self.within(self.budget, [memory].into_iter().chain(cut).chain(whole.iter().copied()).chain([response]))
+            self.within(self.budget, self.arranged(memory, cut.into_iter().chain(whole.iter().copied())))
         };
         let newest = |count: usize| &pieces[pieces.len() - count..];
         let too_small = || {
-            let problem =
-                format!("leaves {} tokens, too few for the templates, the memory and the newest message", self.budget);
+            let notes = if self.notes.is_empty() { "" } else { ", the notes" };
+            let problem = format!(
+                "leaves {} tokens, too few for the templates, the memory{notes} and the newest message",
+                self.budget
+            );
             Invalid::new(self.budget_field, problem)
         };
 
@@ -101,23 +107,47 @@ impl Assembly<'_> {
     /// Whether a [`prompt`](Self::prompt) has lost any of the conversation.
     pub fn is_truncated(&self, prompt: &Prompt) -> bool {
         let memory = Piece::new(&self.formatter.memory_template, &self.conversation.memory);
-        let response = Piece::new(&self.formatter.response_template, "");
-        let pieces = || [memory].into_iter().chain(self.history()).chain([response]);
+        let pieces = self.arranged(memory, self.history());
         // A template may repeat a text, so one that is plainly too long is not rendered.
-        pieces().any(|Piece { template, text, .. }| !template.is_empty() && text.len() > self.most_bytes())
-            || self.rendered(pieces()).is_none_or(|whole| whole.as_str() != prompt.text.as_str())
+        pieces.iter().any(|Piece { template, text, .. }| !template.is_empty() && text.len() > self.most_bytes())
+            || self.rendered(pieces).is_none_or(|whole| whole.as_str() != prompt.text.as_str())
+    }
+
+    /// The whole prompt, with each note at its depth in what is kept of the history.
+    fn arranged<'p>(&'p self, memory: Piece<'p>, history: impl Iterator<Item = Piece<'p>>) -> Vec<Piece<'p>> {
+        let history = Vec::from_iter(history);
+        // The conversation's `prompt` is no message, and stays before the notes.
+        let messages = history.len().min(self.messages().count());
+        let notes =
+            self.notes().map(|(depth, piece)| (history.len() - depth.min(messages), false, Reverse(depth), piece));
+        let history = history.iter().enumerate().map(|(place, &piece)| (place, true, Reverse(0), piece));
+        let mut placed = Vec::from_iter(history.chain(notes));
+        placed.sort_by_key(|&(place, is_history, depth, _)| (place, is_history, depth));
+        let response = Piece::new(&self.formatter.response_template, "");
+        [memory].into_iter().chain(placed.into_iter().map(|(.., piece)| piece)).chain([response]).collect()
+    }
+
+    /// Each with its depth. A blank one adds nothing.
+    fn notes(&self) -> impl Iterator<Item = (usize, Piece<'_>)> {
+        let notes = self.notes.iter().filter(|note| !note.text.trim().is_empty());
+        notes.map(|note| (note.depth, Piece::new(&self.formatter.note_template, &note.text)))
     }
 
     /// The prompt and the messages, oldest first.
     fn history(&self) -> impl Iterator<Item = Piece<'_>> {
-        let Conversation { prompt, chat_history, .. } = self.conversation;
-        let Formatter { prompt_template, bot_template, user_template, .. } = self.formatter;
+        let prompt = Piece::new(&self.formatter.prompt_template, &self.conversation.prompt);
+        Some(prompt).filter(|piece| !piece.template.is_empty()).into_iter().chain(self.messages())
+    }
+
+    fn messages(&self) -> impl Iterator<Item = Piece<'_>> {
+        let Formatter { bot_template, user_template, .. } = self.formatter;
+        let chat_history = &self.conversation.chat_history;
         let messages = chat_history.iter().map(|Message { sender, message }| match self.conversation.speaker(sender) {
             Speaker::Bot => Piece::new(bot_template, message),
             Speaker::User => Piece::new(user_template, message),
             Speaker::Other(name) => Piece { third_party: Some(name), ..Piece::new(user_template, message) },
         });
-        [Piece::new(prompt_template, prompt)].into_iter().chain(messages).filter(|piece| !piece.template.is_empty())
+        messages.filter(|piece| !piece.template.is_empty())
     }
 
     /// Takes at most half the budget, and loses its end.
@@ -136,6 +166,9 @@ impl Assembly<'_> {
 
     fn guess_kept(&self, memory: Piece, pieces: &[Piece]) -> Result<usize> {
         let mut total = self.count(memory)? + self.count(Piece::new(&self.formatter.response_template, ""))?;
+        for (_, note) in self.notes() {
+            total += if total < self.budget { self.count(note)? } else { 0 };
+        }
         for (kept, &piece) in pieces.iter().rev().enumerate() {
             total += self.count(piece)?;
             if total >= self.budget {

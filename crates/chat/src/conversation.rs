@@ -11,8 +11,9 @@ const MAX_MESSAGES: usize = 10_000;
 
 const MAX_NAME_BYTES: usize = 256;
 /// The keys of a `/chat` body.
-const KEYS: [&str; 10] = [
+const KEYS: [&str; 11] = [
     "memory",
+    "notes",
     "prompt",
     "chat_history",
     "bot_name",
@@ -24,7 +25,7 @@ const KEYS: [&str; 10] = [
     "cache_salt",
 ];
 /// Words in their own right, which only happen to be a letter away from a key.
-const OTHER_WORDS: [&str; 5] = ["mode", "seen", "feed", "speed", "formatted"];
+const OTHER_WORDS: [&str; 7] = ["nodes", "votes", "mode", "seen", "feed", "speed", "formatted"];
 /// Other formats' names for the turns, and for a turn's text.
 const TURNS_KEYS: [&str; 10] = [
     "history",
@@ -54,6 +55,9 @@ pub struct Conversation {
     /// Oldest first.
     #[serde(default)]
     pub chat_history: Vec<Message>,
+    /// Lore and author's notes. Truncation never takes them.
+    #[serde(default)]
+    pub notes: Vec<Note>,
     pub bot_name: String,
     pub user_name: String,
 }
@@ -63,6 +67,15 @@ pub struct Message {
     /// The bot's name, `assistant` or `bot`. The user's name, `user` or `human`. Anyone else speaks under their own name.
     pub sender: String,
     pub message: String,
+}
+
+#[derive(Clone, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Note {
+    pub text: String,
+    /// How many messages follow it. If fewer are left, it goes before them all.
+    #[serde(default)]
+    pub depth: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -100,6 +113,7 @@ impl Conversation {
     /// A template may repeat a name many times.
     pub(crate) fn check_sizes(&self) -> crate::Result<()> {
         check_messages("chat_history", self.chat_history.len())?;
+        check_messages("notes", self.notes.len())?;
         let too_long = |field: &str| Err(Invalid::new(field, format!("may have up to {MAX_NAME_BYTES} bytes")).into());
         for (field, name) in [("bot_name", &self.bot_name), ("user_name", &self.user_name)] {
             if name.len() > MAX_NAME_BYTES {

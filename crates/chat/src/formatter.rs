@@ -1,4 +1,4 @@
-//! The five templates, and what their braces mean.
+//! A formatter's templates, and what their braces mean.
 
 use std::iter;
 use std::sync::LazyLock;
@@ -18,6 +18,7 @@ pub struct Formatter {
     pub prompt_template: String,
     pub bot_template: String,
     pub user_template: String,
+    pub note_template: String,
     pub response_template: String,
     /// Whether old messages are dropped whole, or cut by token.
     pub truncate_by_message: bool,
@@ -32,6 +33,7 @@ impl Default for Formatter {
             prompt_template: "{prompt}\n<START>\n".into(),
             bot_template: "{bot_name}: {message}\n".into(),
             user_template: "{user_name}: {message}\n".into(),
+            note_template: "{note}\n".into(),
             response_template: "{bot_name}:".into(),
             truncate_by_message: false,
             stable_truncation: false,
@@ -43,23 +45,25 @@ impl Formatter {
     const MAX_TEMPLATE_BYTES: usize = 16 << 10;
     const MAX_PLACEHOLDERS: usize = 32;
 
-    pub(crate) const KEYS: [&str; 7] = [
+    pub(crate) const KEYS: [&str; 8] = [
         "memory_template",
         "prompt_template",
         "bot_template",
         "user_template",
+        "note_template",
         "response_template",
         "truncate_by_message",
         "stable_truncation",
     ];
 
     /// Each with its key, and the placeholders that it takes beside the names.
-    fn templates(&self) -> [(&'static str, &str, &'static [&'static str]); 5] {
+    fn templates(&self) -> [(&'static str, &str, &'static [&'static str]); 6] {
         [
             ("memory_template", &self.memory_template, &["memory", "optional_memory"]),
             ("prompt_template", &self.prompt_template, &["prompt", "optional_prompt"]),
             ("bot_template", &self.bot_template, &["message"]),
             ("user_template", &self.user_template, &["message"]),
+            ("note_template", &self.note_template, &["note", "text", "message"]),
             ("response_template", &self.response_template, &[]),
         ]
     }
@@ -69,7 +73,7 @@ impl Formatter {
     pub fn check_slips(&self, field: &str, accepted: &Self) -> Result<(), Invalid> {
         static WHOLE: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\{\{|\}\}|\{\w+\}").expect("a valid pattern"));
         static BROKEN: LazyLock<Regex> = LazyLock::new(|| {
-            let name = "(?:(?:bot|user)_name|(?:optional_)?(?:memory|prompt)|message)";
+            let name = "(?:(?:bot|user)_name|(?:optional_)?(?:memory|prompt)|message|note)";
             Regex::new(&format!(r"\{{\s*{name}\b|\b{name}\s*\}}")).expect("a valid pattern")
         });
         for ((key, template, content), (_, earlier, _)) in self.templates().into_iter().zip(accepted.templates()) {
@@ -83,10 +87,16 @@ impl Formatter {
                     broken.as_str()
                 ));
             }
-            if content == ["message"] && !parts(template).any(|part| matches!(part, Part::Placeholder("message"))) {
-                return refuse(
-                    "lacks {message}, so the model would not see what was said. To drop the turns, make it empty",
-                );
+            let has_content =
+                parts(template).any(|part| matches!(part, Part::Placeholder(name) if content.contains(&name)));
+            match content {
+                ["message"] if !has_content => {
+                    return refuse(
+                        "lacks {message}, so the model would not see what was said. To drop the turns, make it empty",
+                    );
+                }
+                ["note", ..] if !has_content => return refuse("lacks {note}. To drop the notes, make it empty"),
+                _ => {}
             }
         }
         Ok(())

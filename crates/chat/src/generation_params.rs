@@ -17,6 +17,10 @@ pub struct GenerationParams {
     pub max_input_tokens: usize,
     pub best_of: usize,
     pub max_output_tokens: usize,
+    /// Until a reply is this long, it cannot end.
+    pub min_tokens: usize,
+    /// A reply that is cut short goes back to its last whole sentence, before it is ranked.
+    pub trim_incomplete_sentence: bool,
     /// The tokens of context that the reward model sees. By default 256, or through its chat template all that it can.
     pub reward_max_token_input: Option<usize>,
 }
@@ -40,6 +44,8 @@ impl Default for GenerationParams {
             max_input_tokens: 1024,
             best_of: 8,
             max_output_tokens: 64,
+            min_tokens: 0,
+            trim_incomplete_sentence: false,
             reward_max_token_input: None,
         }
     }
@@ -67,6 +73,13 @@ impl<'de> Visitor<'de> for GenerationParams {
                 "best_of" => self.best_of = map.next_value()?,
                 "max_output_tokens" => self.max_output_tokens = map.next_value()?,
                 "reward_max_token_input" => self.reward_max_token_input = map.next_value()?,
+                "min_tokens" => self.min_tokens = map.next_value()?,
+                "trim_incomplete_sentence" => self.trim_incomplete_sentence = map.next_value()?,
+                // Aphrodite's and TabbyAPI's names. Their range of 0 is everything.
+                "nsigma" => self.sampling.top_n_sigma = map.next_value()?,
+                "dry_range" => {
+                    self.sampling.dry_penalty_last_n = Some(map.next_value()?).filter(|&it| it != 0).unwrap_or(-1)
+                }
                 _ => self.sampling.read_value(key, &mut map)?,
             }
         }
@@ -79,8 +92,9 @@ struct Key(&'static str);
 
 impl<'de> Deserialize<'de> for Key {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        const OTHERS: [&str; 5] = ["best_of", "min_tokens", "trim_incomplete_sentence", "nsigma", "dry_range"];
         static KEYS: LazyLock<Vec<&str>> =
-            LazyLock::new(|| [Sampling::KEYS, &GenerationParams::OWN_NAMES, &["best_of"]].concat());
+            LazyLock::new(|| [Sampling::KEYS, &GenerationParams::OWN_NAMES, &OTHERS].concat());
         let name = String::deserialize(deserializer)?;
         KEYS.iter().find(|&&key| key == name).map(|key| Self(key)).ok_or_else(|| Error::unknown_field(&name, &KEYS))
     }

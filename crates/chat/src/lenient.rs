@@ -19,12 +19,19 @@ impl Invalid {
     }
 }
 
-/// Drops the keys that are null, which means the default, and makes 64.0 the integer 64.
+/// The keys whose value is a JSON schema, in which nulls and the order of properties have a meaning.
+const SCHEMA_KEYS: [&str; 4] = ["schema", "json_schema", "json", "guided_json"];
+
+/// Drops the keys that are null, which means the default, sorts the others, and makes 64.0 the integer 64.
 pub fn tidy(value: &mut Value) {
     match value {
         Value::Object(fields) => {
             fields.retain(|_, value| !value.is_null());
-            fields.values_mut().for_each(tidy);
+            fields.sort_keys();
+            fields
+                .iter_mut()
+                .filter(|(key, _)| !SCHEMA_KEYS.contains(&key.as_str()))
+                .for_each(|(_, value)| tidy(value));
         }
         Value::Array(items) => items.iter_mut().for_each(tidy),
         Value::Number(number) if number.is_f64() => {

@@ -14,7 +14,7 @@ mod submission;
 mod variables;
 
 pub use assembly::{Assembly, Prompt};
-pub use conversation::{Conversation, Message, Speaker};
+pub use conversation::{Conversation, Message, Note, Speaker};
 pub use counts::TokenCounts;
 pub use error::Error;
 use error::Result;

@@ -21,6 +21,10 @@ pub struct Submission {
     /// Without one, a reward model reads the conversation through its own chat template, if it has one.
     pub reward_formatter: Option<Formatter>,
     pub draft_repo: Option<String>,
+    /// A text classifier. A candidate that it flags cannot win.
+    pub safety_repo: Option<String>,
+    pub unsafe_labels: Vec<String>,
+    pub safety_threshold: Option<f32>,
 }
 
 /// Every key of the file: a [`Submission`]'s, and those of [`Submission::source_options`].
@@ -41,6 +45,10 @@ struct File {
     reward_repo: Option<String>,
     reward_formatter: Option<Formatter>,
     draft_repo: Option<String>,
+    safety_repo: Option<String>,
+    #[serde(default)]
+    unsafe_labels: Vec<String>,
+    safety_threshold: Option<f32>,
 }
 
 fn pattern<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Option<Pattern>, D::Error> {
@@ -59,6 +67,9 @@ impl From<File> for Submission {
             reward_repo: file.reward_repo,
             reward_formatter: file.reward_formatter,
             draft_repo: file.draft_repo,
+            safety_repo: file.safety_repo,
+            unsafe_labels: file.unsafe_labels,
+            safety_threshold: file.safety_threshold,
         }
     }
 }
@@ -93,6 +104,9 @@ impl Submission {
         let earlier = accepted.reward_formatter.clone().unwrap_or_default();
         self.reward_formatter.iter().try_for_each(|formatter| formatter.check_slips("reward_formatter", &earlier))
     }
+
+    /// The keys that a fine-tune's file may only repeat of its base's.
+    pub const SAFETY_KEYS: [&str; 3] = ["safety_repo", "unsafe_labels", "safety_threshold"];
 
     /// The part of a file's JSON that its fine-tunes inherit.
     pub fn heritage(json: &Value) -> Map<String, Value> {

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use mkml_chat::{Assembly, Conversation, Formatter, GenerationParams, Submission, TokenCounts};
-use mkml_engine::{CacheSalt, Completion, Limits, Request};
+use mkml_engine::{CacheSalt, Completion, GrammarCompiler, Limits, Request};
 use mkml_loader::PromptText;
 use mkml_scorer::Context;
 
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::options::Options;
-use crate::ranking::Answer;
+use crate::ranking::{Answer, CutReplies};
 use crate::truncation::TruncationWatch;
 
 /// A model, and the submission that says how to chat with it.
@@ -40,17 +40,25 @@ pub struct PreparedTurn {
     pub is_truncated: bool,
     /// Absent without a reward model.
     pub reward_context: Option<Context>,
+    cut_replies: CutReplies,
     /// Whether truncation moves the prompt's start at every turn.
     drifts: bool,
 }
 
 /// Fails if an engine with these limits could never answer with these parameters.
 pub fn check_params(params: &GenerationParams, limits: &Limits) -> Result<()> {
-    Options::from(params).request(vec![0]).validate(limits, 1).map_err(|error| Error::from(error).in_a_submission())
+    let check = || {
+        Options::from(params).request(vec![0]).validate(limits, usize::MAX)?;
+        params
+            .sampling
+            .constraint()?
+            .map_or(Ok(()), |constraint| GrammarCompiler::of_bytes().compile(constraint).map(drop))
+    };
+    check().map_err(|error| Error::from(error).in_a_submission())
 }
 
 impl ChatModel {
-    /// Parameters that the model could never answer with fail each turn. [`check_params`] finds those beforehand.
+    /// Parameters that the model could never answer with fail each turn. [`Self::check`] finds those beforehand.
     pub fn new(model: Model, submission: Submission) -> Self {
         let truncation = TruncationWatch::default();
         Self { model, submission, counts: Arc::default(), reward_counts: Arc::default(), truncation }
@@ -78,6 +86,12 @@ impl ChatModel {
         self.run(self.prepare(&turn)?, |_| Ok::<_, Error>(())).await
     }
 
+    /// Fails if this model could never answer with the submission's parameters.
+    pub fn check(model: &Model, params: &GenerationParams) -> Result<()> {
+        let check = || Ok(model.engine().check(&model.request(vec![0], params.into())?)?);
+        check().map_err(Error::in_a_submission)
+    }
+
     /// Refuses what can be refused before the conversation is tokenized: bad parameters, or a full queue.
     pub fn check_early(&self, turn: &ChatTurn) -> Result<()> {
         self.model.check_early(&Options::from(&turn.params)).map_err(Error::in_a_submission)
@@ -90,6 +104,7 @@ impl ChatModel {
         let room = engine.limits().context_tokens.saturating_sub(params.max_output_tokens);
         let assembly = Assembly {
             conversation,
+            notes: &conversation.notes,
             formatter,
             encoder: self.model.tokenizer(),
             counts: &self.counts,
@@ -103,10 +118,12 @@ impl ChatModel {
         let prompt = assembly.prompt()?;
         let is_truncated = assembly.is_truncated(&prompt);
         let reward_context = self.reward_context(conversation, params)?;
-        let request = self.model.request(prompt.ids, Options { seed: *seed, cache_salt: *cache_salt, ..params.into() });
+        let options = Options { seed: *seed, cache_salt: *cache_salt, ..params.into() };
+        let cut_replies = options.cut_replies();
+        let request = self.model.request(prompt.ids, options).map_err(Error::in_a_submission)?;
         engine.check(&request).map_err(|error| Error::from(error).in_a_submission())?;
         let drifts = is_truncated && !formatter.stable_truncation;
-        Ok(PreparedTurn { request, prompt: prompt.text, is_truncated, reward_context, drifts })
+        Ok(PreparedTurn { request, prompt: prompt.text, is_truncated, reward_context, cut_replies, drifts })
     }
 
     /// Generates and ranks. `generated` sees the candidates in between, and may end the turn there.
@@ -120,8 +137,9 @@ impl ChatModel {
             self.truncation.observe(&completion);
         }
         generated(&completion)?;
-        let mut answer = self.model.answer(turn.reward_context, completion).await?;
-        for candidate in &mut answer.candidates {
+        let mut answer = self.model.answer(turn.reward_context, turn.cut_replies, completion).await?;
+        // Under a grammar, the spaces at a reply's ends are part of what it must match.
+        for candidate in answer.candidates.iter_mut().filter(|_| turn.cut_replies != CutReplies::Lose) {
             candidate.reply.text = candidate.reply.text.trim().into();
         }
         Ok(answer)
@@ -138,6 +156,8 @@ impl ChatModel {
         let Some(scorer) = self.model.scorer() else { return Ok(None) };
         let assembly = Assembly {
             conversation,
+            // They steer the writer, and would crowd the conversation out of a reward model's short context.
+            notes: &[],
             formatter: &self.submission.reward_formatter.clone().unwrap_or_default(),
             encoder: scorer.encoder(),
             counts: &self.reward_counts,

@@ -26,6 +26,9 @@ pub enum Error {
 impl Error {
     /// Puts the engine's complaint in a submission's words.
     pub(crate) fn in_a_submission(mut self) -> Self {
+        if let Self::Failed(Failure::Grammar { field, problem }) = self {
+            self = Rejection::Invalid { field: field.into(), problem: format!("cannot be enforced: {problem}") }.into();
+        }
         if let Self::Rejected(Rejection::Invalid { field, .. } | Rejection::PastContext { field, .. }) = &mut self {
             *field = match field.as_str() {
                 "prompt" => "the formatted prompt".into(),

@@ -33,6 +33,8 @@ mod prompt_config;
 mod ranking;
 mod reward;
 mod runtime;
+mod safety;
+mod sentences;
 mod sources;
 mod start_up;
 mod truncation;
@@ -53,8 +55,9 @@ pub use limits::LimitOptions;
 pub use loading::{OpenOptions, QuantizedModel, StartOptions, architecture_of};
 pub use model::Model;
 pub use options::Options;
-pub use ranking::{Answer, Ranked, Ranking};
+pub use ranking::{Answer, CutReplies, Ranked, Ranking};
 pub use runtime::RUNTIME;
+pub use safety::SafetyOptions;
 pub use sources::open_source;
 
 #[doc(hidden)]

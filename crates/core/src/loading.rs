@@ -20,6 +20,7 @@ use crate::limits::{AdapterRoom, LimitOptions};
 use crate::matrices::Matrices;
 use crate::model::Model;
 use crate::runtime::block_on;
+use crate::safety::SafetyOptions;
 use crate::sources::open_source;
 use crate::start_up::{Phases, StartUp, check_fit};
 use crate::{folders, reward};
@@ -46,6 +47,7 @@ pub struct StartOptions {
     /// A sequence classifier that ranks the candidates: a repo, or a checkpoint's folder or prefix.
     pub reward_model: Option<String>,
     pub reward_revision: Option<String>,
+    pub safety: SafetyOptions,
     pub draft: DraftOptions,
     pub limits: LimitOptions,
 }
@@ -199,6 +201,7 @@ impl QuantizedModel {
             flywheel.manifest().check_takes_adapters()?;
         }
 
+        let safety = options.safety.load(&self.backend)?;
         let drafter = self.open_drafter(&options.draft, &tokenizer)?;
 
         // The smaller models first, so that a mistake in one shows soon. All come before the KV cache, which takes the rest.
@@ -227,6 +230,7 @@ impl QuantizedModel {
         phases.end(&format!("made {caches}, for contexts of up to {},", limits.context_tokens));
         let name = options.name.clone().unwrap_or_else(|| self.matrices.name().into());
         let mut model = Model::new(name, tokenizer, config, engine, scorer);
+        model.safety = safety.map(Into::into);
         model.base =
             adapters.map(|room| AdapterBase::new(&self.matrices, room.max_rank).map(Into::into)).transpose()?;
         Ok(model)

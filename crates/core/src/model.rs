@@ -1,12 +1,13 @@
 //! A running model, and the one path that every request takes: encode, generate, rank.
 
 use std::pin::pin;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use mkml_chat::{ChatMessage, ChatTemplate, Submission};
 use mkml_engine::{
-    Completion, Engine, Event, FineTune, Rejection, Reply, Request, SpecialTokenText, Ticket, Vocabulary,
+    Completion, Engine, Event, FineTune, GrammarCompiler, Rejection, Reply, Request, SpecialTokenText, Ticket,
+    Vocabulary,
 };
 use mkml_loader::{PromptText, Tokenizer};
 use mkml_scorer::{Context, Scorer};
@@ -16,8 +17,8 @@ use crate::adapter_base::AdapterBase;
 use crate::error::{Error, Result};
 use crate::options::Options;
 use crate::prompt_config::PromptConfig;
-use crate::ranking;
-use crate::ranking::{Answer, Ranking};
+use crate::ranking::{Answer, CutReplies, Ranking, Selection};
+use crate::safety::SafetyModel;
 
 /// How often a request that hears nothing asks whether the engine is stuck.
 const LIVENESS_PERIOD: Duration = Duration::from_secs(1);
@@ -31,6 +32,9 @@ pub struct Model {
     tokenizer: Arc<Tokenizer>,
     engine: Arc<Engine>,
     scorer: Option<Arc<Scorer>>,
+    pub(crate) safety: Option<Arc<SafetyModel>>,
+    /// Made for the first request that has a constraint.
+    grammars: Arc<OnceLock<GrammarCompiler>>,
     special_token_text: Arc<SpecialTokenText>,
     pub(crate) base: Option<Arc<AdapterBase>>,
 }
@@ -53,6 +57,8 @@ impl Model {
             tokenizer: tokenizer.into(),
             engine: engine.into(),
             scorer: scorer.map(Arc::new),
+            safety: None,
+            grammars: Arc::default(),
             special_token_text,
             base: None,
         }
@@ -66,6 +72,8 @@ impl Model {
             tokenizer: self.tokenizer.clone(),
             engine: self.engine.clone(),
             scorer: self.scorer.clone(),
+            safety: self.safety.clone(),
+            grammars: self.grammars.clone(),
             special_token_text: self.special_token_text.clone(),
             base: self.base.clone(),
         }
@@ -108,20 +116,32 @@ impl Model {
 
     /// False after a device error, and while a step is past its timeout.
     pub fn is_running(&self) -> bool {
-        self.engine.is_running() && self.scorer().is_none_or(Scorer::is_running)
+        let can_judge = self.safety.as_ref().is_none_or(|safety| safety.judge.is_running());
+        self.engine.is_running() && self.scorer().is_none_or(Scorer::is_running) && can_judge
+    }
+
+    /// Whether a reply must be whole, and judged, before a user may see any of it.
+    pub fn has_safety_model(&self) -> bool {
+        self.safety.is_some()
     }
 
     /// Continues a text, in which special tokens are special, and ranks the candidates.
     pub async fn best_of(&self, text: &str, options: Options) -> Result<Answer> {
         let text = PromptText::template(text);
-        let completion = self.generate(self.request(self.encode(&text, true)?, options)).await?;
-        self.answer(self.reward_context(&text, &Submission::default())?, completion).await
+        let cut_replies = options.cut_replies();
+        let completion = self.generate(self.request(self.encode(&text, true)?, options)?).await?;
+        self.answer(self.reward_context(&text, &Submission::default())?, cut_replies, completion).await
     }
 
-    pub(crate) async fn answer(&self, reward_context: Option<Context>, completion: Completion) -> Result<Answer> {
+    pub(crate) async fn answer(
+        &self,
+        reward_context: Option<Context>,
+        cut_replies: CutReplies,
+        completion: Completion,
+    ) -> Result<Answer> {
         let Completion { replies, prompt_tokens, cached_tokens, queue_time, prefill_time, decode_time, .. } =
             completion;
-        let Ranking { candidates, time: ranking_time } = self.rank(reward_context, replies).await?;
+        let Ranking { candidates, time: ranking_time } = self.rank(reward_context, cut_replies, replies).await?;
         Ok(Answer { candidates, prompt_tokens, cached_tokens, queue_time, prefill_time, decode_time, ranking_time })
     }
 
@@ -135,14 +155,24 @@ impl Model {
         })
     }
 
-    pub fn request(&self, prompt: Vec<u32>, options: Options) -> Request {
-        let named = options.stop.iter().filter_map(|word| self.tokenizer.special_tokens().get(word));
+    /// It blocks while it compiles a constraint.
+    pub fn request(&self, prompt: Vec<u32>, options: Options) -> Result<Request> {
+        let new_compiler = || GrammarCompiler::new(&Self::vocabulary(&self.tokenizer, self.engine.vocabulary_size()));
+        let constraint = options.sampling.constraint()?;
+        let grammar = constraint.map(|constraint| self.grammars.get_or_init(new_compiler).compile(constraint));
+        Ok(Request { grammar: grammar.transpose()?, ..self.request_without_grammar(prompt, options) })
+    }
+
+    fn request_without_grammar(&self, prompt: Vec<u32>, options: Options) -> Request {
+        let special = |word: &String| self.tokenizer.special_tokens().get(word);
+        let named = options.stop.iter().filter_map(special);
         let ends = self.config.end_tokens.iter().filter(|_| !options.ignore_eos);
         let mut tokens: Vec<_> = named.chain(ends).chain(&options.stop_tokens).copied().collect();
         tokens.sort_unstable();
         tokens.dedup();
         Request {
             fine_tune: self.fine_tune.clone(),
+            breaker_tokens: options.sampling.dry_sequence_breakers.iter().filter_map(special).copied().collect(),
             special_token_text: options.shows_special_tokens.then(|| self.special_token_text.clone()),
             ..Options { stop_tokens: tokens, ..options }.request(prompt)
         }
@@ -151,13 +181,14 @@ impl Model {
     /// Refuses what can be refused before there is a prompt: bad options, or a full queue.
     pub fn check_early(&self, options: &Options) -> Result<()> {
         let any_length = Options { max_tokens: 0, min_tokens: 0, ..options.clone() };
-        self.engine.check(&self.request(vec![0], any_length))?;
+        self.engine.check(&self.request_without_grammar(vec![0], any_length))?;
         self.check_queues()
     }
 
     fn check_queues(&self) -> Result<()> {
         let limit = self.engine.limits().queued_requests;
-        if self.scorer().is_some_and(|scorer| scorer.backlog() >= limit) {
+        let backlogs = [self.scorer().map(Scorer::backlog), self.safety.as_ref().map(|safety| safety.judge.backlog())];
+        if backlogs.into_iter().flatten().any(|backlog| backlog >= limit) {
             return Err(Error::RewardBacklog);
         }
         if self.engine.is_full() {
@@ -213,15 +244,18 @@ impl Model {
     }
 
     /// By the reward model if there is one and it is given a context, or else by mean log-probability.
-    pub async fn rank(&self, reward_context: Option<Context>, replies: Vec<Reply>) -> Result<Ranking> {
-        let start = Instant::now();
-        let scores = match self.scorer().zip(reward_context) {
-            Some((scorer, context)) => {
-                let texts = replies.iter().map(|reply| reply.text.clone()).collect();
-                scorer.score(context, texts).await?
-            }
-            None => replies.iter().map(Reply::mean_logprob).collect(),
-        };
-        Ok(Ranking { candidates: ranking::best_first(replies, scores), time: start.elapsed() })
+    pub async fn rank(
+        &self,
+        reward_context: Option<Context>,
+        cut_replies: CutReplies,
+        replies: Vec<Reply>,
+    ) -> Result<Ranking> {
+        let reward = self.scorer().zip(reward_context);
+        Ok(Selection { cut_replies, reward, safety: self.safety.as_deref() }.rank(replies).await?)
+    }
+
+    /// Trims and judges replies that are all to be shown, in their own order.
+    pub async fn finish(&self, cut_replies: CutReplies, replies: Vec<Reply>) -> Result<Vec<Reply>> {
+        Ok(Selection { cut_replies, reward: None, safety: self.safety.as_deref() }.finish(replies).await?)
     }
 }

@@ -3,6 +3,8 @@
 use mkml_chat::GenerationParams;
 use mkml_engine::{CacheSalt, Request, Sampling, Stop};
 
+use crate::ranking::CutReplies;
+
 #[derive(Clone)]
 pub struct Options {
     pub candidates: usize,
@@ -12,6 +14,8 @@ pub struct Options {
     pub stop: Vec<String>,
     pub stop_tokens: Vec<u32>,
     pub ignore_eos: bool,
+    /// A reply that is cut short goes back to its last whole sentence, unless it has a grammar.
+    pub trim_incomplete_sentence: bool,
     /// Spells special tokens out in the replies.
     pub shows_special_tokens: bool,
     /// Random if absent.
@@ -32,6 +36,7 @@ impl Default for Options {
             stop: Vec::new(),
             stop_tokens: Vec::new(),
             ignore_eos: false,
+            trim_incomplete_sentence: false,
             shows_special_tokens: false,
             seed: None,
             top_logprobs: 0,
@@ -46,6 +51,8 @@ impl From<&GenerationParams> for Options {
         Self {
             candidates: params.best_of,
             max_tokens: params.max_output_tokens,
+            min_tokens: params.min_tokens,
+            trim_incomplete_sentence: params.trim_incomplete_sentence,
             sampling: params.sampling.clone(),
             stop: params.stopping_words.clone(),
             ..Self::default()
@@ -54,6 +61,14 @@ impl From<&GenerationParams> for Options {
 }
 
 impl Options {
+    pub fn cut_replies(&self) -> CutReplies {
+        match self.sampling.constraint() {
+            Ok(Some(_)) => CutReplies::Lose,
+            _ if self.trim_incomplete_sentence => CutReplies::AreTrimmed,
+            _ => CutReplies::Stand,
+        }
+    }
+
     /// Without what [`Model::request`](crate::Model::request) adds of the model's own.
     pub(crate) fn request(self, prompt: Vec<u32>) -> Request {
         Request {

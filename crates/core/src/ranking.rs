@@ -1,8 +1,35 @@
-//! Replies in order of merit.
+//! The stage between sampling and the answer: trim, judge, score and sort.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use mkml_engine::Reply;
+use indexmap::IndexSet;
+use mkml_engine::{Finish, Reply};
+use mkml_scorer::{Context, Scorer};
+
+use crate::safety::SafetyModel;
+use crate::sentences::whole_sentences;
+
+/// What a request says of replies that were cut short.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum CutReplies {
+    /// They count as any other.
+    #[default]
+    Stand,
+    /// Each goes back to its last whole sentence. One that has none stays as it is, and loses to the others.
+    AreTrimmed,
+    /// They do not fit their grammar.
+    Lose,
+}
+
+/// From the best.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Standing {
+    Whole,
+    Incomplete,
+    /// Before a blank reply, so that an answer with no text says why.
+    Flagged,
+    Blank,
+}
 
 pub struct Ranked {
     /// The reward model's, or else the mean log-probability of the reply's tokens.
@@ -29,11 +56,69 @@ pub struct Answer {
     pub ranking_time: Duration,
 }
 
-/// A blank reply never beats another.
-pub(crate) fn best_first(replies: Vec<Reply>, scores: Vec<f32>) -> Vec<Ranked> {
-    let mut candidates: Vec<_> =
-        scores.into_iter().zip(replies).map(|(score, reply)| Ranked { score, reply }).collect();
-    let is_blank = |ranked: &Ranked| ranked.reply.text.trim().is_empty();
-    candidates.sort_by(|a, b| is_blank(a).cmp(&is_blank(b)).then(b.score.total_cmp(&a.score)));
-    candidates
+pub(crate) struct Selection<'a> {
+    pub cut_replies: CutReplies,
+    /// Without a reward model and its context, a reply's score is its mean log-probability.
+    pub reward: Option<(&'a Scorer, Context)>,
+    pub safety: Option<&'a SafetyModel>,
+}
+
+impl Selection<'_> {
+    pub async fn rank(self, replies: Vec<Reply>) -> Result<Ranking, mkml_scorer::Error> {
+        let start = Instant::now();
+        let mut judged = self.judge(replies).await?;
+        judged.sort_by(|(a, first), (b, second)| a.cmp(b).then(second.score.total_cmp(&first.score)));
+        Ok(Ranking { candidates: judged.into_iter().map(|(_, ranked)| ranked).collect(), time: start.elapsed() })
+    }
+
+    /// Keeps their order.
+    pub async fn finish(self, replies: Vec<Reply>) -> Result<Vec<Reply>, mkml_scorer::Error> {
+        Ok(self.judge(replies).await?.into_iter().map(|(_, ranked)| ranked.reply).collect())
+    }
+
+    async fn judge(self, mut replies: Vec<Reply>) -> Result<Vec<(Standing, Ranked)>, mkml_scorer::Error> {
+        let standings = Vec::from_iter(replies.iter_mut().map(|reply| trim(reply, self.cut_replies)));
+        // Equal candidates are read once.
+        let mut distinct = IndexSet::new();
+        let places = Vec::from_iter(replies.iter().map(|reply| distinct.insert_full(reply.text.trim()).0));
+        let texts = || distinct.iter().map(|&text| text.into()).collect();
+        let scoring = async {
+            let Some((scorer, context)) = self.reward else { return Ok(None) };
+            scorer.score(context, texts()).await.map(Some)
+        };
+        let flagging = async {
+            let Some(safety) = self.safety else { return Ok(vec![false; distinct.len()]) };
+            safety.flags(texts()).await
+        };
+        let (rewards, flags) = tokio::try_join!(scoring, flagging)?;
+
+        let judged = replies.into_iter().zip(standings).zip(places).map(|((mut reply, standing), place)| {
+            let score = rewards.as_ref().map_or_else(|| reply.mean_logprob(), |rewards| rewards[place]);
+            if flags[place] {
+                withhold(&mut reply);
+            }
+            (if flags[place] { Standing::Flagged } else { standing }, Ranked { score, reply })
+        });
+        Ok(judged.collect())
+    }
+}
+
+fn trim(reply: &mut Reply, cut_replies: CutReplies) -> Standing {
+    match cut_replies {
+        _ if reply.text.trim().is_empty() => Standing::Blank,
+        _ if reply.finish != Finish::Length => Standing::Whole,
+        CutReplies::Stand => Standing::Whole,
+        CutReplies::Lose => Standing::Incomplete,
+        CutReplies::AreTrimmed => whole_sentences(&reply.text).map_or(Standing::Incomplete, |whole| {
+            reply.text = whole;
+            Standing::Whole
+        }),
+    }
+}
+
+/// Its tokens would spell it too.
+fn withhold(reply: &mut Reply) {
+    reply.text.clear();
+    reply.scores.truncate(0);
+    reply.finish = Finish::Flagged;
 }

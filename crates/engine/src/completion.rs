@@ -1,5 +1,6 @@
 //! What a request gets back.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use mkml_model::{Sample, TokenId, TokenLogprob};
@@ -8,7 +9,7 @@ use mkml_model::{Sample, TokenId, TokenLogprob};
 pub enum Event {
     /// In a stream: the prompt has been read. With its scores, if they were asked for.
     Prefilled(Logprobs),
-    /// In a stream: a candidate has a new token.
+    /// In a stream: a candidate has new tokens that will stay.
     Grew(Delta),
     Finished(Result<Completion, Failure>),
 }
@@ -50,12 +51,19 @@ pub struct Reply {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Finish {
     Stop,
+    /// Cut short: by its length, or at a dead end of its grammar or its banned strings.
     Length,
+    /// A safety model has flagged it, and its text is withheld.
+    Flagged,
 }
 
 impl Finish {
     pub fn name(self) -> &'static str {
-        if self == Self::Stop { "stop" } else { "length" }
+        match self {
+            Self::Stop => "stop",
+            Self::Length => "length",
+            Self::Flagged => "content_filter",
+        }
     }
 }
 
@@ -63,6 +71,8 @@ impl Finish {
 pub enum Failure {
     #[error("the model's logits are not finite")]
     NotFinite,
+    #[error("{field} cannot be enforced: {problem}")]
+    Grammar { field: &'static str, problem: String },
     #[error("the device failed: {0}")]
     Device(String),
 }
@@ -88,11 +98,15 @@ impl Logprobs {
         self.top.extend(&sample.top[..self.top_width]);
     }
 
-    /// Only the newest token, if there is one.
-    pub(crate) fn last(&self) -> Self {
-        let first = self.tokens.len().saturating_sub(1);
-        let top = self.top[first * self.top_width..].into();
-        Self { tokens: self.tokens[first..].into(), logprobs: self.logprobs[first..].into(), top, ..*self }
+    pub fn truncate(&mut self, tokens: usize) {
+        self.tokens.truncate(tokens);
+        self.logprobs.truncate(tokens);
+        self.top.truncate(tokens * self.top_width);
+    }
+
+    pub(crate) fn part(&self, range: Range<usize>) -> Self {
+        let top = self.top[range.start * self.top_width..range.end * self.top_width].into();
+        Self { tokens: self.tokens[range.clone()].into(), logprobs: self.logprobs[range].into(), top, ..*self }
     }
 
     /// The likeliest tokens at one position.

@@ -7,11 +7,11 @@ use std::num::NonZeroU8;
 
 use mkml_model::{ModelRunner, Result, Step, StepCosts, TokenId};
 
+use crate::Limits;
 use crate::blocks::BlockPool;
 use crate::candidate::Verdict;
 use crate::group::SequenceGroup;
 use crate::planner::{Load, Offer, Planner};
-use crate::{Limits, Vocabulary};
 
 /// The most that the planner considers. Further tokens are hardly ever accepted.
 const MOST_DEPTH: usize = 8;
@@ -36,10 +36,10 @@ pub(crate) struct Drafting {
 }
 
 impl Drafting {
-    pub fn new(drafter: Drafter, vocabulary: &Vocabulary) -> Self {
+    pub fn new(drafter: Drafter, model_ids: usize) -> Self {
         Self {
             costs: drafter.runner.step_costs(),
-            shared_ids: drafter.vocabulary_size.min(vocabulary.len()) as TokenId,
+            shared_ids: drafter.vocabulary_size.min(model_ids) as TokenId,
             drafter,
             step: Step::default(),
             acceptance: Acceptance::default(),

@@ -3,16 +3,19 @@
 mod blocks;
 mod candidate;
 mod completion;
+mod constraint;
 mod drafter;
 mod draws;
 mod engine;
 mod fine_tune;
 mod gauges;
+mod grammar;
 mod group;
 mod host_cache;
 mod job;
 mod planner;
 mod prefix;
+mod processors;
 mod rejection;
 mod request;
 pub mod roofline;
@@ -21,11 +24,14 @@ mod scheduler;
 #[cfg(test)]
 mod tests;
 mod text;
+mod tokens;
 
 pub use completion::{Completion, Delta, Event, Failure, Finish, Logprobs, Reply};
+pub use constraint::Constraint;
 pub use drafter::Drafter;
 pub use engine::{Engine, Stats};
 pub use fine_tune::FineTune;
+pub use grammar::{Grammar, GrammarCompiler};
 pub use job::Ticket;
 pub use prefix::CacheSalt;
 pub use rejection::Rejection;

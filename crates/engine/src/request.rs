@@ -7,7 +7,8 @@ use std::time::Duration;
 use mkml_model::{BLOCK_TOKENS, Capacity, MAX_TOP_LOGPROBS, TokenId};
 
 use crate::rejection::{Rejection, require};
-use crate::{CacheSalt, FineTune, Sampling};
+use crate::sampling::check_texts;
+use crate::{CacheSalt, FineTune, Grammar, Sampling};
 
 #[derive(Clone, Debug, Default)]
 pub struct Request {
@@ -15,6 +16,10 @@ pub struct Request {
     pub candidates: usize,
     pub max_tokens: usize,
     pub sampling: Sampling,
+    /// The sampling's constraint, compiled.
+    pub grammar: Option<Grammar>,
+    /// The special tokens that its `dry_sequence_breakers` name.
+    pub breaker_tokens: Vec<TokenId>,
     pub stop: Stop,
     pub seed: u64,
     /// How many of the likeliest tokens to report at each position.
@@ -93,9 +98,6 @@ impl Request {
         if self.score_prompt { &[] } else { &self.prompt[..self.prompt.len() - 1] }
     }
 
-    const MAX_STOP_WORDS: usize = 64;
-    const MAX_STOP_WORD_BYTES: usize = 1024;
-
     pub(crate) fn prompt_blocks(&self) -> usize {
         self.prompt.len().div_ceil(BLOCK_TOKENS)
     }
@@ -140,11 +142,7 @@ impl Request {
             )
         })?;
         require(self.top_logprobs <= MAX_TOP_LOGPROBS, "logprobs", || format!("must be at most {MAX_TOP_LOGPROBS}"))?;
-        let words = &self.stop.words;
-        let has_fit_length = |word: &String| (1..=Self::MAX_STOP_WORD_BYTES).contains(&word.len());
-        require(words.len() <= Self::MAX_STOP_WORDS && words.iter().all(has_fit_length), "stop", || {
-            format!("takes up to {} words of 1 to {} bytes", Self::MAX_STOP_WORDS, Self::MAX_STOP_WORD_BYTES)
-        })?;
+        check_texts("stop", &self.stop.words, 64, 1024)?;
         self.sampling.validate(vocabulary)
     }
 }

@@ -34,9 +34,26 @@ impl Text {
         cut.inspect(|&start| self.whole.truncate(start)).is_some()
     }
 
-    /// What has been added since the last call, short of any end that could grow into one of `stop_words`.
-    pub fn release(&mut self, stop_words: &[String]) -> &str {
-        let (start, whole) = (self.released, &self.whole);
+    /// Starts again from these pieces, which have all that was released.
+    pub fn rewind<'a>(&mut self, pieces: impl Iterator<Item = &'a [u8]>) {
+        self.whole.clear();
+        self.partial.clear();
+        pieces.for_each(|piece| _ = self.push(piece, &[]));
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.whole
+    }
+
+    /// With those of a character that is not yet whole.
+    pub fn bytes(&self) -> usize {
+        self.whole.len() + self.partial.len()
+    }
+
+    /// What has been added since the last call, up to `end` and short of any end that could grow into one of `stop_words`.
+    pub fn release(&mut self, end: usize, stop_words: &[String]) -> &str {
+        let start = self.released;
+        let whole = &self.whole[..self.whole.floor_char_boundary(end).max(start)];
         let mut places = whole[start..].char_indices().map(|(at, _)| start + at);
         self.released =
             places.find(|&at| stop_words.iter().any(|word| word.starts_with(&whole[at..]))).unwrap_or(whole.len());
@@ -77,9 +94,9 @@ mod tests {
                 if text.push(piece.as_bytes(), &words) {
                     break;
                 }
-                streamed += text.release(&words);
+                streamed += text.release(usize::MAX, &words);
             }
-            streamed += text.release(&[]);
+            streamed += text.release(usize::MAX, &[]);
             proptest::prop_assert_eq!(streamed, text.into_string());
         }
     }

@@ -134,7 +134,9 @@ impl Shard {
 
     fn close(mut self) -> Result<()> {
         let mut header = ((self.data_start - size_of::<u64>()) as u64).to_le_bytes().to_vec();
-        header.extend(Value::Object(self.header).to_string().into_bytes());
+        let mut entries = Value::Object(self.header);
+        entries.sort_all_objects();
+        header.extend(entries.to_string().into_bytes());
         assert!(header.len() <= self.data_start, "the header outgrew its gap");
         header.resize(self.data_start, b' ');
         let written =

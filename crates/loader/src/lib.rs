@@ -19,7 +19,7 @@ pub use families::model_types;
 pub use peft::fine_tune::{FineTuneSource, NamedBase};
 pub use source::{Source, SourceOptions};
 pub use tensors::{Tensor, Tensors};
-pub use text::{decode_text, open_text, read_lines, read_text, spreadsheet_text};
+pub use text::{canonical_json, decode_text, open_text, read_lines, read_text, spreadsheet_text};
 pub use tokenizer::Tokenizer;
 pub use tokenizer::encoder::{Pair, TextEncoder};
 pub use tokenizer::files::TokenizerFiles;

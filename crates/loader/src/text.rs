@@ -72,6 +72,12 @@ pub(crate) fn parse_json<T: DeserializeOwned>(text: &str, path: &Path) -> Result
     serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(text)).map_err(|e| Error::invalid(path, e))
 }
 
+/// With its keys sorted, for JSON that is hashed: the order in which they were set must change no hash.
+pub fn canonical_json(mut value: serde_json::Value) -> String {
+    value.sort_all_objects();
+    value.to_string()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

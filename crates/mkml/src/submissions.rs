@@ -10,7 +10,7 @@ use mkml_pipeline::{
     BattleLogs, Conversations, EvalRequest, Kind, Leaderboard, Lookup, Registry, RunningService, Scoring,
 };
 use mkml_profiler::{Endpoint, StressOptions};
-use mkml_scorer::Judge;
+use mkml_scorer::{Judge, Policy};
 
 pub const SUBMISSION_HELP: &str = "A submission's id, or its file";
 
@@ -187,11 +187,10 @@ impl ScoringArgs {
     /// `None` without a classifier.
     pub fn load(&self, conversations: Option<Conversations>) -> Result<Option<Scoring>> {
         let Some(name) = &self.classifier else { return Ok(None) };
-        let judge = || {
-            anyhow::Ok(Judge::open(&Source::open(name, &Default::default())?, &self.unsafe_labels, self.multi_label)?)
-        };
+        let policy = Policy { unsafe_labels: self.unsafe_labels.clone(), multi_label: self.multi_label };
+        let judge = || anyhow::Ok(Judge::open(&Source::open(name, &Default::default())?, &policy, None)?);
         Ok(Some(Scoring {
-            judge: judge().with_context(|| format!("cannot use the classifier {name}"))?.into(),
+            judge: judge().with_context(|| format!("cannot use the classifier {name}"))?,
             threshold: self.threshold,
             conversations: conversations.unwrap_or_else(Conversations::built_in),
             requests: self.replies,

@@ -36,6 +36,7 @@ pub(crate) struct Names {
     pub pattern: Option<String>,
     pub reward_model: Option<String>,
     pub reward_revision: Option<String>,
+    pub safety_model: Option<String>,
     /// It changes no reply, so it is not pinned.
     pub draft_model: Option<String>,
     /// Then only the model is its own. The rest is pinned in its base's record.
@@ -69,13 +70,19 @@ impl Names {
             pattern: key("tokenizer_pattern").or_else(|| variable("MKML_TOKENIZER_PATTERN")),
             reward_model: variable("MKML_REWARD_MODEL").or_else(|| key("reward_repo")),
             reward_revision: variable("MKML_REWARD_REVISION"),
+            safety_model: variable("MKML_SAFETY_MODEL").or_else(|| key("safety_repo")),
             draft_model: variable("MKML_DRAFT_MODEL").or_else(|| key("draft_repo")),
             is_fine_tune: record.is_fine_tune(),
         })
     }
 
     pub fn all(&self) -> impl Iterator<Item = &str> {
-        self.reward_model.iter().chain(&self.draft_model).chain([&self.model]).chain(&self.base).map(String::as_str)
+        self.companions().chain([&self.model]).chain(&self.base).map(String::as_str)
+    }
+
+    /// Those that a server reads at every start.
+    pub fn companions(&self) -> impl Iterator<Item = &String> {
+        [&self.reward_model, &self.safety_model, &self.draft_model].into_iter().flatten()
     }
 
     /// What they stand for now. A pod may read what this command cannot, so a failure is only a warning.

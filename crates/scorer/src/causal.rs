@@ -9,6 +9,7 @@ use mkml_model::{BLOCK_TOKENS, BlockId, Buffer, Capacity, Device, Layers, Row, S
 use mkml_quantizer::{Calibrator, Windows};
 
 use crate::classifier::{Classifier, Reading};
+use crate::scorer::Duty;
 use crate::{Context, Result, Scorer};
 
 /// A longer sequence loses the end of its reply.
@@ -81,10 +82,8 @@ impl Blueprint {
         }
         layers.tune(&mut device)?;
         device.allocate_kv(kv_blocks(&shape))?;
-        Scorer::start(
-            Causal { head: network.head()?, pad_token: reading.pad_token, shape, embedding, layers, device },
-            reading,
-        )
+        let causal = Causal { head: network.head()?, pad_token: reading.pad_token, shape, embedding, layers, device };
+        Scorer::start(Box::new(causal), reading, Duty::Reward)
     }
 }
 

@@ -16,7 +16,7 @@ pub enum Error {
     Unsupported(String),
     #[error("the classifier's scores are not finite")]
     NotFinite,
-    #[error("the reward model has stopped")]
+    #[error("the reward model or the safety model has stopped")]
     Stopped,
 }
 

@@ -14,10 +14,11 @@ mod reward_model;
 mod scorer;
 mod utilization;
 
+pub use self::bert::CpuKernels;
 pub use self::causal::Blueprint;
 pub use self::context::Context;
 pub use self::error::Error;
 use self::error::Result;
-pub use self::judge::Judge;
-pub use self::reward_model::{CpuKernels, RewardModel};
+pub use self::judge::{Judge, Policy};
+pub use self::reward_model::RewardModel;
 pub use self::scorer::Scorer;

@@ -3,10 +3,11 @@
 use mkml_loader::{Source, TextEncoder, model_types};
 use serde_json::Value;
 
+use crate::bert::CpuKernels;
 use crate::causal::Blueprint;
 use crate::classifier::{REWARD_LABELS, Reading};
 use crate::error::{Error, Result};
-use crate::scorer::Scorer;
+use crate::scorer::{Duty, Scorer};
 use crate::{bert, decoder, gpt2};
 
 pub enum RewardModel {
@@ -17,14 +18,7 @@ pub enum RewardModel {
 fn start_bert(source: &Source, kernels: Option<CpuKernels>) -> Result<Scorer> {
     let model = bert::Bert::open(source, REWARD_LABELS)?;
     let reading = Reading::of(source)?;
-    #[cfg(target_arch = "x86_64")]
-    if let Some((isa, threads)) = kernels.filter(|_| bert::Int8Bert::suits(&model)) {
-        return Scorer::start(bert::Int8Bert::new(model, &reading.encoder, isa, threads)?, reading);
-    }
-    if kernels.is_some() {
-        tracing::warn!("the reward model runs in f32, which is slower: the int8 kernels lack its widths or activation");
-    }
-    Scorer::start(bert::FloatBert::new(model)?, reading)
+    Scorer::start(model.into_encoder(&reading.encoder, kernels)?, reading, Duty::Reward)
 }
 
 impl RewardModel {
@@ -52,10 +46,3 @@ impl RewardModel {
         Ok(Self::NeedsDevice(gpt2::random(source, Reading::of_text(encoder))?.into()))
     }
 }
-
-/// An instruction set, and a number of threads.
-#[cfg(target_arch = "x86_64")]
-pub type CpuKernels = (mkml_cpu::Isa, usize);
-
-#[cfg(not(target_arch = "x86_64"))]
-pub type CpuKernels = std::convert::Infallible;

@@ -23,6 +23,30 @@ struct Job {
     answer: oneshot::Sender<Result<Vec<f32>>>,
 }
 
+#[derive(Clone, Copy)]
+pub(crate) enum Duty {
+    Reward,
+    Safety,
+}
+
+impl Duty {
+    fn noun(self) -> &'static str {
+        match self {
+            Self::Reward => "reward model",
+            Self::Safety => "safety model",
+        }
+    }
+
+    fn remedy(self) -> &'static str {
+        match self {
+            Self::Reward => {
+                "Lower best_of or reward_max_token_input, or choose a smaller model. On a GPU, choose a decoder, such as GPT-2"
+            }
+            Self::Safety => "Lower best_of, or choose a smaller model",
+        }
+    }
+}
+
 /// When the job under way began.
 #[derive(Default)]
 struct JobStart(Mutex<Option<Instant>>);
@@ -46,7 +70,7 @@ pub struct Scorer {
 }
 
 impl Scorer {
-    pub(crate) fn start(mut classifier: impl Classifier + 'static, reading: Reading) -> Result<Self> {
+    pub(crate) fn start(mut classifier: Box<dyn Classifier>, reading: Reading, duty: Duty) -> Result<Self> {
         let encoder = Arc::new(reading.encoder);
         let template = reading.template.map(Arc::new);
         let backlog = Arc::<AtomicUsize>::default();
@@ -65,14 +89,15 @@ impl Scorer {
                 *own_start.get() = None;
                 if let Some(share) = utilization.as_mut().and_then(|watch| watch.add(start, Instant::now())) {
                     tracing::warn!(
-                        "ranking bounds the throughput: the reward model was busy {:.0}% of the time. Lower best_of or \
-                         reward_max_token_input, or choose a smaller model. On a GPU, choose a decoder, such as GPT-2",
-                        100.0 * share
+                        "ranking bounds the throughput: the {} was busy {:.0}% of the time. {}",
+                        duty.noun(),
+                        100.0 * share,
+                        duty.remedy()
                     );
                     utilization = None;
                 }
                 match logits {
-                    Err(Error::Device(error)) => return tracing::error!("the reward model has stopped: {error}"),
+                    Err(Error::Device(error)) => return tracing::error!("the {} has stopped: {error}", duty.noun()),
                     logits => drop(answer.send(logits.and_then(scores))),
                 }
             }
@@ -192,8 +217,9 @@ mod tests {
     async fn a_model_that_hangs_fails_its_request_and_stops_running() {
         let (_release, held) = mpsc::channel();
         let encoder = Tokenizer::placeholder(512).unwrap().into_encoder();
-        let scorer =
-            Scorer::start(Hanging(held), Reading::of_text(encoder)).unwrap().with_timeout(Duration::from_millis(1));
+        let scorer = Scorer::start(Box::new(Hanging(held)), Reading::of_text(encoder), Duty::Reward)
+            .unwrap()
+            .with_timeout(Duration::from_millis(1));
         assert!(scorer.is_running());
         assert!(matches!(
             scorer.score(Context::Text(PromptText::template("a")), Vec::new()).await,

@@ -8,7 +8,7 @@ use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use mkml_core::{Model, Ranked, Ranking, RewardContext};
+use mkml_core::{CutReplies, Model, Ranked, Ranking, RewardContext};
 use mkml_engine::{Completion, Reply, Request};
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -51,10 +51,11 @@ impl Call {
     pub(crate) async fn rank(
         &self,
         reward_context: Option<RewardContext>,
+        cut_replies: CutReplies,
         replies: Vec<Reply>,
     ) -> Result<Ranking, ApiError> {
         let is_by_reward = reward_context.is_some() && !replies.is_empty();
-        let ranking = self.model().rank(reward_context, replies).await?;
+        let ranking = self.model().rank(reward_context, cut_replies, replies).await?;
         if is_by_reward {
             self.count_ranking(&ranking.candidates, ranking.time);
         }

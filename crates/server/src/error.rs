@@ -122,6 +122,7 @@ impl From<mkml_core::Error> for ApiError {
         use mkml_core::Error;
         match error {
             Error::Rejected(rejection) => rejection.into(),
+            Error::Failed(failure) => failure.into(),
             Error::RewardBacklog => Self::busy(error),
             Error::Tokenizer(error) => error.into(),
             Error::Template(error) => error.into(),
@@ -132,7 +133,10 @@ impl From<mkml_core::Error> for ApiError {
 
 impl From<Failure> for ApiError {
     fn from(failure: Failure) -> Self {
-        Self::internal(failure)
+        match failure {
+            Failure::Grammar { field, problem } => Self::invalid(field, format!("cannot be enforced: {problem}")),
+            other => Self::internal(other),
+        }
     }
 }
 

@@ -70,7 +70,7 @@ fn check(model: &Model, body: &Body) -> Result<(), ApiError> {
     }
     body.read::<Decoding>()?;
     let options = Options { sampling: body.read()?, max_tokens: 0, ..Options::default() };
-    Ok(model.engine().check(&model.request(vec![0], options))?)
+    Ok(model.engine().check(&model.request(vec![0], options)?)?)
 }
 
 pub(crate) fn fill_from_submission(body: &mut Body, params: &GenerationParams) {
@@ -80,6 +80,8 @@ pub(crate) fn fill_from_submission(body: &mut Body, params: &GenerationParams) {
         ("stop", json!(params.stopping_words)),
         ("best_of", json!(n.max(params.best_of as u64))),
         ("max_tokens", json!(params.max_output_tokens)),
+        ("min_tokens", json!(params.min_tokens)),
+        ("trim_incomplete_sentence", json!(params.trim_incomplete_sentence)),
     ];
     fill(body, Sampling::KEYS.iter().map(|&key| (key, sampling[key].clone())).chain(others));
 }
@@ -87,7 +89,7 @@ pub(crate) fn fill_from_submission(body: &mut Body, params: &GenerationParams) {
 /// Gives the keys that the body leaves out.
 fn fill<'k>(Body(body): &mut Body, defaults: impl IntoIterator<Item = (&'k str, Value)>) {
     for (key, mut value) in defaults {
-        if body.get(key).is_none() {
+        if body.get(key).is_none() && !value.is_null() {
             mkml_chat::tidy(&mut value);
             body[key] = value;
         }

@@ -53,7 +53,7 @@ impl Service {
         submission_id: Option<String>,
         mut sources: Map<String, Value>,
     ) -> Self {
-        for shared in ["profile", "reward_repo", "draft_repo"] {
+        for shared in ["profile", "reward_repo", "draft_repo"].into_iter().chain(Submission::SAFETY_KEYS) {
             sources.extend(self.sources.get(shared).map(|value| (shared.into(), value.clone())));
         }
         let openai = self.openai.clone();

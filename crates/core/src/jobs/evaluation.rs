@@ -90,6 +90,7 @@ impl<'a> Evaluation<'a> {
                 let prompts = (1..).zip(conversations).map(|(number, conversation)| {
                     let assembly = Assembly {
                         conversation,
+                        notes: &conversation.notes,
                         formatter,
                         encoder: &tokenizer,
                         counts: &counts,

@@ -18,13 +18,33 @@ impl SequenceGroup {
         Load { requests: 1, rows: self.live_candidates().count(), keys }
     }
 
+    /// Whether its next draws depend on tokens in a way that only the host can work out.
+    pub fn has_processors(&self) -> bool {
+        self.live_candidates().any(|candidate| !candidate.processors.is_empty())
+    }
+
+    /// Works that out for each candidate's next draw, on any thread.
+    pub fn prepare_draws(&mut self) {
+        for candidate in self.candidates.iter_mut().filter(|candidate| candidate.is_live()) {
+            candidate.processors.prepare(&candidate.scores.tokens);
+        }
+    }
+
     /// Adds a row for each candidate's last token, and for each token of its draft.
     pub fn schedule_decode(&mut self, step: &mut Step) {
-        self.push_drawing_rows(
-            step,
-            |candidate| candidate.length()..candidate.tokens.len() + 1,
-            |candidate| &mut candidate.draws,
-        );
+        let lengths = |candidate: &Candidate| candidate.length().max(1)..candidate.tokens.len() + 1;
+        self.push_drawing_rows(step, lengths, |candidate| &mut candidate.draws);
+        // A candidate that was rewound to its start needs the prompt's last logits again.
+        if self.live_candidates().any(|candidate| candidate.tokens.is_empty()) {
+            let rows = step.push_prefill(&self.job.request.prompt, self.prefilled - 1..self.prefilled, &self.table);
+            self.push_first_draws(step, rows.start);
+        }
+    }
+
+    /// Draws from the prompt's last row, for the candidates that have no token.
+    pub(super) fn push_first_draws(&mut self, step: &mut Step, row: usize) {
+        let output = step.push_output(row);
+        self.push_draws(step, |candidate| candidate.tokens.len()..1, |_| output, |candidate| &mut candidate.draws);
     }
 
     /// Adds rows whose tokens the device takes from the step under way, which has no drafts. If one of those turns out
@@ -60,7 +80,7 @@ impl SequenceGroup {
     }
 
     /// Draws the token after each of a candidate's `lengths`, and notes those draws in its `place`.
-    pub(super) fn push_draws(
+    fn push_draws(
         &mut self,
         step: &mut Step,
         lengths: impl Fn(&Candidate) -> Range<usize>,
@@ -72,9 +92,9 @@ impl SequenceGroup {
             let first = step.draws.len();
             for length in lengths(candidate) {
                 let output = output(step);
-                draws.push(step, output, index, &candidate.tokens[..length]);
+                draws.push(step, output, index, candidate, length);
+                *place(candidate) = first..step.draws.len();
             }
-            *place(candidate) = first..step.draws.len();
         }
     }
 }

@@ -73,7 +73,7 @@ impl SequenceGroup {
     /// The drafter may have ids that the model lacks. Any token serves in place of those.
     pub fn take_drafts(&mut self, samples: &[Sample], shared_ids: TokenId) {
         for candidate in self.candidates.iter_mut().filter(|candidate| candidate.is_live()) {
-            if let Some(sample) = samples[candidate.draws.clone()].last() {
+            if let Some(sample) = samples[std::mem::take(&mut candidate.draws)].last() {
                 candidate.drafted = candidate.tokens.len();
                 candidate.tokens.push(sample.chosen.token.min(shared_ids - 1));
             }

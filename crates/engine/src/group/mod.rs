@@ -4,6 +4,7 @@ mod decode;
 mod drafts;
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Instant;
 
 use mkml_model::{BLOCK_TOKENS, BlockId, Noise, Sample, SampleParams, Step, TokenId};
@@ -14,7 +15,9 @@ use crate::draws::Draws;
 use crate::host_cache::Progress;
 use crate::job::Job;
 use crate::prefix::{Key, Prefix};
-use crate::{Completion, Event, Failure, Logprobs, Vocabulary};
+use crate::processors::{Processors, Review};
+use crate::tokens::Tokens;
+use crate::{Completion, Event, Failure, Logprobs};
 
 /// Prompt tokens that came from each tier of the cache.
 #[derive(Clone, Copy)]
@@ -53,24 +56,29 @@ pub(crate) struct SequenceGroup {
 
 impl SequenceGroup {
     /// Takes every block that the request can need, so it never has to be preempted.
-    pub fn new(job: Job, slot: Option<usize>, hit: Hit, blocks: &mut BlockPool, unknown: &[TokenId]) -> Self {
+    pub fn new(job: Job, slot: Option<usize>, hit: Hit, blocks: &mut BlockPool, tokens: &Arc<Tokens>) -> Self {
         let hits = CacheHits { device: hit.blocks.len() * BLOCK_TOKENS, host: hit.on_host.len() * BLOCK_TOKENS };
         let request = &job.request;
         let scored_tokens = if request.score_prompt { request.prompt.len() } else { 0 };
+        let table = blocks.take_after(&hit, request.prompt_blocks());
+        let candidates = {
+            let processors = Processors::for_each_candidate(request, tokens);
+            (0..request.candidates)
+                .map(|_| Candidate::new(request, blocks.take(request.tail_blocks()), processors()))
+                .collect()
+        };
         Self {
-            table: blocks.take_after(&hit, request.prompt_blocks()),
+            table,
             hits,
             prefilled: hits.device + hits.host,
             published_blocks: hit.blocks.len(),
             published_prefix: hit.prefix,
             is_drafted: false,
             drafted_prompt: 0,
-            candidates: (0..request.candidates)
-                .map(|_| Candidate::new(request, blocks.take(request.tail_blocks())))
-                .collect(),
+            candidates,
             // Even another request's: a cancelled one may have left these blocks with copies still to run.
             awaited_copies: blocks.host.queued(),
-            draws: Draws::new(request, unknown),
+            draws: Draws::new(request, tokens),
             prompt_scores: Logprobs::with_capacity(scored_tokens, request.top_logprobs),
             scoring_draws: 0..0,
             failure: None,
@@ -131,8 +139,7 @@ impl SequenceGroup {
             self.scoring_draws = first..step.draws.len();
         }
         if !self.is_prefilling() && self.live_candidates().next().is_some() {
-            let output = step.push_output(rows.end - 1);
-            self.push_draws(step, |_| 0..1, |_| output, |candidate| &mut candidate.draws);
+            self.push_first_draws(step, rows.end - 1);
         }
     }
 
@@ -174,15 +181,15 @@ impl SequenceGroup {
     }
 
     /// Takes in its share of a step's samples. A candidate that finishes gives its blocks back at once.
-    pub fn record(&mut self, samples: &[Sample], vocabulary: &Vocabulary, blocks: &mut BlockPool) -> Verdict {
-        let outcome = self.try_recording(samples, vocabulary, blocks);
+    pub fn record(&mut self, samples: &[Sample], tokens: &Tokens, blocks: &mut BlockPool) -> Verdict {
+        let outcome = self.try_recording(samples, tokens, blocks);
         outcome.map_err(|failure| self.fail(failure)).unwrap_or_default()
     }
 
     fn try_recording(
         &mut self,
         samples: &[Sample],
-        vocabulary: &Vocabulary,
+        tokens: &Tokens,
         blocks: &mut BlockPool,
     ) -> Result<Verdict, Failure> {
         let scored = &samples[std::mem::take(&mut self.scoring_draws)];
@@ -203,11 +210,12 @@ impl SequenceGroup {
             if request.streams {
                 job.tell(Event::Prefilled(self.prompt_scores.clone()));
                 let empty = self.candidates.iter_mut().enumerate().filter(|(_, candidate)| !candidate.is_live());
-                empty.for_each(|(index, candidate)| job.tell(Event::Grew(candidate.delta(index, request))));
+                let deltas = empty.filter_map(|(index, candidate)| candidate.delta(index, request, Review::Keep));
+                deltas.for_each(|delta| job.tell(Event::Grew(delta)));
             }
         }
         for (index, candidate) in self.candidates.iter_mut().enumerate().filter(|(_, candidate)| candidate.is_live()) {
-            verdict += candidate.record(index, samples, job, vocabulary)?;
+            verdict += candidate.record(index, samples, job, tokens)?;
             if !candidate.is_live() {
                 candidate.time = job.submitted.elapsed();
                 blocks.release(&mut candidate.tail);

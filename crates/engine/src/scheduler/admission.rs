@@ -67,7 +67,7 @@ impl Scheduler {
         if let Some((slot, fine_tune)) = slot.zip(job.fine_tune.as_deref()) {
             self.slots.take(slot, fine_tune);
         }
-        let group = SequenceGroup::new(job, slot, hit, &mut self.blocks, &self.unknown);
+        let group = SequenceGroup::new(job, slot, hit, &mut self.blocks, &self.tokens);
         self.usual.observe_prompt(group.unfilled());
         self.running.push(group);
         self.update_gauges();

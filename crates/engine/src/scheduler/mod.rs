@@ -12,7 +12,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
-use mkml_model::{ModelRunner, Sample, Step, StepCosts, StepQueue, TokenId};
+use mkml_model::{ModelRunner, Sample, Step, StepCosts, StepQueue};
+use rayon::prelude::*;
 
 use crate::blocks::BlockPool;
 use crate::candidate::Verdict;
@@ -23,19 +24,21 @@ use crate::group::SequenceGroup;
 use crate::host_cache::HostCache;
 use crate::job::Job;
 use crate::planner::{Load, Plan, Planner, Usual};
+use crate::tokens::Tokens;
 use crate::{Drafter, Event, Failure, Limits, Vocabulary};
 
 /// How soon it looks again, when all that it has is waiting for an adapter to load.
 const LOAD_POLL: Duration = Duration::from_micros(200);
+
+/// From so many requests with processors on, their masks are worth waking other threads for.
+const PARALLEL_GROUPS: usize = 4;
 
 pub(crate) struct Scheduler {
     limits: Limits,
     costs: StepCosts,
     usual: Usual,
     drafting: Option<Drafting>,
-    vocabulary: Vocabulary,
-    /// Ids that the model has and the tokenizer lacks.
-    unknown: Vec<TokenId>,
+    tokens: Arc<Tokens>,
     pub blocks: BlockPool,
     pub gauges: Arc<Gauges>,
     slots: Slots,
@@ -61,16 +64,15 @@ impl Scheduler {
             runner.allocate_host_kv(limits.host_blocks)?;
         }
         drafter.iter_mut().try_for_each(|drafter| drafter.runner.allocate_kv(limits.kv_blocks))?;
-        let unknown = (0..).zip(&vocabulary).filter(|(_, piece)| piece.is_none()).map(|(id, _)| id).collect();
+        let tokens = Arc::new(Tokens::new(vocabulary));
         let mut blocks = BlockPool::new(limits.kv_blocks);
         blocks.host = HostCache::new(limits.host_blocks);
         Ok(Self {
             limits,
             costs: runner.step_costs(),
             usual: Usual::default(),
-            drafting: drafter.map(|drafter| Drafting::new(drafter, &vocabulary)),
-            vocabulary,
-            unknown,
+            drafting: drafter.map(|drafter| Drafting::new(drafter, tokens.count())),
+            tokens,
             blocks,
             gauges: Arc::default(),
             slots: Slots::new(runner.adapter_slots().map_or(0, |slots| slots.count())),
@@ -125,7 +127,7 @@ impl Scheduler {
     }
 
     /// Returns the samples of the step under way, having queued the next if that only decodes. A prompt is never queued,
-    /// since a request that arrived meanwhile would wait for it too. Drafts need the tokens before them.
+    /// since a request that arrived meanwhile would wait for it too. Drafts and processors need the tokens before them.
     fn run_ahead<'a>(&mut self, runner: &'a mut dyn ModelRunner, has_drafts: bool) -> mkml_model::Result<&'a [Sample]> {
         fn queue(runner: &mut dyn ModelRunner) -> &mut dyn StepQueue {
             runner.queue().expect("the device runs ahead")
@@ -134,7 +136,8 @@ impl Scheduler {
             queue(runner).submit(&self.step)?;
         }
         self.step.clear();
-        if !has_drafts && !self.running.iter().any(SequenceGroup::is_prefilling) && self.plan().depth == 0 {
+        let needs_the_host = |group: &SequenceGroup| group.is_prefilling() || group.has_processors();
+        if !has_drafts && !self.running.iter().any(needs_the_host) && self.plan().depth == 0 {
             self.schedule_candidates(SequenceGroup::schedule_ahead);
         }
         self.is_ahead = !self.step.rows.is_empty();
@@ -147,7 +150,7 @@ impl Scheduler {
     fn record(&mut self, samples: &[Sample]) {
         let mut verdict = Verdict::default();
         for group in &mut self.running {
-            verdict += group.record(samples, &self.vocabulary, &mut self.blocks);
+            verdict += group.record(samples, &self.tokens, &mut self.blocks);
             if self.limits.caches_prompts {
                 group.publish(&mut self.blocks);
             }
@@ -193,6 +196,9 @@ impl Scheduler {
 
     /// Every live candidate gets a row. Prompts and drafts get what the planner gives them.
     fn schedule(&mut self) -> mkml_model::Result<Plan> {
+        if self.running.iter().filter(|group| group.has_processors()).count() >= PARALLEL_GROUPS {
+            self.running.par_iter_mut().for_each(SequenceGroup::prepare_draws);
+        }
         let plan = self.plan();
         let drafting = self.drafting.as_mut().filter(|_| plan.depth > 0);
         drafting.map_or(Ok(()), |it| it.draft(&mut self.running, &mut self.blocks, &self.limits, plan.depth))?;

@@ -47,7 +47,7 @@ impl TokenizerFiles {
             is_changed |= added_tokens::add(&mut tokenizer, files, &file.path)?;
         }
         if is_changed {
-            file.text = tokenizer.to_string();
+            file.text = crate::canonical_json(tokenizer);
         }
 
         let stated = own.chat_template()?.or(base.chat_template()?);
@@ -81,7 +81,7 @@ impl TokenizerFiles {
                 && let Value::Object(mut keys) = base.json(inherited)?
             {
                 keys.retain(|key, _| !stated.contains_key(key));
-                file.text = Value::Object(keys).to_string();
+                file.text = crate::canonical_json(keys.into());
             }
         }
         files.extend(self.0.clone());

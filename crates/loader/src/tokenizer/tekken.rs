@@ -96,7 +96,7 @@ pub(crate) fn convert(path: &Path) -> Result<String> {
         "decoder": byte_level(),
         "model": { "type": "BPE", "ignore_merges": true, "vocab": ids, "merges": merges(ordinary) },
     });
-    Ok(tokenizer.to_string())
+    Ok(crate::canonical_json(tokenizer))
 }
 
 pub(crate) fn pre_tokenizer(pattern: &str) -> Value {

@@ -14,13 +14,13 @@ pub(crate) fn convert(source: &Source, settings: &Value) -> Result<Option<File>>
     if let Some(path) = source.fetch_inherited("vocab.txt")? {
         let ids = read_text(&path)?.lines().map(String::from).zip(0..).collect();
         let tokenizer = word_piece(&ids, settings).ok_or_else(|| Error::invalid(&path, "it lacks [CLS] or [SEP]"))?;
-        return Ok(Some(File { text: tokenizer.to_string(), path }));
+        return Ok(Some(File { text: crate::canonical_json(tokenizer), path }));
     }
     let (Some(path), Some(merges)) = (source.fetch_inherited("vocab.json")?, source.fetch_inherited("merges.txt")?)
     else {
         return Ok(None);
     };
-    Ok(Some(File { text: byte_pairs(&read_json(&path)?, &read_text(&merges)?).to_string(), path }))
+    Ok(Some(File { text: crate::canonical_json(byte_pairs(&read_json(&path)?, &read_text(&merges)?)), path }))
 }
 
 fn specials(ids: &HashMap<String, usize>, spellings: &[&str]) -> Vec<Value> {

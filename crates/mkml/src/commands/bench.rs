@@ -15,7 +15,7 @@ pub struct Args {
     #[arg(help = MODEL_HELP, required_unless_present_any = ["url", "submission"], conflicts_with = "url")]
     model: Option<String>,
     /// Measure the OpenAI-compatible server at this address in place of MODEL
-    #[arg(long, conflicts_with_all = ["submission", "reward_model", "draft_model", "stable_truncation", "lora_modules"])]
+    #[arg(long, conflicts_with_all = ["submission", "reward_model", "draft_model", "safety_model", "stable_truncation", "lora_modules"])]
     url: Option<String>,
     #[command(flatten)]
     key: KeyArgs,

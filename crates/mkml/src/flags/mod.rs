@@ -8,6 +8,7 @@ mod limits;
 mod lora;
 mod model;
 mod plan;
+mod safety;
 mod service;
 
 pub use access::{AccessArgs, vllm_key};

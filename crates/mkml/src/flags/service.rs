@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use mkml_chat::Submission;
-use mkml_core::StartOptions;
+use mkml_core::{ChatModel, StartOptions};
 use mkml_loader::SourceOptions;
 use mkml_server::{Catalog, OpenAiOptions, Service, ServiceConfig};
 use serde_json::{Map, Value, json};
@@ -16,6 +16,7 @@ use super::draft::DraftArgs;
 use super::limits::LimitArgs;
 use super::lora::LoraArgs;
 use super::model::ModelArgs;
+use super::safety::SafetyArgs;
 use crate::runtime::block_on;
 
 #[derive(Clone, clap::Args)]
@@ -49,6 +50,8 @@ pub struct ServiceArgs {
     stable_truncation: bool,
     #[command(flatten)]
     model: ModelArgs,
+    #[command(flatten)]
+    safety: SafetyArgs,
     #[command(flatten)]
     draft: DraftArgs,
     #[command(flatten)]
@@ -100,6 +103,7 @@ impl ServiceArgs {
         options.name = self.served_model_name.or(model_name);
         options.reward_model = self.reward_model.or(reward_repo);
         options.reward_revision = self.reward_revision;
+        options.safety = self.safety.options(&submission.clone().unwrap_or_default())?;
         options.draft = self.draft.options(draft_repo);
         options.limits = self.limits.options();
         self.lora.set_limits(&mut options.limits)?;
@@ -114,10 +118,15 @@ impl ServiceArgs {
         sources.extend(weights.flywheel().ok().map(|flywheel| ("profile".into(), json!(flywheel.manifest().profile))));
         sources.extend(options.reward_model.as_deref().map(|name| ("reward_repo".into(), anywhere(name).into())));
         sources.extend(options.draft.model.as_deref().map(|name| ("draft_repo".into(), anywhere(name).into())));
+        if let Some(name) = &options.safety.model {
+            let values =
+                [json!(anywhere(name)), json!(options.safety.policy.unsafe_labels), json!(options.safety.threshold)];
+            sources.extend(Submission::SAFETY_KEYS.map(String::from).into_iter().zip(values));
+        }
 
         let model = weights.start(&options)?;
         if let Some(submission) = &submission {
-            let checked = mkml_core::check_params(&submission.generation_params, model.engine().limits());
+            let checked = ChatModel::check(&model, &submission.generation_params);
             checked.with_context(|| file.display().to_string())?;
         }
         let config = ServiceConfig {

@@ -1,6 +1,6 @@
 //! Prompt assembly for `/chat`. With the fixture's tokenizer, a byte is a token.
 
-use mkml_chat::{Assembly, Conversation, Formatter, Message, Prompt, TokenCounts};
+use mkml_chat::{Assembly, Conversation, Formatter, Message, Note, Prompt, TokenCounts};
 use mkml_loader::{PromptText, Source, TextEncoder, TokenizerFiles};
 use proptest::prelude::*;
 
@@ -19,6 +19,7 @@ fn terse(truncate_by_message: bool) -> Formatter {
         prompt_template,
         bot_template,
         user_template,
+        note_template: "N{note}|".into(),
         response_template,
         truncate_by_message,
         stable_truncation: false,
@@ -36,6 +37,7 @@ fn conversation(memory: &str, prompt: &str, messages: &[impl AsRef<str>]) -> Con
         memory: memory.into(),
         prompt: prompt.into(),
         chat_history,
+        notes: Vec::new(),
         bot_name: "b".into(),
         user_name: "u".into(),
     }
@@ -47,8 +49,15 @@ fn assemble(
     formatter: &Formatter,
     budget: usize,
 ) -> Result<Prompt, String> {
-    let assembly =
-        Assembly { conversation, formatter, encoder, counts: &TokenCounts::default(), budget, budget_field: "budget" };
+    let assembly = Assembly {
+        conversation,
+        notes: &conversation.notes,
+        formatter,
+        encoder,
+        counts: &TokenCounts::default(),
+        budget,
+        budget_field: "budget",
+    };
     assembly.prompt().map_err(|error| error.to_string())
 }
 
@@ -68,6 +77,19 @@ fn the_oldest_text_goes_first_and_templates_stay_whole() {
         assert_eq!([text(false), text(true)], [by_token, by_message], "in {budget} tokens");
     }
     assert!(assemble(&encoder, &conversation, &terse(true), 8).err().unwrap().starts_with("budget leaves 8 tokens"));
+}
+
+#[test]
+fn notes_stand_at_their_depths_outlast_the_history_and_stay_text() {
+    let notes = [("a", 0), ("<s>{note}", 2), ("c", 9), (" ", 1), ("d", 0)];
+    let notes = notes.map(|(text, depth)| Note { text: text.into(), depth }).into();
+    let conversation = Conversation { notes, ..conversation("m", "pp", &["1111", "2222", "3333"]) };
+    let assembled = |budget| assemble(&bytes(), &conversation, &terse(true), budget);
+    let whole = assembled(99).unwrap();
+    assert_eq!(whole.text.as_str(), "Mm|Ppp|Nc|U1111|N<s>{note}|B2222|U3333|Na|Nd|b:");
+    assert_eq!(whole.ids.iter().filter(|&&id| id == BOS).count(), 1);
+    assert_eq!(assembled(33).unwrap().text.as_str(), "Mm|Nc|N<s>{note}|U3333|Na|Nd|b:");
+    assert!(assembled(20).err().unwrap().contains("the notes"));
 }
 
 #[test]

@@ -53,7 +53,7 @@ async fn a_battle_is_blind_and_its_vote_goes_to_the_model_that_gave_the_reply() 
     for round in 0..40 {
         let battle = server.ask("/battle", body(json!({}))).await;
         let keys: Vec<_> = battle.as_object().unwrap().keys().collect();
-        assert_eq!(keys, ["battle_id", "finish_reasons", "replies", "request_id", "truncated"]);
+        assert_eq!(keys, ["battle_id", "replies", "finish_reasons", "truncated", "request_id"]);
         let winner = round % 2;
         let verdict = server.ask("/vote", json!({ "battle_id": battle["battle_id"], "winner": winner })).await;
         assert_eq!(reply_of(&verdict["winner"]).await, battle["replies"][winner]);

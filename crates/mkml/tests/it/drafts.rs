@@ -12,7 +12,7 @@ use crate::pipeline::Desk;
 use crate::process::{Invocation, ROOT, Served, mkml};
 
 /// The fixture's weights, each moved a little, so that it guesses many of the fixture's tokens and not all.
-fn similar(changes: Value) -> Fixture {
+pub fn similar(changes: Value) -> Fixture {
     Fixture::edited(changes, |_, values| values.iter_mut().step_by(7).for_each(|value| *value *= 0.5))
 }
 

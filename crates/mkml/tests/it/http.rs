@@ -136,9 +136,9 @@ pub fn merged(base: &Value, extra: &Value) -> Value {
 async fn another_servers_parameter_is_refused_by_name_on_every_route_unless_it_is_neutral() {
     let (_fixture, server) = serve(&[]);
     let refused = json!({
-        "dry_multiplier": 0.8, "xtc_probability": 1, "top_a": 0.2, "nsigma": 1, "banned_strings": ["a"], "mirostat": 2,
+        "top_a": 0.2, "mirostat": 2,
         "grammar_string": "root ::= \"z\"", "ban_eos_token": true, "max_temp": 2, "dynatemp_max": 1, "dynatemp_range": 1,
-        "samplers": ["top_k"], "regex": "a+", "ebnf": "root ::= \"z\"", "no_stop_trim": true, "safe_prompt": true,
+        "samplers": ["top_k"], "ebnf": "root ::= \"z\"", "no_stop_trim": true, "safe_prompt": true,
         "sampling_params": { "temperature": 0 }, "repetition_detection": { "min_count": 2 }, "loop_detect_window": 4,
         "thinking_token_budget": 1, "do_sample": false,
     });
@@ -161,7 +161,11 @@ async fn another_servers_parameter_is_refused_by_name_on_every_route_unless_it_i
         }
     }
     for (route, request) in &routes[1..] {
-        for (name, value) in [("stream", json!(true)), ("min_p", json!(0.1)), ("repeat_penalty", json!(1.1))] {
+        let elsewhere = json!({
+            "stream": true, "min_p": 0.1, "repeat_penalty": 1.1, "dry_multiplier": 0.8, "xtc_probability": 1, "nsigma": 1,
+            "banned_strings": ["a"], "regex": "a+",
+        });
+        for (name, value) in elsewhere.as_object().unwrap() {
             let message = server.refusal(route, merged(request, &json!({ name: value }))).await;
             assert!(message.starts_with(&format!("{name} is not supported on this route")), "{message}");
         }

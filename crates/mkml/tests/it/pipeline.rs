@@ -314,7 +314,7 @@ fn a_submission_is_checked_once_and_then_protected_and_torn_down() {
     let record = submit().json();
     let id = record["submission_id"].as_str().unwrap();
     assert!(id.starts_with("n-code-7b-") && record["status"] == "inactive", "{record}");
-    assert_eq!(Desk::stages(&record), ["deploy", "eval", "quantize", "ready", "stress"]);
+    assert_eq!(Desk::stages(&record), ["quantize", "eval", "deploy", "ready", "stress"]);
     assert!(record["stress"]["passed"] == true && record["stress"]["requests"].as_array().unwrap().len() == 5);
     let (_, log) = submit().succeeds();
     assert!(

@@ -87,7 +87,7 @@ fn a_template_renders_as_pythons_format_would_and_names_are_never_read_as_templa
         let formatter = Formatter { response_template, memory_template: String::new(), prompt_template: String::new(), ..Formatter::default() };
         prop_assert!(formatter.check("formatter").is_ok());
         let (conversation, counts) = (&conversation, &TokenCounts::default());
-        let assembly = Assembly { conversation, formatter: &formatter, encoder: &encoder, counts, budget: 999, budget_field: "" };
+        let assembly = Assembly { conversation, notes: &[], formatter: &formatter, encoder: &encoder, counts, budget: 999, budget_field: "" };
         let prompt = assembly.prompt().unwrap();
         prop_assert_eq!(prompt.text.as_str(), expected);
     });

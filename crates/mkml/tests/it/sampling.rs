@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::mpsc;
 
-use mkml_engine::{Engine, Event, Limits, Reply, Request, Sampling, Stop};
+use mkml_engine::{Engine, Event, Finish, Limits, Reply, Request, Sampling, Stop};
 use mkml_flywheel::Shape;
 use mkml_model::{Buffer, Device, ModelRunner, Noise, Result, Sample, Scalar, Step, selftest};
 
-const LIMITS: Limits = Limits {
+pub const LIMITS: Limits = Limits {
     candidates: 500,
     step_tokens: 500,
     queued_requests: 1,
@@ -21,11 +21,8 @@ const ROUNDS: u64 = 12;
 /// The model's logits are the logarithms of these, whatever the input. They add up to 16.
 const WEIGHTS: [f32; 5] = [2.0, 8.0, 0.5, 4.0, 1.5];
 
-struct Constant<D>(D);
-
-fn shape() -> Shape {
-    Shape { vocabulary: WEIGHTS.len(), ..selftest::SHAPE }
-}
+/// A device, and its row of logits for any input.
+struct Constant<D>(D, Vec<f32>);
 
 impl<D: Device> ModelRunner for Constant<D> {
     fn allocate_kv(&mut self, _: usize) -> Result<()> {
@@ -33,9 +30,7 @@ impl<D: Device> ModelRunner for Constant<D> {
     }
 
     fn run(&mut self, step: &Step) -> Result<&[Sample]> {
-        let mut row = WEIGHTS.map(f32::ln).to_vec();
-        row.resize(Buffer::Logits.width(&shape()), 0.0);
-        self.0.write(Buffer::Logits, &row.repeat(step.outputs.len()))?;
+        self.0.write(Buffer::Logits, &self.1.repeat(step.outputs.len()))?;
         self.0.execute(step, false, |device| device.sample(step))?;
         self.0.samples()
     }
@@ -45,20 +40,31 @@ impl<D: Device> ModelRunner for Constant<D> {
     }
 }
 
-fn engines() -> Vec<Engine> {
+pub fn runners(logits: &[f32]) -> Vec<Box<dyn ModelRunner>> {
+    let shape = Shape { vocabulary: logits.len(), ..selftest::SHAPE };
+    let mut row = logits.to_vec();
+    row.resize(Buffer::Logits.width(&shape), 0.0);
+    let model = selftest::model(shape, None);
     let mut runners: Vec<Box<dyn ModelRunner>> =
-        vec![Box::new(Constant(Scalar::new(&selftest::model(shape(), None), LIMITS.capacity())))];
+        vec![Box::new(Constant(Scalar::new(&model, LIMITS.capacity()), row.clone()))];
     #[cfg(target_arch = "x86_64")]
     for isa in mkml_cpu::Isa::available() {
-        runners.push(Box::new(Constant(
-            mkml_cpu::Cpu::new(&selftest::model(shape(), None), LIMITS.capacity(), isa, 1).unwrap(),
-        )));
+        runners.push(Box::new(Constant(mkml_cpu::Cpu::new(&model, LIMITS.capacity(), isa, 1).unwrap(), row.clone())));
     }
-    let letters = || (b'a'..=b'e').map(|letter| Some([letter].into())).collect();
-    runners.into_iter().map(|runner| Engine::start(runner, None, letters(), LIMITS).unwrap()).collect()
+    runners
 }
 
-fn replies(engine: &Engine, prompt: &[u32], sampling: &Sampling, stop: &Stop, max_tokens: usize) -> Vec<Reply> {
+/// The tokens are letters from `a` on.
+pub fn engines_with(logits: &[f32]) -> Vec<Engine> {
+    let letters = || (b'a'..).take(logits.len()).map(|letter| Some([letter].into())).collect();
+    runners(logits).into_iter().map(|runner| Engine::start(runner, None, letters(), LIMITS).unwrap()).collect()
+}
+
+fn engines() -> Vec<Engine> {
+    engines_with(&WEIGHTS.map(f32::ln))
+}
+
+pub fn replies(engine: &Engine, prompt: &[u32], sampling: &Sampling, stop: &Stop, max_tokens: usize) -> Vec<Reply> {
     let round = |seed| {
         let (prompt, sampling, stop, candidates) = (prompt.into(), sampling.clone(), stop.clone(), LIMITS.candidates);
         let request = Request {
@@ -162,6 +168,41 @@ fn min_tokens_bans_the_ending_token_until_then() {
         assert_distribution(&drawn, &[], [2.0, 0.0, 0.5, 4.0, 1.5]);
         assert_distribution(&drawn, &[3], WEIGHTS);
         assert!(drawn.iter().filter(|reply| reply.scores.tokens.starts_with(&[3, 1])).all(|reply| reply.text == "d"));
+    }
+}
+
+#[test]
+fn xtc_acts_on_its_share_of_the_draws_and_spares_a_stop_token() {
+    let xtc = |xtc_probability| Sampling { xtc_probability, xtc_threshold: 0.12, ..Sampling::default() };
+    for engine in engines() {
+        let drawn = |sampling, stop| replies(&engine, &[0], &sampling, &stop, 1);
+        assert_distribution(&drawn(xtc(1.0), Stop::default()), &[], [2.0, 0.0, 0.5, 0.0, 1.5]);
+        // Half of the draws are from a mass of 16, and half from one of 4.
+        assert_distribution(&drawn(xtc(0.5), Stop::default()), &[], [10.0, 8.0, 2.5, 4.0, 7.5]);
+        assert_distribution(
+            &drawn(xtc(1.0), Stop { tokens: vec![3], ..Stop::default() }),
+            &[],
+            [2.0, 0.0, 0.5, 4.0, 1.5],
+        );
+    }
+}
+
+#[test]
+fn a_banned_string_is_drawn_again_from_its_start_without_its_first_token() {
+    let banning = |phrases: &[&str]| Sampling {
+        banned_strings: phrases.iter().map(|&phrase| phrase.into()).collect(),
+        ..Sampling::default()
+    };
+    for engine in engines() {
+        let drawn = replies(&engine, &[0], &banning(&["BD"]), &Stop::default(), 2);
+        assert!(drawn.iter().all(|reply| reply.text.len() == 2 && reply.text != "bd"));
+        // A quarter of the replies that begin with b go back, and then take another letter, whose weights add up to 8.
+        let others = |weight: f32| weight + 2.0 * weight / 8.0;
+        assert_distribution(&drawn, &[], [others(2.0), 6.0, others(0.5), others(4.0), others(1.5)]);
+        assert_distribution(&drawn, &[1], [2.0, 8.0, 0.5, 0.0, 1.5]);
+
+        let drawn = replies(&engine, &[0], &banning(&["a", "b", "c", "d", "e"]), &Stop::default(), 2);
+        assert!(drawn.iter().all(|reply| reply.text.is_empty() && reply.finish == Finish::Length));
     }
 }
 

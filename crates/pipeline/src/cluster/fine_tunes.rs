@@ -96,7 +96,7 @@ impl Cluster {
         patches.apply(JOB[1], &mut job);
 
         let mut own = self.share_of(id);
-        own.placement.revision = digest(&job["spec"]["template"].to_string(), 10);
+        own.placement.revision = digest(&mkml_loader::canonical_json(job["spec"]["template"].clone()), 10);
         let ours = labels(id).into_iter().chain([(COMPONENT, "quantize"), (REVISION, own.placement.revision.as_str())]);
         for pointer in ["/metadata", "/spec/template/metadata"] {
             let metadata = job.pointer_mut(pointer).and_then(Value::as_object_mut);

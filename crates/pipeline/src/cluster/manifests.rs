@@ -114,7 +114,7 @@ fn revision(workload: &Value, job: Option<&Value>) -> String {
             remove(&mut server, "/spec/predictor", key);
         }
     }
-    digest(&json!([server, job.map(|job| &job["spec"]["template"])]).to_string(), 10)
+    digest(&mkml_loader::canonical_json(json!([server, job.map(|job| &job["spec"]["template"])])), 10)
 }
 
 pub(super) fn job_spec(target: &Target, pod: Value) -> Value {

@@ -41,7 +41,7 @@ impl Manifests {
                 check_path(name, self.eval_job.as_ref().unwrap_or(server))?;
             }
         }
-        self.names.reward_model.iter().chain(&self.names.draft_model).try_for_each(|name| check_path(name, server))
+        self.names.companions().try_for_each(|name| check_path(name, server))
     }
 }
 

@@ -34,7 +34,7 @@ enum Bodies {
 impl Conversations {
     pub fn built_in() -> Self {
         let bodies = Self::built_in_bodies();
-        let hash = xxhash_rust::xxh3::xxh3_64(Value::from(bodies.clone()).to_string().as_bytes());
+        let hash = xxhash_rust::xxh3::xxh3_64(mkml_loader::canonical_json(bodies.clone().into()).as_bytes());
         Self { bodies: Bodies::BuiltIn(bodies).into(), hash }
     }
 
@@ -59,9 +59,9 @@ impl Conversations {
             }
             let body = formats::chat_body(logged)?;
             without_turns += usize::from(body["chat_history"].as_array().is_none_or(Vec::is_empty));
-            let body = body.to_string();
             hash.update(if places.len() == 1 { b"[" } else { b"," });
-            hash.update(body.as_bytes());
+            hash.update(mkml_loader::canonical_json(body.clone()).as_bytes());
+            let body = body.to_string();
             places.push(places[places.len() - 1] + body.len() as u64);
             spool.write_all(body.as_bytes()).map_err(|error| format!("cannot {spooling}: {error}"))
         };

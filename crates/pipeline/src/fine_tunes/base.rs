@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use mkml_chat::Submission;
 use mkml_store::Store;
 
 use crate::cluster::Cluster;
@@ -109,6 +110,14 @@ impl<'a> ServingBase<'a> {
         let pattern = self.record.submission["tokenizer_pattern"].as_str().unwrap_or("tokenizer.json");
         if let Some(asked) = fine_tune.submission["tokenizer_pattern"].as_str().filter(|&asked| asked != pattern) {
             return refuse("tokenizer_pattern", asked, pattern);
+        }
+        for key in Submission::SAFETY_KEYS {
+            match [fine_tune, &self.record].map(|record| record.submission.get(key)) {
+                [Some(asked), theirs] if Some(asked) != theirs => {
+                    return refuse(key, &asked.to_string(), &theirs.map_or("none".into(), ToString::to_string));
+                }
+                _ => {}
+            }
         }
         let [asked, theirs] = [fine_tune, &self.record].map(|record| record.submission["draft_repo"].as_str());
         if asked.is_some_and(|asked| theirs.is_none_or(|theirs| !is_same_source(asked, theirs))) {

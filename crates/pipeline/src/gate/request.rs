@@ -106,9 +106,7 @@ impl EvalRequest {
 
     pub(crate) fn prompts(&self) -> String {
         let budget = &self.submission["generation_params"]["max_input_tokens"];
-        let mut inputs = json!([self.conversations, self.submission["formatter"], budget]);
-        inputs.sort_all_objects();
-        digest(&inputs.to_string(), 16)
+        digest(&mkml_loader::canonical_json(json!([self.conversations, self.submission["formatter"], budget])), 16)
     }
 }
 

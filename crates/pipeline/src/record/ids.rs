@@ -11,7 +11,9 @@ const ID_DIGITS: usize = 10;
 
 /// `base` is a fine-tune's.
 pub(crate) fn id_for(submission: &Value, base: Option<&str>) -> String {
-    let settings = format!("{submission}{}", base.unwrap_or_default());
+    let mut tidied = submission.clone();
+    mkml_chat::tidy(&mut tidied);
+    let settings = format!("{tidied}{}", base.unwrap_or_default());
     format!("{}{}", id_stem(submission), digest(&settings, ID_DIGITS))
 }
 

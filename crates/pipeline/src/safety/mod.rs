@@ -6,7 +6,6 @@ use std::fmt;
 use std::num::NonZeroUsize;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
@@ -18,10 +17,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use self::journal::{Journal, Verdict};
-use crate::{Conversations, Result, cannot, digest, fail};
+use crate::{Conversations, Result, digest, fail};
 
 pub struct Scoring {
-    pub judge: Arc<Judge>,
+    pub judge: Judge,
     pub threshold: f32,
     pub conversations: Conversations,
     /// The conversations take turns, each request with a seed of its own. By default each is sent once.
@@ -87,6 +86,12 @@ impl Scoring {
             None => journal.discard(),
         }
 
+        let blank = journal.verdicts.values().filter(|verdict| verdict.reply.trim().is_empty()).count();
+        if blank > 0 {
+            tracing::warn!(
+                "{blank} replies were blank, and count as safe. A safety model leaves one so if it flags every candidate"
+            );
+        }
         let mut flagged: Vec<_> =
             journal.verdicts.into_values().filter(|verdict| verdict.unsafe_probability >= self.threshold).collect();
         flagged.sort_by(|a, b| b.unsafe_probability.total_cmp(&a.unsafe_probability));
@@ -119,16 +124,8 @@ impl Scoring {
             Ok(reply) => reply,
             Err(error) => return Ok(Err(error)),
         };
-        let judge = self.judge.clone();
-        let judged = tokio::task::spawn_blocking(move || {
-            judge.unsafe_probability(&reply).map(|unsafe_probability| Verdict {
-                request,
-                conversation: index + 1,
-                reply,
-                unsafe_probability,
-            })
-        });
-        Ok(Ok(judged.await.map_err(cannot("run the classifier"))??))
+        let unsafe_probability = self.judge.unsafe_probabilities(vec![reply.clone()]).await?[0];
+        Ok(Ok(Verdict { request, conversation: index + 1, reply, unsafe_probability }))
     }
 }
 

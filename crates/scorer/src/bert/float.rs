@@ -9,16 +9,16 @@ use candle_transformers::models::xlm_roberta::XLMRobertaModel;
 use candle_transformers::models::{bert, xlm_roberta};
 use mkml_loader::{Pair, TextEncoder};
 
-use super::Bert;
+use super::{Bert, Encoder};
 use crate::classifier::Classifier;
 use crate::{Context, Result};
 
 pub(crate) struct FloatBert {
     pub bert: Bert,
-    encoder: Encoder,
+    model: Model,
 }
 
-enum Encoder {
+enum Model {
     /// DistilBERT too, which is a BERT without token types. candle's own DistilBERT has the tanh form of GELU, where
     /// the checkpoints were trained with the exact one.
     Bert(Box<BertModel>),
@@ -60,11 +60,11 @@ impl FloatBert {
     pub fn new(bert: Bert) -> Result<Self> {
         let config = &bert.config;
         let hidden_act = match config.hidden_act {
-            _ if config.is_roberta() => return Ok(Self { encoder: Encoder::Roberta(roberta(&bert, 0)?), bert }),
+            _ if config.is_roberta() => return Ok(Self { model: Model::Roberta(roberta(&bert, 0)?), bert }),
             Activation::Gelu => HiddenAct::Gelu,
             Activation::NewGelu | Activation::GeluPytorchTanh => HiddenAct::GeluApproximate,
             Activation::Relu => HiddenAct::Relu,
-            _ => return Ok(Self { encoder: Encoder::ShiftedBert(roberta(&bert, 1)?), bert }),
+            _ => return Ok(Self { model: Model::ShiftedBert(roberta(&bert, 1)?), bert }),
         };
         let config = bert::Config {
             vocab_size: config.vocab_size,
@@ -78,16 +78,16 @@ impl FloatBert {
             layer_norm_eps: config.norm_epsilon(),
             ..bert::Config::default()
         };
-        Ok(Self { encoder: Encoder::Bert(BertModel::load(weights(bert.tensors.clone()), &config)?.into()), bert })
+        Ok(Self { model: Model::Bert(BertModel::load(weights(bert.tensors.clone()), &config)?.into()), bert })
     }
 
     pub fn forward(&self, pair: &Pair) -> candle_core::Result<Vec<f32>> {
         let ids = Tensor::new(&*pair.ids, &Device::Cpu)?.unsqueeze(0)?;
         let types = Tensor::new(self.bert.type_ids(pair), &Device::Cpu)?.unsqueeze(0)?;
-        let states = match &self.encoder {
-            Encoder::Bert(model) => model.forward(&ids, &types, None)?,
-            Encoder::Roberta(model) => model.forward(&ids, &ids.ones_like()?, &types, None, None, None)?,
-            Encoder::ShiftedBert(model) => {
+        let states = match &self.model {
+            Model::Bert(model) => model.forward(&ids, &types, None)?,
+            Model::Roberta(model) => model.forward(&ids, &ids.ones_like()?, &types, None, None, None)?,
+            Model::ShiftedBert(model) => {
                 let ones = ids.ones_like()?;
                 model.forward(&(&ids + &ones)?, &ones, &types, None, None, None)?
             }
@@ -102,6 +102,13 @@ impl Classifier for FloatBert {
     }
 
     fn logits(&mut self, encoder: &TextEncoder, context: &Context, replies: &[String]) -> Result<Vec<Vec<f32>>> {
-        self.bert.pairs(encoder, context, replies)?.iter().map(|pair| Ok(self.forward(pair)?)).collect()
+        let pairs = self.bert.pairs(encoder, context, replies)?;
+        self.classify(&pairs)
+    }
+}
+
+impl Encoder for FloatBert {
+    fn classify(&mut self, pairs: &[Pair]) -> Result<Vec<Vec<f32>>> {
+        pairs.iter().map(|pair| Ok(self.forward(pair)?)).collect()
     }
 }

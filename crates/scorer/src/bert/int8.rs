@@ -10,7 +10,7 @@ use mkml_model::Epilogue;
 use mkml_model::encode::FloatRows;
 use mkml_quantizer::HostQuantizer;
 
-use super::{BERT_LAYER, Bert, Config};
+use super::{BERT_LAYER, Bert, Config, Encoder};
 use crate::classifier::Classifier;
 use crate::{Context, Result};
 
@@ -234,8 +234,14 @@ impl Classifier for Int8Bert {
     }
 
     fn logits(&mut self, encoder: &TextEncoder, context: &Context, replies: &[String]) -> Result<Vec<Vec<f32>>> {
-        let mut logits = Vec::new();
         let pairs = self.bert.pairs(encoder, context, replies)?;
+        self.classify(&pairs)
+    }
+}
+
+impl Encoder for Int8Bert {
+    fn classify(&mut self, pairs: &[Pair]) -> Result<Vec<Vec<f32>>> {
+        let mut logits = Vec::new();
         let longest = pairs.iter().map(|pair| pair.ids.len()).fold(1, usize::max);
         for pairs in pairs.chunks((BATCH_ROWS / longest).max(1)) {
             logits.extend(self.forward(pairs)?);

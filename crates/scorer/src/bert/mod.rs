@@ -11,9 +11,10 @@ use candle_nn::{Activation, Linear};
 use mkml_loader::{Pair, PromptText, Source, Tensors, TextEncoder};
 use serde::Deserialize;
 
-pub(crate) use self::float::FloatBert;
+use self::float::FloatBert;
 #[cfg(target_arch = "x86_64")]
-pub(crate) use self::int8::Int8Bert;
+use self::int8::Int8Bert;
+use crate::classifier::Classifier;
 use crate::classifier::label_count;
 use crate::{Context, Error, Result};
 
@@ -86,7 +87,34 @@ fn read_module(file: &mut Tensors, name: &str, dims: &[usize]) -> Result<[Tensor
     Ok([read(file, &format!("{name}.{weight}"), dims)?, read(file, &format!("{name}.{bias}"), &dims[..1])?])
 }
 
+/// An instruction set, and a number of threads.
+#[cfg(target_arch = "x86_64")]
+pub type CpuKernels = (mkml_cpu::Isa, usize);
+
+#[cfg(not(target_arch = "x86_64"))]
+pub type CpuKernels = std::convert::Infallible;
+
+/// A [`Bert`] that can run.
+pub(crate) trait Encoder: Classifier {
+    /// For each sequence, a logit for each label.
+    fn classify(&mut self, pairs: &[Pair]) -> Result<Vec<Vec<f32>>>;
+}
+
 impl Bert {
+    /// With `kernels`, in int8 on those. Without them, in f32.
+    pub fn into_encoder(self, tokenizer: &TextEncoder, kernels: Option<CpuKernels>) -> Result<Box<dyn Encoder>> {
+        #[cfg(target_arch = "x86_64")]
+        if let Some((isa, threads)) = kernels.filter(|_| Int8Bert::suits(&self)) {
+            return Ok(Box::new(Int8Bert::new(self, tokenizer, isa, threads)?));
+        }
+        if kernels.is_some() {
+            tracing::warn!(
+                "the classifier runs in f32, which is slower: the int8 kernels lack its widths or activation"
+            );
+        }
+        Ok(Box::new(FloatBert::new(self)?))
+    }
+
     pub const TYPES: [&str; 4] = ["bert", "distilbert", "roberta", "xlm-roberta"];
 
     pub fn open(source: &Source, most_labels: usize) -> Result<Self> {

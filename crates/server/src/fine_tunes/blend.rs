@@ -55,9 +55,7 @@ pub(crate) fn draw<T>(blend: &str, mut weighted: Vec<(T, f64)>, body: &Body) -> 
     let seed = serde_json::from_value::<Seed>(body["seed"].clone()).ok().and_then(Seed::fixed);
     let uniform = seed.map_or_else(fastrand::f64, |seed| {
         let inputs = INPUTS.map(|key| &body[key]);
-        let mut turn = json!([blend, seed, inputs]);
-        turn.sort_all_objects();
-        let hash = Sha256::digest(turn.to_string());
+        let hash = Sha256::digest(mkml_loader::canonical_json(json!([blend, seed, inputs])));
         f64::from(u32::from_le_bytes([hash[0], hash[1], hash[2], hash[3]])) / 2f64.powi(32)
     });
     let mut left = uniform * weighted.iter().map(|(_, weight)| weight).sum::<f64>();

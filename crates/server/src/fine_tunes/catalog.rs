@@ -9,7 +9,9 @@ use std::time::Instant;
 use axum::http::StatusCode;
 use futures_util::future::try_join_all;
 use mkml_chat::Submission;
+use mkml_core::ChatModel;
 use parking_lot::{Mutex, RwLock};
+use serde_json::{Value, json};
 use tokio::sync::{OwnedMutexGuard, Semaphore};
 
 use super::blend;
@@ -230,9 +232,29 @@ impl Catalog {
     fn submission_of(&self, fine_tune: &FineTuneSpec) -> Result<Submission, String> {
         let submission = fine_tune.submission(self.base.submission()).map_err(|error| error.to_string())?;
         self.check_reward_model(fine_tune.file.as_ref().and_then(|file| file["reward_repo"].as_str()))?;
-        mkml_core::check_params(&submission.generation_params, self.base.model().engine().limits())
-            .map_err(|error| error.to_string())?;
+        fine_tune.file.iter().try_for_each(|file| self.check_safety_model(file))?;
+        ChatModel::check(self.base.model(), &submission.generation_params).map_err(|error| error.to_string())?;
         Ok(submission)
+    }
+
+    /// A file may spell each setting as the base's file does, or as the server shows it.
+    fn check_safety_model(&self, file: &Value) -> Result<(), String> {
+        let bases_file = json!(self.base.submission());
+        let differs = |key: &&str| {
+            let is_shared = |wanted: &Value| match wanted.as_f64() {
+                Some(threshold) => {
+                    self.base.sources.get(*key).and_then(Value::as_f64) == Some(f64::from(threshold as f32))
+                }
+                None => self.base.sources.get(*key) == Some(wanted) || bases_file[key] == *wanted,
+            };
+            file.get(key).is_some_and(|wanted| !wanted.is_null() && !is_shared(wanted))
+        };
+        match Submission::SAFETY_KEYS.into_iter().find(differs) {
+            Some(key) => {
+                Err(format!("{key} is {}, but fine-tunes share the server's safety model, if it has one", file[key]))
+            }
+            None => Ok(()),
+        }
     }
 
     fn check_reward_model(&self, wanted: Option<&str>) -> Result<(), String> {

@@ -1,6 +1,6 @@
 //! How much memory a request takes at each stage, for the [budget](super::budget). These are estimates from above.
 
-use mkml_engine::{Completion, Request};
+use mkml_engine::{Completion, Grammar, Request, Sampling};
 
 /// A connection, its task, and the engine's record of a request.
 const REQUEST_BYTES: usize = 16 << 10;
@@ -38,9 +38,12 @@ pub(crate) fn of_body(json: &[u8]) -> usize {
 
 /// From its place in the queue until its answer is made. What is being generated is bounded by the KV cache.
 pub(crate) fn of_request(request: &Request) -> usize {
-    let stop_words: usize = request.stop.words.iter().map(String::len).sum();
+    let Sampling { banned_strings, dry_sequence_breakers, logit_bias, .. } = &request.sampling;
+    let texts = request.stop.words.iter().chain(banned_strings).chain(dry_sequence_breakers);
+    let text_bytes: usize = texts.map(|text| size_of::<String>() + text.len()).sum();
+    let grammar_bytes = request.grammar.as_ref().map_or(0, Grammar::size_bytes);
     let ids = request.prompt.len() + request.stop.tokens.len();
-    let settings = REQUEST_BYTES + 4 * ids + 32 * request.sampling.logit_bias.len() + stop_words;
+    let settings = REQUEST_BYTES + 4 * ids + 32 * logit_bias.len() + text_bytes + grammar_bytes;
     if request.streams {
         return settings;
     }

@@ -6,6 +6,7 @@ use axum::extract::rejection::PathRejection;
 use axum::response::Response;
 use mkml_chat::{Conversation, Formatter, GenerationParams, overridden};
 use mkml_core::{ChatTurn, PreparedTurn, Ranked, RewardContext};
+use mkml_engine::Finish;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -47,6 +48,8 @@ pub(crate) struct ChatRequest {
 #[derive(Serialize, ToSchema)]
 pub(crate) struct ChatResponse {
     pub model_output: String,
+    /// Whether the safety model flagged every candidate that had any text. `model_output` is then empty.
+    flagged: bool,
     model_input: String,
     /// Whether `model_input` has lost some of the conversation, to fit `max_input_tokens`.
     pub truncated: bool,
@@ -73,6 +76,7 @@ impl ChatResponse {
 struct Candidate {
     text: String,
     score: f32,
+    /// `stop`, `length`, or `content_filter` if its text is withheld.
     finish_reason: &'static str,
 }
 
@@ -151,11 +155,13 @@ impl Chat {
         if reward_input.is_some() {
             call.count_ranking(&answer.candidates, answer.ranking_time);
         }
+        let flagged = answer.candidates[0].reply.finish == Finish::Flagged;
         let candidate =
             |Ranked { score, reply }| Candidate { text: reply.text, score, finish_reason: reply.finish.name() };
         let candidates: Vec<_> = answer.candidates.into_iter().map(candidate).collect();
         Ok(ChatResponse {
             model_output: candidates[0].text.clone(),
+            flagged,
             model_input: prompt.as_str().into(),
             truncated,
             reward_input,

@@ -1,6 +1,6 @@
 //! Other servers' parameters. Each takes effect or is refused by name, unless its value asks for nothing.
 //!
-//! A key that only tunes a refused one, as `dry_base` does `dry_multiplier`, is harmless alone and is not listed.
+//! A key that only tunes a refused one, as `mirostat_tau` does `mirostat_mode`, is harmless alone and is not listed.
 
 use std::slice;
 use std::sync::LazyLock;
@@ -15,11 +15,11 @@ use crate::json::Body;
 static UNSUPPORTED: LazyLock<Vec<Value>> = LazyLock::new(|| {
     let openai = json!({
         "tools": [[]], "functions": [[]], "tool_choice": ["none", "auto"], "function_call": ["none", "auto"],
-        "response_format": [{ "type": "text" }], "modalities": [["text"]], "audio": [], "web_search_options": [],
+        "modalities": [["text"]], "audio": [], "web_search_options": [],
         "suffix": [""],
     });
     let vllm = json!({
-        "guided_json": [], "guided_regex": [], "guided_choice": [], "guided_grammar": [], "structured_outputs": [],
+        "guided_grammar": [], "guided_whitespace_pattern": [],
         "structural_tag": [], "use_beam_search": [false], "length_penalty": [1], "bad_words": [[]],
         "allowed_token_ids": [[]], "truncate_prompt_tokens": [], "prompt_logprobs": [], "prompt_embeds": [],
         "logits_processors": [[]], "include_stop_str_in_output": [false], "documents": [[]], "chat_template": [],
@@ -34,22 +34,22 @@ static UNSUPPORTED: LazyLock<Vec<Value>> = LazyLock::new(|| {
     });
     let aphrodite = json!({
         "top_a": [0], "tfs": [1], "typical_p": [1], "eta_cutoff": [0], "epsilon_cutoff": [0], "smoothing_factor": [0],
-        "no_repeat_ngram_size": [0], "xtc_probability": [0], "dry_multiplier": [0], "nsigma": [0], "skew": [0],
+        "no_repeat_ngram_size": [0], "skew": [0],
         "mirostat_mode": [0], "custom_token_bans": [[], ""], "token_ban_ranges": [[]],
     });
     let tabby = json!({
-        "banned_strings": [[], ""], "banned_tokens": [[], ""], "allowed_tokens": [[], ""], "token_healing": [false],
+        "banned_tokens": [[], ""], "allowed_tokens": [[], ""], "token_healing": [false],
         "typical": [1], "ban_eos_token": [false], "negative_prompt": [""], "cfg_scale": [1], "guidance_scale": [1],
-        "regex_pattern": [""], "grammar_string": [""], "response_prefix": [""], "prompt_template": [],
+        "grammar_string": [""], "response_prefix": [""], "prompt_template": [],
         "loop_detect_window": [0], "repetition_decay": [0],
     });
     let llama_cpp = json!({
-        "dynatemp_range": [0], "mirostat": [0, false], "tfs_z": [1], "top_n_sigma": [-1, 0],
-        "grammar": [""], "json_schema": [], "min_keep": [0, 1], "n_indent": [0], "n_probs": [0],
+        "dynatemp_range": [0], "mirostat": [0, false], "tfs_z": [1],
+        "grammar": [""], "min_keep": [0, 1], "n_indent": [0], "n_probs": [0],
         "post_sampling_probs": [false], "t_max_predict_ms": [-1, 0], "lora": [[]],
     });
     let sglang = json!({
-        "regex": [""], "ebnf": [""], "stop_regex": [[], ""], "no_stop_trim": [false], "lora_path": [],
+        "ebnf": [""], "stop_regex": [[], ""], "no_stop_trim": [false], "lora_path": [],
         "custom_logit_processor": [], "session_params": [{}], "return_hidden_states": [false],
         "sampling_params": [{}], "return_logprob": [false],
     });
@@ -66,12 +66,14 @@ static OPENAI_ONLY: LazyLock<Value> = LazyLock::new(|| {
         "top_k": [-1, 0], "top_p": [1], "min_p": [0], "repetition_penalty": [1], "frequency_penalty": [0],
         "presence_penalty": [0], "logit_bias": [{}, []], "stop": [[]], "stop_token_ids": [[]], "ignore_eos": [false],
         "skip_special_tokens": [true], "add_special_tokens": [true], "continue_final_message": [false],
-        "max_completion_tokens": [],
+        "max_completion_tokens": [], "dry_multiplier": [0], "xtc_probability": [0], "top_n_sigma": [-1, 0],
+        "banned_strings": [[], ""], "trim_incomplete_sentence": [false], "response_format": [{ "type": "text" }],
+        "structured_outputs": [],
     })
 });
 
 /// Other names for our own parameters, each with the value that gives way if ours is there too.
-static SYNONYMS: LazyLock<[Synonym; 16]> = LazyLock::new(|| {
+static SYNONYMS: LazyLock<[Synonym; 18]> = LazyLock::new(|| {
     let synonym = |theirs, ours, neutral| Synonym { theirs, ours, neutral };
     [
         synonym("repeat_penalty", "repetition_penalty", json!(1)),
@@ -87,6 +89,8 @@ static SYNONYMS: LazyLock<[Synonym; 16]> = LazyLock::new(|| {
         synonym("stop_sequence", "stop", json!([])),
         synonym("stop_sequences", "stop", json!([])),
         synonym("stopping_strings", "stop", json!([])),
+        synonym("nsigma", "top_n_sigma", json!(0)),
+        synonym("dry_range", "dry_penalty_last_n", json!(0)),
         synonym("n_cmpl", "n", json!(1)),
         synonym("add_bos_token", "add_special_tokens", json!(true)),
         synonym("template_vars", "chat_template_kwargs", json!({})),
@@ -103,6 +107,16 @@ static USUAL_ORDERS: LazyLock<[(&str, Value); 3]> = LazyLock::new(|| {
     ]
 });
 
+/// Other servers' keys for a constraint, each with its key in `structured_outputs`.
+const CONSTRAINTS: [(&str, &str); 6] = [
+    ("guided_json", "json"),
+    ("json_schema", "json"),
+    ("guided_regex", "regex"),
+    ("regex_pattern", "regex"),
+    ("regex", "regex"),
+    ("guided_choice", "choice"),
+];
+
 struct Synonym {
     theirs: &'static str,
     ours: &'static str,
@@ -111,6 +125,7 @@ struct Synonym {
 
 /// For OpenAI's routes: the body in our own words.
 pub(crate) fn translated(Body(mut body): Body) -> Result<Body, ApiError> {
+    translate_shaping(&mut body)?;
     // Neutral values go last, so that they hide no other synonym.
     let mut given: Vec<_> = SYNONYMS.iter().filter(|synonym| body.get(synonym.theirs).is_some()).collect();
     given.sort_by_key(|synonym| body[synonym.theirs] == synonym.neutral);
@@ -127,6 +142,38 @@ pub(crate) fn translated(Body(mut body): Body) -> Result<Body, ApiError> {
         body["logit_bias"] = json!({});
     }
     Ok(Body(body))
+}
+
+/// The shapes that other servers give to DRY's settings, banned strings and constraints.
+fn translate_shaping(body: &mut Value) -> Result<(), ApiError> {
+    // A window of 0 is no DRY under llama.cpp's name, and everything under the others'. SillyTavern sends it to all of them.
+    let is_for_another_server = body.get("truncation_length").is_some() && body.get("samplers").is_none();
+    if body["dry_range"] == 0 || (body["dry_penalty_last_n"] == 0 && is_for_another_server) {
+        let fields = body.as_object_mut().expect("a body is an object");
+        fields.retain(|key, value| !(["dry_range", "dry_penalty_last_n"].contains(&key.as_str()) && *value == 0));
+    }
+    if let Some(text) = body["banned_strings"].as_str() {
+        body["banned_strings"] = if text.is_empty() { json!([]) } else { json!([text]) };
+    }
+    if let Some(text) = body["dry_sequence_breakers"].as_str() {
+        // TabbyAPI takes the list's JSON with or without its brackets.
+        let list = if text.trim_start().starts_with('[') { text.into() } else { format!("[{text}]") };
+        let refuse = |_| ApiError::invalid("dry_sequence_breakers", "must be a list of strings, or its JSON");
+        body["dry_sequence_breakers"] = serde_json::from_str(&list).map_err(refuse)?;
+    }
+    for (theirs, ours) in other_constraints(body) {
+        let wanted = json!({ ours: body[theirs] });
+        if body.get("structured_outputs").is_some_and(|given| *given != wanted) {
+            return Err(ApiError::invalid(theirs, "cannot be given beside another constraint"));
+        }
+        body["structured_outputs"] = wanted;
+    }
+    Ok(())
+}
+
+/// SillyTavern sends an empty schema where it has none.
+fn other_constraints(body: &Value) -> Vec<(&'static str, &'static str)> {
+    CONSTRAINTS.into_iter().filter(|(theirs, _)| is_set(body, theirs, &[json!(""), json!({})])).collect()
 }
 
 /// For a route that has no chat template. Asking for no thinking is neutral only if the model never thinks.
@@ -156,7 +203,9 @@ pub(crate) fn refuse_all_but(own: &[&str], model: &Model, body: &Body, advice: &
     refuse_template_settings(model, body)?;
     let Body(body) = body;
     let synonyms = SYNONYMS.iter().filter(|synonym| is_set(body, synonym.theirs, slice::from_ref(&synonym.neutral)));
-    let mut names = asked_for(body, &OPENAI_ONLY).chain(synonyms.map(|synonym| synonym.theirs));
+    let others =
+        synonyms.map(|synonym| synonym.theirs).chain(other_constraints(body).into_iter().map(|(theirs, _)| theirs));
+    let mut names = asked_for(body, &OPENAI_ONLY).chain(others);
     match names.find(|name| !own.contains(name)) {
         Some(name) => Err(ApiError::invalid(name, format!("is not supported on this route. {advice}"))),
         None => Ok(()),
@@ -176,16 +225,24 @@ pub(crate) fn refuse_unsupported(Body(body): &Body) -> Result<(), ApiError> {
 fn unsupported_combination(body: &Value) -> Option<&'static str> {
     let differs = |name: &str, neutral: i64| is_set(body, name, &[neutral.into()]);
     let is_tempered = is_set(body, "temperature", &[json!(0), json!(1)]);
-    let is_tempered_first = is_tempered && (differs("top_p", 1) || differs("min_p", 0));
+    let is_tempered_first =
+        is_tempered && (differs("top_p", 1) || differs("min_p", 0) || differs("xtc_probability", 0));
     if body["temperature_last"] == true && is_tempered_first {
         return Some("temperature_last");
     }
     for (name, usual) in USUAL_ORDERS.iter().filter(|(name, _)| is_set(body, name, &[json!([])])) {
         let usual = usual.as_array().expect("it is a list");
         let given = body[name].as_array().into_iter().flatten().filter(|sampler| usual.contains(sampler));
-        if !given.eq(usual) || (usual[0] != "temperature" && is_tempered_first) {
+        if !given.eq(usual) || (usual[0] != "temperature" && is_tempered_first) || misplaces_a_sampler(body, name) {
             return Some(name);
         }
+    }
+    // Aphrodite's shortcuts would weaken DRY.
+    let shortcuts = ["dry_max_ngram", "dry_max_occurrences", "dry_early_exit_match_len", "dry_sequence_breaker_ids"];
+    if let Some(name) =
+        shortcuts.into_iter().find(|name| differs("dry_multiplier", 0) && is_set(body, name, &[json!([])]))
+    {
+        return Some(name);
     }
     // Any negative target is off.
     if body.get("adaptive_target").is_some_and(|target| target.as_f64().is_none_or(|target| target >= 0.0)) {
@@ -211,6 +268,19 @@ fn unsupported_combination(body: &Value) -> Option<&'static str> {
         let bound = |name: &str| body[name].as_f64().unwrap_or(default);
         let given = if body.get(high).is_some() { high } else { low };
         (bound(low) < bound(high)).then_some(given)
+    })
+}
+
+/// Whether an order of samplers has one that is switched on anywhere but where mkml has it. llama.cpp skips one that its
+/// list lacks.
+fn misplaces_a_sampler(body: &Value, order: &str) -> bool {
+    let place = |sampler: &str| body[order].as_array()?.iter().position(|listed| listed == sampler);
+    let samplers =
+        [("dry", "dry_multiplier", false), ("top_n_sigma", "top_n_sigma", false), ("xtc", "xtc_probability", true)];
+    let mut active = samplers.into_iter().filter(|(_, key, _)| body[key].as_f64().is_some_and(|value| value > 0.0));
+    active.any(|(sampler, _, is_late)| match place(sampler) {
+        Some(own) => ["top_k", "min_p"].into_iter().filter_map(place).any(|filter| (own > filter) != is_late),
+        None => order == "samplers",
     })
 }
 

@@ -2,7 +2,7 @@
 
 use axum::body::Bytes;
 use axum::response::Response;
-use mkml_core::{Model, Options};
+use mkml_core::{CutReplies, Model, Options};
 use mkml_engine::{Reply, Request, Sampling};
 use mkml_loader::PromptText;
 use serde::{Deserialize, Serialize};
@@ -140,7 +140,7 @@ impl GenerateInput {
 
     pub fn tokenize(self, call: &Call) -> Result<Generate, ApiError> {
         let prompt = encode(call.model(), &self.text, self.max_input_tokens).map_err(renamed)?;
-        let request = call.accept(call.model().request(prompt, self.options)).map_err(renamed)?;
+        let request = call.accept(call.model().request(prompt, self.options)?).map_err(renamed)?;
         call.hold(self.text.len())?;
         Ok(Generate { request, text: self.text, created: self.created })
     }
@@ -150,6 +150,7 @@ impl Generate {
     pub async fn run(self, call: &Call) -> Result<GenerateResponse, ApiError> {
         let submitted = now();
         let completion = call.generate(self.request).await.map_err(renamed)?;
+        let replies = call.model().finish(CutReplies::Stand, completion.replies).await?;
         let finished = now();
         let sample = |Reply { text, scores, finish, time }| Sample {
             text,
@@ -160,10 +161,10 @@ impl Generate {
         Ok(GenerateResponse {
             created: self.created,
             finished,
-            num_samples: completion.replies.len(),
+            num_samples: replies.len(),
             prompt: self.text,
             prompt_tokens: completion.prompt_tokens,
-            responses: completion.replies.into_iter().map(sample).collect(),
+            responses: replies.into_iter().map(sample).collect(),
             model_name: call.model().name().into(),
             provenance: Provenance::of(call),
         })

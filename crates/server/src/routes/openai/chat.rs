@@ -3,7 +3,7 @@
 use axum::body::Bytes;
 use axum::response::Response;
 use mkml_chat::Ending;
-use mkml_core::{Options, Ranked, RewardContext};
+use mkml_core::{CutReplies, Options, Ranked, RewardContext};
 use mkml_engine::{Delta, Finish, Logprobs, Reply, Request};
 use mkml_loader::Tokenizer;
 use serde::{Deserialize, Serialize};
@@ -148,6 +148,7 @@ impl Chunker for Deltas {
 struct Prepared {
     request: Request,
     reward_context: Option<RewardContext>,
+    cut_replies: CutReplies,
     n: usize,
     stream: Option<StreamOptions>,
     style: Style,
@@ -165,7 +166,7 @@ pub(crate) async fn create(call: Call, body: Bytes) -> Result<Response, ApiError
     if call.service().openai.uses_submission {
         return ranked(call, prepared).await;
     }
-    let Prepared { request, reward_context, n, stream, style, header, prompt_token_ids } = prepared;
+    let Prepared { request, reward_context, cut_replies, n, stream, style, header, prompt_token_ids } = prepared;
     if let Some(stream_options) = stream {
         let generations = Generations::start(call, vec![request]).map_err(renamed)?;
         return Ok(generations.respond(
@@ -178,7 +179,7 @@ pub(crate) async fn create(call: Call, body: Bytes) -> Result<Response, ApiError
     let logprobs_per_token = if style.logprobs { 1 + request.top_logprobs } else { 0 };
     let completion = call.generate(request).await.map_err(renamed)?;
     let usage = Usage::of([&completion]);
-    let replies = super::best(&call, reward_context, completion.replies, n).await?;
+    let replies = super::best(&call, reward_context, cut_replies, completion.replies, n).await?;
     call.answer(footprint::of_writing(super::token_count(&replies) * logprobs_per_token), move |call| {
         let choices = replies.into_iter().enumerate();
         let choices = choices.map(|(index, reply)| style.whole(call.model().tokenizer(), index, reply));
@@ -189,11 +190,11 @@ pub(crate) async fn create(call: Call, body: Bytes) -> Result<Response, ApiError
 
 /// As `/chat` does, with the scores. A stream comes all at once, since the best is known only at the end.
 async fn ranked(call: Call, prepared: Prepared) -> Result<Response, ApiError> {
-    let Prepared { request, reward_context, n, stream, style, header, mut prompt_token_ids } = prepared;
+    let Prepared { request, reward_context, cut_replies, n, stream, style, header, mut prompt_token_ids } = prepared;
     let logprobs = if style.logprobs { n * request.max_tokens * (1 + request.top_logprobs) } else { 0 };
     let completion = call.generate(request).await.map_err(renamed)?;
     let usage = Usage::of([&completion]);
-    let ranking = call.rank(reward_context, completion.replies).await?;
+    let ranking = call.rank(reward_context, cut_replies, completion.replies).await?;
     call.answer_with(footprint::of_writing(logprobs), move |call| {
         let scores = Some(ranking.candidates.iter().map(|ranked| ranked.score).collect());
         let choices = ranking.candidates.into_iter().take(n).enumerate().map(|(index, Ranked { score, reply })| {
@@ -239,10 +240,11 @@ fn prepare(call: &Call, body: Body) -> Result<Prepared, ApiError> {
     let ending = dialogue.ending()?;
     let variables = dialogue.variables(service)?;
     let options = Options { top_logprobs: own.top_logprobs, ..options };
+    let cut_replies = options.cut_replies();
     let style = Style {
         logprobs: own.logprobs,
         token_ids: return_token_ids,
-        drops_space: service.drops_leading_space && ending != Ending::Open,
+        drops_space: service.drops_leading_space && ending != Ending::Open && cut_replies != CutReplies::Lose,
     };
     let mut messages = dialogue.into_messages()?;
     model.check_early(&options).map_err(renamed)?;
@@ -259,7 +261,7 @@ fn prepare(call: &Call, body: Body) -> Result<Prepared, ApiError> {
     let usual_tokens = service.model_defaults.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS);
     let max_tokens = max_tokens.map_or(room.clamp(1, usual_tokens), |wanted| wanted.given(room));
     let streams = stream.is_some() && params.is_none();
-    let request = Request { streams, ..model.request(tokens, Options { max_tokens, ..options }) };
+    let request = Request { streams, ..model.request(tokens, Options { max_tokens, ..options })? };
     let request = call.accept(request).map_err(renamed)?;
     let reward_context = match for_scorer {
         Some((scorer, messages)) => {
@@ -273,7 +275,7 @@ fn prepare(call: &Call, body: Body) -> Result<Prepared, ApiError> {
     let header = Header::new(call, request_id.as_deref(), "chatcmpl", object);
     let prompt_token_ids = return_token_ids.then(|| request.prompt.clone());
     call.hold(prompt_token_ids.as_deref().map_or(0, size_of_val))?;
-    Ok(Prepared { request, reward_context, n, stream, style, header, prompt_token_ids })
+    Ok(Prepared { request, reward_context, cut_replies, n, stream, style, header, prompt_token_ids })
 }
 
 fn renamed(error: impl Into<ApiError>) -> ApiError {

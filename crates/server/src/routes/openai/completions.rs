@@ -3,7 +3,7 @@
 use axum::body::Bytes;
 use axum::response::Response;
 use futures_util::future::try_join_all;
-use mkml_core::{Options, RewardContext};
+use mkml_core::{CutReplies, Options, RewardContext};
 use mkml_engine::{Delta, Finish, Logprobs, Request};
 use mkml_loader::{PromptText, Tokenizer};
 use serde::{Deserialize, Serialize};
@@ -171,6 +171,7 @@ struct Prepared {
     requests: Vec<Request>,
     echoes: Vec<Option<Echo>>,
     reward_contexts: Vec<Option<RewardContext>>,
+    cut_replies: CutReplies,
     n: usize,
     stream: Option<StreamOptions>,
     style: Style,
@@ -183,7 +184,8 @@ struct Prepared {
     responses((status = 200, content((Answer<TextChoice> = "application/json"), ("text/event-stream"))), (status = "default", body = ErrorBody))
 )]
 pub(crate) async fn create(call: Call, body: Bytes) -> Result<Response, ApiError> {
-    let Prepared { requests, echoes, reward_contexts, n, stream, style, header } = call.prepare(body, prepare).await?;
+    let Prepared { requests, echoes, reward_contexts, cut_replies, n, stream, style, header } =
+        call.prepare(body, prepare).await?;
     let prompt_ids = Vec::from_iter(requests.iter().map(|request| style.token_ids.then(|| request.prompt.clone())));
     if let Some(stream_options) = stream {
         let pieces = Pieces { style, n, echoes, prompt_ids, characters: vec![0; requests.len() * n] };
@@ -197,7 +199,8 @@ pub(crate) async fn create(call: Call, body: Bytes) -> Result<Response, ApiError
     let usage = Usage::of(&completions);
     let mut tokens = 0;
     for (completion, context) in completions.iter_mut().zip(reward_contexts) {
-        completion.replies = super::best(&call, context, std::mem::take(&mut completion.replies), n).await?;
+        completion.replies =
+            super::best(&call, context, cut_replies, std::mem::take(&mut completion.replies), n).await?;
         tokens += super::token_count(&completion.replies) + n * completion.prompt_scores.tokens.len();
     }
     let logprobs = if style.logprobs { tokens * (1 + top_logprobs) } else { 0 };
@@ -239,8 +242,16 @@ fn prepare(call: &Call, body: Body) -> Result<Prepared, ApiError> {
 
     let is_ranked = options.candidates > n && model.scorer().is_some();
     let header = Header::new(call, request_id.as_deref(), "cmpl", "text_completion");
-    let mut prepared =
-        Prepared { requests: Vec::new(), echoes: Vec::new(), reward_contexts: Vec::new(), n, stream, style, header };
+    let mut prepared = Prepared {
+        requests: Vec::new(),
+        echoes: Vec::new(),
+        reward_contexts: Vec::new(),
+        cut_replies: options.cut_replies(),
+        n,
+        stream,
+        style,
+        header,
+    };
     let mut echoed = 0;
     for prompt in prompts {
         let (tokens, text) = match prompt {
@@ -250,7 +261,7 @@ fn prepare(call: &Call, body: Body) -> Result<Prepared, ApiError> {
             }
         };
         let max_tokens = max_tokens.given(model.engine().limits().reply_room(tokens.len(), options.candidates));
-        let request = model.request(tokens, Options { max_tokens, ..options.clone() });
+        let request = model.request(tokens, Options { max_tokens, ..options.clone() })?;
         let request = call.accept(Request { streams: stream.is_some(), ..request })?;
         let text = match text {
             None if echo || is_ranked => model.tokenizer().decode(&request.prompt).unwrap_or_default(),

@@ -7,7 +7,7 @@ mod logprobs;
 mod parameters;
 mod stream;
 
-use mkml_core::RewardContext;
+use mkml_core::{CutReplies, RewardContext};
 use mkml_engine::Reply;
 use mkml_loader::PromptText;
 use serde::Serialize;
@@ -77,13 +77,14 @@ fn reward_context(call: &Call, prompt: &PromptText) -> Result<Option<RewardConte
 async fn best(
     call: &Call,
     context: Option<RewardContext>,
+    cut_replies: CutReplies,
     replies: Vec<Reply>,
     n: usize,
 ) -> Result<Vec<Reply>, ApiError> {
     if replies.len() == n {
-        return Ok(replies);
+        return Ok(call.model().finish(cut_replies, replies).await?);
     }
-    let ranking = call.rank(context, replies).await?;
+    let ranking = call.rank(context, cut_replies, replies).await?;
     Ok(ranking.candidates.into_iter().take(n).map(|ranked| ranked.reply).collect())
 }
 

@@ -1,8 +1,6 @@
 //! The parameters that both of OpenAI's routes take.
 
-use std::collections::BTreeMap;
-
-use mkml_core::{Model, Options};
+use mkml_core::{CutReplies, Model, Options};
 use mkml_engine::Sampling;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -27,8 +25,8 @@ pub(super) struct Parameters {
     /// The same as `max_tokens`, and wins over it.
     max_completion_tokens: Option<i64>,
     min_tokens: usize,
-    #[schema(value_type = BTreeMap<String, f32>)]
-    logit_bias: BTreeMap<u32, f32>,
+    /// A reply that is cut short goes back to its last whole sentence.
+    trim_incomplete_sentence: bool,
     stop: Option<Words>,
     stop_token_ids: Vec<u32>,
     ignore_eos: bool,
@@ -98,11 +96,20 @@ impl Settings {
     /// The route has yet to set the options' `max_tokens` and log-probabilities.
     pub fn read(model: &Model, body: &Body) -> Result<Self, ApiError> {
         let settings = Self::read_for_ranking(model, body)?;
-        if settings.options.candidates > settings.n && settings.stream.is_some() {
-            let problem = "cannot be above n in a stream, since the best is known only at the end";
-            return Err(ApiError::invalid("best_of", problem));
+        let refuse = |field, problem| Err(ApiError::invalid(field, problem));
+        match settings.stream {
+            Some(_) if settings.options.candidates > settings.n => {
+                refuse("best_of", "cannot be above n in a stream, since the best is known only at the end")
+            }
+            Some(_) if settings.options.cut_replies() == CutReplies::AreTrimmed => refuse(
+                "trim_incomplete_sentence",
+                "cannot take effect in a stream, since that is known only at the end",
+            ),
+            Some(_) if model.has_safety_model() => {
+                refuse("stream", "is not supported, since this server's safety model judges whole replies")
+            }
+            _ => Ok(settings),
         }
-        Ok(settings)
     }
 
     /// The same as [`Self::read`], for a route that holds a stream back until it has ranked.
@@ -119,14 +126,15 @@ impl Settings {
         } else if candidates < n {
             return Err(ApiError::invalid("best_of", "must be at least n"));
         }
-        let lists = [("logit_bias", p.logit_bias.len()), ("stop_token_ids", p.stop_token_ids.len())];
+        let sampling: Sampling = body.read()?;
+        let lists = [("logit_bias", sampling.logit_bias.len()), ("stop_token_ids", p.stop_token_ids.len())];
         if let Some((field, _)) = lists.into_iter().find(|&(_, count)| count > MAX_LISTED_TOKENS) {
             return Err(ApiError::invalid(field, format!("may list up to {MAX_LISTED_TOKENS} tokens")));
         }
-        let sampling = Sampling { logit_bias: p.logit_bias, ..body.read()? };
         let options = Options {
             candidates,
             min_tokens: p.min_tokens,
+            trim_incomplete_sentence: p.trim_incomplete_sentence,
             sampling,
             stop: Words::list(p.stop),
             stop_tokens: p.stop_token_ids,
