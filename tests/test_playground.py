@@ -167,6 +167,24 @@ def test_the_servers_values_show_and_the_edited_ones_are_exported(page, tiny, tm
     )
 
 
+def test_notes_and_the_shaping_settings_reach_the_reply(page, tiny):
+    page.goto(tiny.url)
+    page.get_by_text("Notes", exact=True).click()
+    field(page, "Lore").fill("The lamp burns whale oil.")
+    field(page, "Author's note").fill("Be brief.")
+    field(page, "Messages after it").fill("0")
+    page.get_by_text("Shaping").click()
+    expect(field(page, "DRY base")).to_have_attribute("placeholder", "1.75")
+    field(page, "Banned strings").fill('["NO"]')
+    field(page, "Structured output").fill('{"regex": "(yes"}')
+    say(page, "Lit?")
+    expect(field(page, "Structured output")).to_have_attribute("aria-invalid", "true")
+    field(page, "Structured output").fill('{"choice": ["yes", "no"]}')
+    answer = chat(page, "Lit?")
+    assert answer["model_input"].endswith("<START>\nThe lamp burns whale oil.\nYou: Lit?\nBe brief.\nYsolde:")
+    assert [candidate["text"] for candidate in answer["candidates"]] == ["yes"] * 3
+
+
 def test_a_fine_tune_can_be_chosen_and_no_other_answers_once_it_has_gone(page):
     modules = ["--enable-lora", "--lora-modules", "<b>one</b>=random:4"]
     with serving(ROOT / "models/tiny", "--random-weights", *modules) as server:

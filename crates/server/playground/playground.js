@@ -59,11 +59,12 @@ function restore() {
 }
 
 function notices({ answer, battle }) {
-  const isReplyCut = answer?.candidates[answer.picked].finish_reason === "length" && !battle;
+  const finishReason = battle ? null : answer?.candidates[answer.picked].finish_reason;
   return [
     verdict,
     (battle ?? answer)?.truncated && "The prompt was cut to fit Prompt tokens, so the model did not see all of it.",
-    isReplyCut && "The reply was cut at Reply tokens.",
+    finishReason === "length" && "The reply was cut at Reply tokens.",
+    finishReason === "content_filter" && "The safety model withheld the reply.",
   ];
 }
 

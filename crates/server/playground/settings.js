@@ -6,7 +6,7 @@ export const form = document.getElementById("settings");
 export const fields = form.elements;
 
 const named = (root) => [...root.querySelectorAll("[name]")];
-const group = (id) => named(document.getElementById(id)).filter((field) => field !== fields.seed);
+const group = (id) => [...form.querySelectorAll(`[data-group=${id}] [name]`)].filter((field) => field !== fields.seed);
 const isTemplate = (field) => field.name.endsWith("_template");
 const labelOf = (field) => field.closest("label").firstChild.textContent.trim();
 
@@ -25,7 +25,8 @@ function read(field) {
   try {
     return JSON.parse(field.value);
   } catch {
-    throw new Failure(`${field.name} must be a JSON list, such as ["\\n"]`, field.name);
+    const example = field.dataset.json ? `JSON, such as ${field.dataset.json}` : 'a JSON list, such as ["\\n"]';
+    throw new Failure(`${field.name} must be ${example}`, field.name);
   }
 }
 
@@ -40,14 +41,18 @@ export function chatBody(turns) {
   const persona = ["bot_name", "user_name", "memory", "prompt"].map((name) => [name, fields[name].value]);
   const chat_history = turns.map((turn) => ({ sender: senderOf(turn), message: turn.message }));
   const seed = fields.seed.value === "" ? undefined : BigInt(fields.seed.value);
-  return { ...Object.fromEntries(persona), chat_history, ...overrides(), seed };
+  const notes = [
+    { text: fields.lore.value, depth: turns.length },
+    { text: fields.authors_note.value, depth: fields.depth.valueAsNumber },
+  ].filter(({ text }) => text !== "");
+  return { ...Object.fromEntries(persona), chat_history, notes, ...overrides(), seed };
 }
 
 // Null for a blend, whose models each have their own.
 export function showServerValues(submission) {
   for (const id of ["generation_params", "formatter"]) {
     for (const field of group(id)) {
-      const value = submission ? spell(field, submission[id][field.name]) : "";
+      const value = submission ? spell(field, submission[id][field.name] ?? null) : "";
       if (field.options) field.options[0].text = `Server's ${value && `(${value})`}`;
       else field.placeholder = value;
     }
@@ -71,7 +76,7 @@ export function check() {
 // Marks the field at fault, and returns the message in the page's words.
 export function blame(error) {
   for (const field of named(form)) field.removeAttribute("aria-invalid");
-  const field = error?.field && fields.namedItem(error.field.split(".").at(-1).replace(/\[.*/, ""));
+  const field = error?.field && error.field.split(/[.[]/).map((name) => fields.namedItem(name)).find(Boolean);
   if (!field?.name) return error?.message ?? "";
   field.setAttribute("aria-invalid", "true");
   field.closest("label").hidden = false;

@@ -28,7 +28,8 @@ export function showTurns(turns) {
   find("same-name").hidden = fields.bot_name.value !== fields.user_name.value;
 }
 
-const marked = (text, finishReason) => [element("span", "text", text), finishReason === "length" ? element("span", "cut", "cut") : ""];
+const MARKS = { length: "cut", content_filter: "withheld" };
+const marked = (text, finishReason) => [element("span", "text", text), MARKS[finishReason] ? element("span", "cut", MARKS[finishReason]) : ""];
 
 export function showBallot(battle, isBusy, vote) {
   const choice = (text, index) => button(() => vote(index), isBusy, ...marked(text, battle.finish_reasons[index]));
