@@ -67,7 +67,7 @@ async fn no_reply_has_a_banned_string_in_any_case_and_no_stream_shows_what_is_ta
 async fn a_reply_after_rewinds_has_the_log_probabilities_of_its_own_tokens() {
     let (_fixture, server) = serve();
     let request = json!({
-        "prompt": "Hi", "max_tokens": 70, "seed": 2, "logprobs": 0, "temperature": 3, "logit_bias": favouring("abc"),
+        "prompt": "Hi", "max_tokens": 70, "seed": 2, "logprobs": 0, "temperature": 3, "logit_bias": favouring("abcd"),
         "banned_strings": ["abc", "aaaa", "bb"],
     });
     let choice = server.complete(request).await["choices"][0].take();
