@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy
 import pytest
 import yaml
-from conftest import ROOT, SMOL, mkml, two_conversations, until
+from conftest import ROOT, SMOL, mkml, two_conversations, until, write_adapter
 from kserve import MODE, KServe
 from node import FLAKY_IMAGE, IMAGE, TAINT, Node, splice
 from safetensors.numpy import save_file
@@ -458,6 +458,47 @@ def test_fine_tunes_reach_every_pod_of_their_base_with_no_restart(cluster, check
         assert cluster.is_clear_of(name) and kept == ["record.json"]
     battles = {row["submission_id"]: row["num_battles"] for row in cluster.json("leaderboard")}
     assert battles[base] == battles[cluster.json("status", pirate, "--onto", base)["submission_id"]] == 1
+
+
+def test_a_name_moves_on_two_pods_under_traffic_with_no_restart(cluster, checkpoint, stored, tmp_path):
+    flags = ["--id", "stable", "--target", "kubernetes", "--secret", "store", "--replicas", "2", "--enable-lora"]
+    cluster.run("deploy", cluster.file(stored, "stable"), *flags)
+    file = cluster.file(write_adapter(tmp_path / "next", checkpoint), "next")
+    cluster.run("deploy", file, "--onto", "stable", "--id", "next")
+    until(lambda: len(cluster.pods("stable")) == 2, "both pods")
+    pods = cluster.pods("stable")
+    routes = [f"pods/{pod['metadata']['name']}:8080/proxy" for pod in cluster.api.list("pods", "stable")]
+    until(lambda: all(cluster.api.call("GET", f"{route}/v1/models") for route in routes), "both servers")
+    body = {"model": "prod", "bot_name": "A", "user_name": "B", "generation_params": {"max_output_tokens": 1}}
+
+    def answering(**keys):
+        return [cluster.api.call("POST", f"{route}/chat", body | keys)["submission_id"] for route in routes]
+
+    def traffic():
+        seen = set()
+        while not is_over.wait(0.02):
+            seen.update(answering())
+        return seen
+
+    cluster.run("promote", "stable", "--as", "prod")
+    is_over = threading.Event()
+    with ThreadPoolExecutor() as pool:
+        seen = pool.submit(traffic)
+        try:
+            cluster.run("promote", "next", "--as", "prod", "--share", "0.5")
+            assert {tuple(answering(user=str(user))) for user in range(20)} == {("stable",) * 2, ("next",) * 2}
+            cluster.run("promote", "next", "--as", "prod")
+            assert answering() == ["next"] * 2
+            assert "points at next" in cluster.run("teardown", "next", succeeds=False).stderr
+            for _ in range(2):
+                cluster.run("rollback", "prod")
+            cluster.run("teardown", "next")
+            assert answering() == ["stable"] * 2
+        finally:
+            is_over.set()
+    assert seen.result() == {"stable", "next"} and cluster.pods("stable") == pods
+    cluster.run("rollback", "prod", "--remove")
+    cluster.run("teardown", "stable")
 
 
 @pytest.mark.parametrize("release", [15, 16, 17])

@@ -45,7 +45,7 @@ impl Formatter {
     const MAX_TEMPLATE_BYTES: usize = 16 << 10;
     const MAX_PLACEHOLDERS: usize = 32;
 
-    pub(crate) const KEYS: [&str; 8] = [
+    pub const KEYS: [&str; 8] = [
         "memory_template",
         "prompt_template",
         "bot_template",

@@ -19,8 +19,8 @@ impl Invalid {
     }
 }
 
-/// The keys whose value is a JSON schema, in which nulls and the order of properties have a meaning.
-const SCHEMA_KEYS: [&str; 4] = ["schema", "json_schema", "json", "guided_json"];
+/// The keys of a JSON schema or of the caller's own data, in which nulls and the order of properties have a meaning.
+const VERBATIM_KEYS: [&str; 5] = ["schema", "json_schema", "json", "guided_json", "metadata"];
 
 /// Drops the keys that are null, which means the default, sorts the others, and makes 64.0 the integer 64.
 pub fn tidy(value: &mut Value) {
@@ -30,7 +30,7 @@ pub fn tidy(value: &mut Value) {
             fields.sort_keys();
             fields
                 .iter_mut()
-                .filter(|(key, _)| !SCHEMA_KEYS.contains(&key.as_str()))
+                .filter(|(key, _)| !VERBATIM_KEYS.contains(&key.as_str()))
                 .for_each(|(_, value)| tidy(value));
         }
         Value::Array(items) => items.iter_mut().for_each(tidy),

@@ -145,7 +145,8 @@ impl ChatModel {
         Ok(answer)
     }
 
-    fn reward_context(&self, conversation: &Conversation, params: &GenerationParams) -> Result<Option<Context>> {
+    /// What the reward model is to see of a conversation, if there is one.
+    pub fn reward_context(&self, conversation: &Conversation, params: &GenerationParams) -> Result<Option<Context>> {
         if let Some(scorer) = self.model.chat_scorer(&self.submission) {
             let mut context = scorer.chat_context(conversation.messages(), false, params.reward_max_token_input);
             if let Err(mkml_chat::Error::Invalid(invalid)) = &mut context {

@@ -5,15 +5,45 @@ use std::collections::{BTreeMap, HashMap};
 use petgraph::algo::kosaraju_scc;
 use petgraph::graph::{DiGraph, NodeIndex};
 
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Totals {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Outcome {
+    /// With whether the reward model preferred the winner too, if it preferred either.
+    Win { reward_agrees: Option<bool> },
+    /// Half a win for each.
+    Tie,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Totals {
     pub wins: u64,
     pub losses: u64,
+    pub ties: u64,
+    pub agreement: Agreement,
 }
 
 impl Totals {
     pub fn battles(self) -> u64 {
-        self.wins + self.losses
+        self.wins + self.losses + self.ties
+    }
+}
+
+/// Of the battles in which both the voter and the reward model preferred a reply, those in which it was the same.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Agreement {
+    pub agreed: u64,
+    pub compared: u64,
+}
+
+impl Agreement {
+    fn add(&mut self, outcome: Outcome, count: u64) {
+        if let Outcome::Win { reward_agrees: Some(agrees) } = outcome {
+            self.agreed += count * u64::from(agrees);
+            self.compared += count;
+        }
+    }
+
+    pub fn share(self) -> Option<f64> {
+        (self.compared > 0).then(|| self.agreed as f64 / self.compared as f64)
     }
 }
 
@@ -22,7 +52,7 @@ pub struct Battles {
     pub(crate) names: Vec<String>,
     indices: HashMap<String, usize>,
     /// By winner and loser.
-    pub(crate) wins: BTreeMap<[usize; 2], u64>,
+    counts: BTreeMap<([usize; 2], Outcome), u64>,
     /// Battles of a model with itself, which say nothing and are left out.
     pub mirrored: u64,
 }
@@ -36,35 +66,50 @@ impl Battles {
     pub fn renamed(&self, rename: impl Fn(&str) -> String) -> Self {
         let names: Vec<_> = self.names.iter().map(|name| rename(name)).collect();
         let mut renamed = Self { mirrored: self.mirrored, ..Self::default() };
-        for (&[winner, loser], &count) in &self.wins {
-            renamed.add_several(&names[winner], &names[loser], count);
+        for (&(pair, outcome), &count) in &self.counts {
+            renamed.add(pair.map(|model| &*names[model]), outcome, count);
         }
         renamed
     }
 
-    pub(crate) fn add(&mut self, winner: &str, loser: &str) {
-        self.add_several(winner, loser, 1);
+    pub fn agreement(&self) -> Agreement {
+        let mut agreement = Agreement::default();
+        self.counts.iter().for_each(|(&(_, outcome), &count)| agreement.add(outcome, count));
+        agreement
     }
 
-    /// Takes back a battle that was added.
-    pub(crate) fn remove(&mut self, winner: &str, loser: &str) {
-        if winner == loser {
-            self.mirrored -= 1;
-            return;
-        }
-        let pair = [winner, loser].map(|name| self.index(name));
-        if let Some(count @ 2..) = self.wins.remove(&pair) {
-            self.wins.insert(pair, count - 1);
-        }
-    }
-
-    fn add_several(&mut self, winner: &str, loser: &str, count: u64) {
+    pub(crate) fn add(&mut self, [winner, loser]: [&str; 2], outcome: Outcome, count: u64) {
         if winner == loser {
             self.mirrored += count;
         } else {
             let pair = [winner, loser].map(|name| self.index(name));
-            *self.wins.entry(pair).or_default() += count;
+            *self.counts.entry((pair, outcome)).or_default() += count;
         }
+    }
+
+    /// Takes back a battle that was added.
+    pub(crate) fn remove(&mut self, [winner, loser]: [&str; 2], outcome: Outcome) {
+        if winner == loser {
+            self.mirrored -= 1;
+            return;
+        }
+        let key = ([winner, loser].map(|name| self.index(name)), outcome);
+        if let Some(count @ 2..) = self.counts.remove(&key) {
+            self.counts.insert(key, count - 1);
+        }
+    }
+
+    /// By winner and loser, with the halves that ties give.
+    pub(crate) fn wins(&self) -> BTreeMap<[usize; 2], f64> {
+        let mut wins = BTreeMap::new();
+        for (&([winner, loser], outcome), &count) in &self.counts {
+            let mut credit = |pair, share: f64| *wins.entry(pair).or_default() += share * count as f64;
+            match outcome {
+                Outcome::Win { .. } => credit([winner, loser], 1.0),
+                Outcome::Tie => [[winner, loser], [loser, winner]].into_iter().for_each(|pair| credit(pair, 0.5)),
+            }
+        }
+        wins
     }
 
     pub(crate) fn find(&self, name: &str) -> Option<usize> {
@@ -82,9 +127,14 @@ impl Battles {
     /// By model.
     pub(crate) fn totals(&self) -> Vec<Totals> {
         let mut totals = vec![Totals::default(); self.names.len()];
-        for (&[winner, loser], count) in &self.wins {
-            totals[winner].wins += count;
-            totals[loser].losses += count;
+        for (&(pair @ [winner, loser], outcome), &count) in &self.counts {
+            if outcome == Outcome::Tie {
+                pair.into_iter().for_each(|model| totals[model].ties += count);
+            } else {
+                totals[winner].wins += count;
+                totals[loser].losses += count;
+                pair.into_iter().for_each(|model| totals[model].agreement.add(outcome, count));
+            }
         }
         totals
     }
@@ -92,7 +142,8 @@ impl Battles {
     /// The strongly connected components: sets of models that all reach one another by chains of wins.
     /// Only within one are the likeliest ratings finite.
     pub(crate) fn leagues(&self) -> Vec<Vec<usize>> {
-        let graph = DiGraph::<(), (), usize>::from_edges(self.wins.keys().map(|&[winner, loser]| (winner, loser)));
+        let graph =
+            DiGraph::<(), (), usize>::from_edges(self.wins().into_keys().map(|[winner, loser]| (winner, loser)));
         // Tarjan's is recursive, and a long chain of wins would overflow the stack.
         let components = kosaraju_scc(&graph);
         components.into_iter().map(|league| league.into_iter().map(NodeIndex::index).collect()).collect()

@@ -19,8 +19,7 @@ const SPREAD: f64 = 1.959_964;
 #[derive(Debug)]
 pub struct Standing {
     pub name: String,
-    pub battles: u64,
-    pub wins: u64,
+    pub totals: Totals,
     pub rating: Result<Rating, Unrated>,
 }
 
@@ -57,11 +56,11 @@ impl Battles {
                     points: anchor_points + POINTS * estimate.log_strength,
                     margin: SPREAD * POINTS * estimate.variance.sqrt(),
                 }),
-                None if totals.losses == 0 => Err(Unrated::Unbeaten),
-                None if totals.wins == 0 => Err(Unrated::Winless),
+                None if totals.wins == totals.battles() => Err(Unrated::Unbeaten),
+                None if totals.losses == totals.battles() => Err(Unrated::Winless),
                 None => Err(Unrated::Unconnected),
             };
-            Standing { name: self.names[model].clone(), battles: totals.battles(), wins: totals.wins, rating }
+            Standing { name: self.names[model].clone(), totals: *totals, rating }
         };
         Ok(totals.iter().enumerate().map(standing).collect())
     }
@@ -81,10 +80,10 @@ impl Battles {
     /// By model, from the battles within the league.
     fn estimates(&self, league: &[usize]) -> HashMap<usize, Estimate> {
         let places: HashMap<_, _> = league.iter().enumerate().map(|(place, &model)| (model, place)).collect();
-        let within = |([winner, loser], &count): (&[usize; 2], &u64)| {
-            Some(Wins { winner: *places.get(winner)?, loser: *places.get(loser)?, count: count as f64 })
+        let within = |([winner, loser], count): ([usize; 2], f64)| {
+            Some(Wins { winner: *places.get(&winner)?, loser: *places.get(&loser)?, count })
         };
-        let wins: Vec<_> = self.wins.iter().filter_map(within).collect();
+        let wins: Vec<_> = self.wins().into_iter().filter_map(within).collect();
         league.iter().copied().zip(fit(league.len(), &wins)).collect()
     }
 }
@@ -92,10 +91,13 @@ impl Battles {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::battles::Outcome;
 
-    fn battles(results: &[(&str, &str, usize)]) -> Battles {
+    const WIN: Outcome = Outcome::Win { reward_agrees: None };
+
+    fn battles(results: &[(&str, &str, u64)]) -> Battles {
         let mut battles = Battles::default();
-        results.iter().for_each(|&(winner, loser, count)| (0..count).for_each(|_| battles.add(winner, loser)));
+        results.iter().for_each(|&(winner, loser, count)| battles.add([winner, loser], WIN, count));
         battles
     }
 
@@ -105,6 +107,14 @@ mod tests {
         let [a, b] = [0, 1].map(|model| standings[model].rating.unwrap());
         assert!((a.points - 1600.0).abs() < 1e-3 && b.points == 1200.0 && b.margin == 0.0, "{standings:?}");
         assert!((a.margin - 1.96 * 173.718 * (1.0 / 1000.0 + 1.0 / 100.0_f64).sqrt()).abs() < 0.01, "{a:?}");
+    }
+
+    #[test]
+    fn a_tie_is_half_a_win_for_each() {
+        let mut tied = battles(&[("a", "b", 9)]);
+        tied.add(["b", "a"], Outcome::Tie, 2);
+        let standings = tied.standings(Some("b"), 0.0).unwrap();
+        assert!((standings[0].rating.unwrap().points - 400.0).abs() < 1e-3 && standings[1].totals.battles() == 11);
     }
 
     #[test]
@@ -119,7 +129,7 @@ mod tests {
                 let [a, b] = [(); 2].map(|()| rng.usize(..truth.len()));
                 let a_wins = rng.f64() < 1.0 / (1.0 + 10f64.powf((truth[b] - truth[a]) / 400.0));
                 let [winner, loser] = if a_wins { [a, b] } else { [b, a] }.map(|model| model.to_string());
-                battles.add(&winner, &loser);
+                battles.add([&winner, &loser], WIN, 1);
             }
             for standing in battles.standings(Some("0"), truth[0]).unwrap().iter().filter(|row| row.name != "0") {
                 let Rating { points, margin } = standing.rating.unwrap();

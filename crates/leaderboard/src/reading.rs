@@ -1,7 +1,7 @@
 //! Battles from JSON Lines, or from CSV as any spreadsheet saves it.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::str::FromStr;
 use std::sync::LazyLock;
 
@@ -10,7 +10,9 @@ use regex::{Captures, Regex};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{Battles, Error};
+use crate::battles::Outcome;
+use crate::preferences::BattleText;
+use crate::{Battles, Error, Preferences};
 
 const COLUMNS: [&str; 2] = ["winner", "loser"];
 /// A title and notes may come before the header.
@@ -35,14 +37,57 @@ pub struct Reader {
     battles: Battles,
     counted: HashMap<String, Vote>,
     repeats: u64,
+    /// Absent unless they are wanted.
+    texts: Option<Vec<BattleText>>,
 }
 
 struct Vote {
+    /// The winner's and the loser's.
     ids: [Box<str>; 2],
+    outcome: Outcome,
+    /// Of the winner's reply.
+    place: Option<usize>,
     time: Option<f64>,
 }
 
+impl Vote {
+    fn of_json(line: &Value) -> Result<Self, String> {
+        let id =
+            |key| line.get(key).map(|id| text_of(id).trim().into()).ok_or_else(|| format!("missing field `{key}`"));
+        let rewards = line["winner_reward"].as_f64().zip(line["loser_reward"].as_f64());
+        let reward_agrees = rewards.filter(|(winner, loser)| winner != loser).map(|(winner, loser)| winner > loser);
+        Ok(Self {
+            ids: [id("winner")?, id("loser")?],
+            outcome: if is_true(&text_of(&line["tie"])) { Outcome::Tie } else { Outcome::Win { reward_agrees } },
+            place: line["winner_place"].as_u64().map(|place| place as usize),
+            time: line["time"].as_f64(),
+        })
+    }
+
+    fn ids(&self) -> [&str; 2] {
+        self.ids.each_ref().map(|id| &**id)
+    }
+}
+
 impl Reader {
+    /// One that also keeps the battles' texts, for [`preferences`](Self::preferences).
+    pub fn with_texts() -> Self {
+        Self { texts: Some(Vec::new()), ..Self::default() }
+    }
+
+    /// `None` if no battle's text was read.
+    pub fn preferences(self) -> Option<Preferences> {
+        let mut preferences = Preferences::default();
+        let mut seen = HashSet::new();
+        for text in self.texts.filter(|texts| !texts.is_empty())? {
+            if seen.insert(text.battle_id.clone()) {
+                let winner = self.counted.get(&text.battle_id).and_then(|vote| vote.place);
+                preferences.add(text, winner);
+            }
+        }
+        Some(preferences)
+    }
+
     /// A line that is not JSON, or a last row that is cut short, is left out. Returns what is wrong with those.
     pub fn read(&mut self, text: &str) -> Result<Vec<Error>, Error> {
         let mut lines = text.split(['\n', '\0']).map(str::trim_start).filter(|line| !line.is_empty());
@@ -65,15 +110,6 @@ impl Reader {
     }
 
     fn read_json_lines(&mut self, text: &str) -> Result<Vec<Error>, Error> {
-        #[derive(Deserialize)]
-        struct Battle {
-            winner: Value,
-            loser: Value,
-            #[serde(default)]
-            battle_id: Value,
-            #[serde(default)]
-            time: Value,
-        }
         let mut damage = Vec::new();
         let mut rest = text;
         let mut line = 1;
@@ -85,15 +121,7 @@ impl Reader {
             let length = match stream.next() {
                 None => return Ok(damage),
                 Some(Ok(object @ Value::Object(_))) => {
-                    let battle = Battle::deserialize(object);
-                    let battle = battle.map_err(|cause| Error::Line { line, problem: cause.to_string() })?;
-                    let ids = [battle.winner, battle.loser].map(text_of);
-                    self.add(
-                        ids.each_ref().map(|id| id.trim()),
-                        &text_of(battle.battle_id),
-                        battle.time.as_f64(),
-                        || line,
-                    )?;
+                    self.add_object(object, line)?;
                     stream.byte_offset()
                 }
                 Some(_) => {
@@ -104,6 +132,17 @@ impl Reader {
             line += start[..length].matches('\n').count() as u64;
             rest = &start[length..];
         }
+    }
+
+    fn add_object(&mut self, object: Value, line: u64) -> Result<(), Error> {
+        let refuse = |problem| Error::Line { line, problem };
+        if object.get("replies").is_none() || object.get("winner").is_some() {
+            return self.add(Vote::of_json(&object).map_err(refuse)?, &text_of(&object["battle_id"]), || line);
+        }
+        if let Some(texts) = &mut self.texts {
+            texts.push(BattleText::deserialize(object).map_err(|cause| refuse(cause.to_string()))?);
+        }
+        Ok(())
     }
 
     /// `None` if no header shows with this delimiter.
@@ -122,35 +161,32 @@ impl Reader {
             let rest = text[row.position().map_or(0, |at| at.byte() as usize)..].trim_start_matches(['\r', '\n']);
             let before = &text[..text.len() - rest.len()];
             let line = || 1 + before.matches('\n').count().max(before.matches('\r').count()) as u64;
-            let [battle_id, time] = [columns.battle_id, columns.time].map(|at| at.map_or("", |at| cell(&row, at)));
-            if let Err(error) = self.add(ids, battle_id, time.parse().ok(), line) {
+            let [battle_id, time, tie] = columns.optional.map(|at| at.map_or("", |at| cell(&row, at)));
+            let outcome = if is_true(tie) { Outcome::Tie } else { Outcome::Win { reward_agrees: None } };
+            let vote = Vote { ids: ids.map(Into::into), outcome, place: None, time: time.parse().ok() };
+            if let Err(error) = self.add(vote, battle_id, line) {
                 return Some(if is_unfinished(rest) { Ok(vec![error]) } else { Err(error) });
             }
         }
         Some(Ok(Vec::new()))
     }
 
-    fn add(
-        &mut self,
-        ids: [&str; 2],
-        battle_id: &str,
-        time: Option<f64>,
-        line: impl FnOnce() -> u64,
-    ) -> Result<(), Error> {
+    fn add(&mut self, vote: Vote, battle_id: &str, line: impl FnOnce() -> u64) -> Result<(), Error> {
+        let ids = vote.ids();
         if let Some((_, column)) = ids.iter().zip(COLUMNS).find(|(id, _)| id.is_empty() || id.contains(['\r', '\n'])) {
             return Err(Error::Line { line: line(), problem: format!("{column} must be a submission id") });
         }
         if let Some(counted) = self.counted.get(battle_id) {
             self.repeats += 1;
-            if time.zip(counted.time).is_none_or(|(ours, theirs)| ours >= theirs) {
+            if vote.time.zip(counted.time).is_none_or(|(ours, theirs)| ours >= theirs) {
                 return Ok(());
             }
-            self.battles.remove(&counted.ids[0], &counted.ids[1]);
+            self.battles.remove(counted.ids(), counted.outcome);
         }
+        self.battles.add(ids, vote.outcome, 1);
         if !battle_id.is_empty() {
-            self.counted.insert(battle_id.into(), Vote { ids: ids.map(Into::into), time });
+            self.counted.insert(battle_id.into(), vote);
         }
-        self.battles.add(ids[0], ids[1]);
         Ok(())
     }
 }
@@ -171,10 +207,15 @@ fn without_nan(text: &str) -> Cow<'_, str> {
         .replace_all(text, |found: &Captures| if found[0].starts_with('"') { &found[0] } else { "null" }.to_owned())
 }
 
-/// Empty unless it is a string or a number.
-fn text_of(id: Value) -> String {
+fn is_true(text: &str) -> bool {
+    ["true", "yes", "1"].iter().any(|word| text.eq_ignore_ascii_case(word))
+}
+
+/// Empty unless it is a string, a number or true.
+fn text_of(id: &Value) -> String {
     match id {
-        Value::String(id) => id,
+        Value::String(id) => id.clone(),
+        Value::Bool(true) => id.to_string(),
         Value::Number(id) => id.to_string().trim_end_matches(".0").into(),
         _ => String::new(),
     }
@@ -183,14 +224,14 @@ fn text_of(id: Value) -> String {
 struct Columns {
     /// The winner's and the loser's.
     ids: [usize; 2],
-    battle_id: Option<usize>,
-    time: Option<usize>,
+    /// `battle_id`, `time` and `tie`.
+    optional: [Option<usize>; 3],
 }
 
 impl Columns {
     fn of(header: &StringRecord) -> Option<Self> {
         let find = |name: &str| (0..header.len()).find(|&column| cell(header, column).eq_ignore_ascii_case(name));
-        Some(Self { ids: [find(COLUMNS[0])?, find(COLUMNS[1])?], battle_id: find("battle_id"), time: find("time") })
+        Some(Self { ids: [find(COLUMNS[0])?, find(COLUMNS[1])?], optional: ["battle_id", "time", "tie"].map(find) })
     }
 }
 
@@ -209,7 +250,7 @@ mod tests {
     #[test]
     fn files_as_spreadsheets_save_them_read_as_the_clean_one() {
         let clean: Battles = "winner,loser\na,b\nb,c\n".parse().unwrap();
-        assert_eq!((clean.names.len(), clean.wins.len()), (3, 2));
+        assert_eq!((clean.names.len(), clean.wins().len()), (3, 2));
         for text in [
             "{\"winner\": \"a\", \"loser\": \"b\", \"at\": 1}\r\n\r\n{\"loser\": \"c\", \"winner\": \"b\"}",
             "sep=;\r\nBattles, March;;\r\n;;\r\n Loser ;note;WINNER\r\nb;\"x;\ny\";a\r\n;;\r\nc\u{a0};;'b\r\n",
@@ -233,12 +274,12 @@ mod tests {
             for rest in ["\n", "\0\0\0"] {
                 let mut reader = Reader::default();
                 assert_eq!(reader.read(&format!("{}{rest}{}", &log[..end], line(3))).unwrap().len(), 1);
-                assert_eq!(Vec::from_iter(reader.battles.wins), [([0, 1], 2)]);
+                assert_eq!(Vec::from_iter(reader.battles.wins()), [([0, 1], 2.0)]);
             }
         }
         let mut reader = Reader::default();
         assert!(reader.read("battle_id,winner,loser\n7,a,b\n7,b,a\n,a,b\n,a,b\n8,a").unwrap().len() == 1);
-        assert_eq!(Vec::from_iter(reader.battles.wins), [([0, 1], 3)]);
+        assert_eq!(Vec::from_iter(reader.battles.wins()), [([0, 1], 3.0)]);
     }
 
     #[test]
@@ -248,7 +289,8 @@ mod tests {
         for order in [[0, 1], [1, 0]] {
             let mut reader = Reader::default();
             order.iter().for_each(|&log| assert!(reader.read(logs[log]).unwrap().is_empty()));
-            let winners = Vec::from_iter(reader.battles.wins.keys().map(|&[winner, _]| &reader.battles.names[winner]));
+            let winners =
+                Vec::from_iter(reader.battles.wins().keys().map(|&[winner, _]| &reader.battles.names[winner]));
             assert_eq!(winners, ["b"]);
         }
     }

@@ -54,7 +54,7 @@ impl LookupArgs {
         let registry = self.store.open()?;
         let mut lookup = Lookup { registry, target: self.target, namespace: self.namespace.clone(), base: None };
         if let Some(name) = &self.onto {
-            lookup.base = Some(lookup.find(name).await?.submission_id);
+            lookup.base = Some(lookup.find(name).await?.home().into());
         }
         Ok(lookup)
     }
@@ -204,7 +204,8 @@ impl ScoringArgs {
 
 #[derive(clap::Args)]
 pub struct AnchorArgs {
-    /// The submission whose rating is fixed [default: the one with the most battles]
+    /// The submission whose rating is fixed [default: the one with the most battles. For `deactivate`, the promoted
+    /// one, or else the best]
     #[arg(long, value_name = "ID")]
     anchor: Option<String>,
     /// Its rating
@@ -216,5 +217,19 @@ impl AnchorArgs {
     pub async fn leaderboard(&self, battles: &[PathBuf], lookup: &Lookup) -> Result<Leaderboard> {
         let logs = BattleLogs::read(battles, lookup).await?;
         Ok(Leaderboard::of(&logs, &lookup.all().await?, self.anchor.as_deref(), self.anchor_rating)?)
+    }
+
+    /// For judging by a threshold, which a loser with many battles would pass as the anchor.
+    pub async fn against_champion(
+        &self,
+        battles: &[PathBuf],
+        lookup: &Lookup,
+        min_battles: u64,
+    ) -> Result<Leaderboard> {
+        let (logs, records) = (BattleLogs::read(battles, lookup).await?, lookup.all().await?);
+        let board = Leaderboard::of(&logs, &records, self.anchor.as_deref(), self.anchor_rating)?;
+        let Some(champion) = board.champion(min_battles).filter(|_| self.anchor.is_none()) else { return Ok(board) };
+        tracing::info!("the anchor is {champion}, at {}. --anchor chooses another", self.anchor_rating);
+        Ok(Leaderboard::of(&logs, &records, Some(champion), self.anchor_rating)?)
     }
 }

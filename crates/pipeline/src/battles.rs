@@ -6,24 +6,37 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use mkml_leaderboard::{Battles, Reader};
+use mkml_leaderboard::{Battles, Preferences, Reader};
 use mkml_store::Store;
 
+use crate::registry::READS_AT_ONCE;
 use crate::{Error, Lookup, Record, Result, cannot, fail};
 
-const READS_AT_ONCE: usize = 32;
 /// A warning lists no more names.
 const LISTED_NAMES: usize = 10;
 
 /// The battles of one or more logs.
-#[derive(Default)]
 pub struct BattleLogs(Reader);
 
 impl BattleLogs {
     /// Each place is a file, `-`, or a folder or `s3://` prefix of `.jsonl` files. With none, it takes the store's votes.
     pub async fn read(places: &[PathBuf], lookup: &Lookup) -> Result<Self> {
+        Self::read_by(Reader::default(), places, lookup).await
+    }
+
+    /// The pairs of replies between which voters chose, in the same places.
+    pub async fn preferences(places: &[PathBuf], lookup: &Lookup) -> Result<Preferences> {
+        match Self::read_by(Reader::with_texts(), places, lookup).await?.0.preferences() {
+            Some(preferences) => Ok(preferences),
+            None => {
+                fail("these battles have no text. Servers keep that with --battle-log-text, or MKML_BATTLE_LOG_TEXT=1")
+            }
+        }
+    }
+
+    async fn read_by(reader: Reader, places: &[PathBuf], lookup: &Lookup) -> Result<Self> {
         let registry = &lookup.registry;
-        let mut logs = Self::default();
+        let mut logs = Self(reader);
         for place in places {
             match Store::open(place)? {
                 _ if place == Path::new("-") => {
@@ -39,9 +52,14 @@ impl BattleLogs {
             logs.add_store(&registry.votes_without_a_record()).await?;
             // A fine-tune's votes are with its base.
             let records = lookup.all().await?;
-            for id in
-                BTreeSet::from_iter(records.iter().map(|record| record.base_id().unwrap_or(&record.submission_id)))
-            {
+            let mut ids = BTreeSet::new();
+            for record in &records {
+                ids.insert(record.base_id().unwrap_or(&record.submission_id).to_owned());
+            }
+            if let Some(base) = &lookup.base {
+                ids.extend(registry.get(base).await?.heirs);
+            }
+            for id in &ids {
                 logs.add_store(&registry.votes(id)).await?;
             }
         }

@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 
-use mkml_leaderboard::{Rating, Standing, Unrated};
-use serde::Serialize;
+use mkml_leaderboard::{Agreement, Rating, Standing, Unrated};
+use serde::{Serialize, Serializer};
 
 use crate::{BattleLogs, Error, Record, Result, Status};
 
@@ -15,7 +15,9 @@ const ELIGIBLE_OUTPUT_TOKENS: usize = 64;
 pub struct Row {
     pub submission_id: String,
     num_battles: u64,
-    num_wins: u64,
+    /// A tie counts as half.
+    #[serde(serialize_with = "whole_if_possible")]
+    num_wins: f64,
     win_ratio: Option<f64>,
     celo_rating: Option<f64>,
     celo_rating_low: Option<f64>,
@@ -33,14 +35,29 @@ pub struct Row {
     perplexity: Option<f64>,
     /// What `eval` found degenerate, with semicolons between.
     quality_warnings: Option<String>,
+    num_ties: u64,
+    /// The share of its battles in which the reward model preferred the reply that the voter did.
+    reward_agreement: Option<f64>,
     /// The ids of those that run on it.
     #[serde(skip)]
     fine_tunes: Vec<String>,
+    /// The largest share that a name gives it.
+    #[serde(skip)]
+    share: f64,
 }
 
-/// Best first.
+fn whole_if_possible<S: Serializer>(&count: &f64, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+    if count.fract() == 0.0 { serializer.serialize_u64(count as u64) } else { serializer.serialize_f64(count) }
+}
+
 #[derive(Serialize)]
-pub struct Leaderboard(pub Vec<Row>);
+#[serde(transparent)]
+pub struct Leaderboard {
+    /// Best first.
+    pub rows: Vec<Row>,
+    #[serde(skip)]
+    agreement: Agreement,
+}
 
 /// When a submission underperforms.
 #[derive(Clone, Copy)]
@@ -79,14 +96,22 @@ impl Leaderboard {
         let mut rows: Vec<_> = rows.into_values().collect();
         let rating = |row: &Row| row.celo_rating.unwrap_or(f64::NEG_INFINITY);
         rows.sort_by(|a, b| rating(b).total_cmp(&rating(a)).then_with(|| a.submission_id.cmp(&b.submission_id)));
-        Ok(Self(rows))
+        Ok(Self { rows, agreement: battles.agreement() })
+    }
+
+    /// What the others must keep up with: the promoted submission, or else the best of those with enough battles.
+    pub fn champion(&self, min_battles: u64) -> Option<&str> {
+        let rated = self.rows.iter().rev().filter(|row| row.celo_rating.is_some());
+        let standing = |row: &Row| (row.share, row.num_battles >= min_battles);
+        let champion = rated.max_by(|a, b| standing(a).partial_cmp(&standing(b)).expect("a share is a number"));
+        champion.map(|row| row.submission_id.as_str())
     }
 
     /// The deployed submissions that meet the rule. One that never won is below any rating.
     ///
     /// A base is left out unless all of its fine-tunes meet the rule too.
     pub fn underperforming(self, Rule { min_battles, below, wholly }: Rule) -> Self {
-        let best = self.0.iter().filter_map(|row| row.celo_rating_high).reduce(f64::max);
+        let best = self.rows.iter().filter_map(|row| row.celo_rating_high).reduce(f64::max);
         // One that never won has no interval. It is given the highest rating at which losing every battle, each to the
         // best of all, still has a chance of 2.5%.
         let ceiling = |row: &Row| {
@@ -97,7 +122,7 @@ impl Leaderboard {
             true => row.celo_rating_high.or(ceiling(row)).is_some_and(|high| high < below),
             false => row.celo_rating.map_or(row.is_winless(), |rating| rating < below),
         };
-        let (rows, protected): (Vec<_>, Vec<_>) = (self.0.into_iter())
+        let (rows, protected): (Vec<_>, Vec<_>) = (self.rows.into_iter())
             .filter(|row| {
                 matches!(row.status, Some(Status::Deployed | Status::Protected))
                     && row.num_battles >= min_battles
@@ -105,17 +130,19 @@ impl Leaderboard {
             })
             .partition(|row| row.status == Some(Status::Deployed));
         protected.iter().for_each(|row| tracing::info!("{} meets the rule, but is protected", row.submission_id));
+        let (promoted, rows): (Vec<_>, Vec<_>) = rows.into_iter().partition(|row| row.share > 0.0);
+        promoted.iter().for_each(|row| tracing::info!("{} meets the rule, but a name points at it", row.submission_id));
         let picked: HashSet<_> = rows.iter().map(|row| row.submission_id.clone()).collect();
         let (rows, bases): (Vec<_>, Vec<_>) =
             rows.into_iter().partition(|row| row.fine_tunes.iter().all(|id| picked.contains(id)));
         bases.iter().for_each(|row| tracing::info!("{} meets the rule, but has fine-tunes", row.submission_id));
-        Self(rows)
+        Self { rows, agreement: Agreement::default() }
     }
 
     pub fn csv(&self) -> String {
         let mut writer = csv::Writer::from_writer(Vec::new());
         // The header comes with the first row, so an empty board is given one and loses it again.
-        for mut row in self.0.iter().cloned().chain(self.0.is_empty().then(Row::default)) {
+        for mut row in self.rows.iter().cloned().chain(self.rows.is_empty().then(Row::default)) {
             // A spreadsheet would run these as formulas.
             if row.submission_id.starts_with(['=', '+', '-', '@', '\t', '\r']) {
                 row.submission_id.insert(0, '\'');
@@ -123,19 +150,22 @@ impl Leaderboard {
             writer.serialize(row).expect("it writes flat rows to memory");
         }
         let text = String::from_utf8(writer.into_inner().expect("it writes to memory")).expect("it was given text");
-        if self.0.is_empty() { text.lines().take(1).collect() } else { text }
+        if self.rows.is_empty() { text.lines().take(1).collect() } else { text }
     }
 }
 
 impl From<Standing> for Row {
-    fn from(Standing { name, battles, wins, rating }: Standing) -> Self {
+    fn from(Standing { name, totals, rating }: Standing) -> Self {
+        let wins = totals.wins as f64 + totals.ties as f64 / 2.0;
         let bound =
             |side: f64| rating.ok().map(|Rating { points, margin }| (100.0 * (points + side * margin)).round() / 100.0);
         Self {
             submission_id: name,
-            num_battles: battles,
+            num_battles: totals.battles(),
             num_wins: wins,
-            win_ratio: Some(wins as f64 / battles as f64),
+            win_ratio: Some(wins / totals.battles() as f64),
+            num_ties: totals.ties,
+            reward_agreement: totals.agreement.share(),
             celo_rating: bound(0.0),
             celo_rating_low: bound(-1.0),
             celo_rating_high: bound(1.0),
@@ -180,6 +210,7 @@ impl Row {
         self.throughput_3p7s = record.profile.as_ref().and_then(|report| report.throughput_3p7s);
         self.status = Some(record.status());
         self.fine_tunes = record.fine_tunes.values().cloned().collect();
+        self.share = record.shares().map(|(_, share)| share).fold(0.0, f64::max);
         let is_eligible = record.settings()?.generation_params.max_output_tokens == ELIGIBLE_OUTPUT_TOKENS;
         self.ineligible_reason = (!is_eligible).then(|| format!("max_output_tokens!={ELIGIBLE_OUTPUT_TOKENS}"));
         Ok(())
@@ -226,13 +257,18 @@ impl fmt::Display for Leaderboard {
             "ineligible",
             "warnings",
         ];
-        let table: Vec<_> = [header.map(String::from)].into_iter().chain(self.0.iter().map(cells)).collect();
+        let table: Vec<_> = [header.map(String::from)].into_iter().chain(self.rows.iter().map(cells)).collect();
         let widths: [usize; 13] = std::array::from_fn(|column| {
             table.iter().map(|row| row[column].chars().count()).fold(0, usize::max).min(80)
         });
         let line = |row: &[String; 13]| -> String {
             row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect()
         };
-        f.write_str(&table.iter().map(|row| line(row).trim_end().to_owned()).collect::<Vec<_>>().join("\n"))
+        f.write_str(&table.iter().map(|row| line(row).trim_end().to_owned()).collect::<Vec<_>>().join("\n"))?;
+        let Agreement { agreed, compared } = self.agreement;
+        self.agreement.share().map_or(Ok(()), |share| {
+            let percent = 100.0 * share;
+            write!(f, "\n\nThe reward model agreed with the voters in {agreed} of {compared} battles ({percent:.1}%).")
+        })
     }
 }

@@ -2,6 +2,7 @@
 
 mod battles;
 mod cluster;
+mod comparison;
 mod conversations;
 mod digest;
 mod error;
@@ -13,6 +14,7 @@ mod link;
 mod local;
 mod lookup;
 mod pipeline;
+mod promotion;
 mod record;
 mod registry;
 mod rollback;
@@ -30,6 +32,7 @@ mod weights;
 
 pub use battles::BattleLogs;
 pub use cluster::Manifests;
+pub use comparison::{Comparing, Variation};
 pub use conversations::Conversations;
 use digest::digest;
 pub use error::Error;
@@ -40,6 +43,7 @@ pub use leaderboard::{Leaderboard, Rule};
 pub use lifecycle::{deactivate, protect, tear_down, wait};
 pub use lookup::Lookup;
 pub use pipeline::{Checks, deploy, serve, submit};
+pub use promotion::StableName;
 pub use record::{Kind, Record};
 use record::{Stage, Status};
 pub use registry::Registry;

@@ -5,11 +5,12 @@
 
 use std::time::{Duration, Instant};
 
-use mkml_store::redact;
+use mkml_store::{Promotions, redact};
 
 use crate::cluster::Cluster;
 use crate::fine_tunes::{ServingBase, remove_entries};
 use crate::gate::admit_if_sound;
+use crate::promotion::turn_of;
 use crate::serving::await_servers;
 use crate::sites::await_pods;
 use crate::stage::Stages;
@@ -69,7 +70,9 @@ pub async fn tear_down(
     cluster_is_gone: bool,
 ) -> Result<Record> {
     // A teardown that would be refused ends no other command.
-    registry.get(id).await?.stop(Status::Torndown)?;
+    let mut record = registry.get(id).await?;
+    check_is_spare(registry, &record, Status::Torndown).await?;
+    record.stop(Status::Torndown)?;
     let work = async {
         let stop = || stop(registry, api_key, id, Status::Torndown, cluster_is_gone);
         let stopped = match stop().await {
@@ -80,8 +83,12 @@ pub async fn tear_down(
             }
             stopped => stopped?,
         };
-        if stopped.capacity.is_some() {
-            remove_entries(registry, id).await?;
+        let home = stopped.home();
+        if !stopped.is_fine_tune() && registry.hosts(home).await?.iter().all(Record::is_gone) {
+            if stopped.capacity.is_some() {
+                remove_entries(registry, home).await?;
+            }
+            registry.folder(home).remove(Promotions::FILE).await?;
         }
         EvalRequest::remove(&registry.eval_folder(id)).await?;
         if !keep_weights {
@@ -92,6 +99,31 @@ pub async fn tear_down(
     in_turn(registry, id, Manner::Urgent, Box::pin(work)).await
 }
 
+/// Refuses to stop what a name points at, or the last version of a base that has fine-tunes.
+async fn check_is_spare(registry: &Registry, record: &Record, state: Status) -> Result<()> {
+    let id = &record.submission_id;
+    if record.state() == state {
+        return Ok(());
+    }
+    if !record.is_fine_tune() {
+        let can_take_over = |host: &Record| match record.state() {
+            Status::Deployed => host.state() == Status::Deployed,
+            _ => !host.is_gone(),
+        };
+        if registry.hosts(record.home()).await?.iter().any(|host| host.submission_id != *id && can_take_over(host)) {
+            return Ok(());
+        }
+        record.check_has_no_fine_tunes()?;
+    }
+    let promotions = Promotions::read(&registry.folder(record.names_home())).await?;
+    match promotions.current().find(|(_, shares)| shares.contains_key(record.home())) {
+        Some((name, _)) => fail(format!(
+            "the name {name} points at {id}. Promote another --as {name}, or run `mkml rollback {name} --remove`"
+        )),
+        None => Ok(()),
+    }
+}
+
 async fn stop(
     registry: &Registry,
     api_key: Option<&str>,
@@ -99,8 +131,13 @@ async fn stop(
     state: Status,
     cluster_is_gone: bool,
 ) -> Result<Record> {
-    let earlier = registry.get(id).await?.state();
-    let stopped = registry.update(id, |record| record.stop(state)).await?;
+    let record = registry.get(id).await?;
+    let earlier = record.state();
+    let mark = async {
+        check_is_spare(registry, &record, state).await?;
+        registry.update(id, |record| record.stop(state)).await
+    };
+    let stopped = in_turn(registry, &turn_of(record.names_home()), Manner::Steadfast, Box::pin(mark)).await?;
     let stopping = async {
         if let Some(base) = ServingBase::of(registry, api_key, &stopped).await? {
             return base.withdraw(&stopped, cluster_is_gone).await;

@@ -161,7 +161,7 @@ impl LocalServer {
     /// The `model` for [`Self::start`], of a submission that runs whole.
     pub fn model_of(registry: &Registry, record: &Record) -> Result<Vec<String>> {
         let mut arguments = vec![registry.weights(record)?.to_string()];
-        let lora_store = registry.lora_store(&record.submission_id);
+        let lora_store = registry.lora_store(record.home());
         arguments.extend(record.capacity.iter().flat_map(|capacity| capacity.flags(&lora_store)));
         Ok(arguments)
     }

@@ -1,8 +1,14 @@
 //! Finds the submissions that a user names, by id or by file, among those that the command's flags leave in view.
 
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+use mkml_store::Promotions;
 
 use crate::record::{check_id, id_for, id_stem};
+use crate::registry::READS_AT_ONCE;
 use crate::{Error, Kind, Record, Registry, Result, Status, fail};
 
 pub struct Lookup {
@@ -22,7 +28,21 @@ impl Lookup {
     }
 
     pub async fn all(&self) -> Result<Vec<Record>> {
-        Ok(self.registry.all().await?.into_iter().filter(|record| self.shows(record)).collect())
+        Ok(self.with_names(self.registry.all().await?.into_iter().filter(|record| self.shows(record)).collect()).await)
+    }
+
+    async fn with_names(&self, mut records: Vec<Record>) -> Vec<Record> {
+        let living = records.iter().filter(|record| !record.is_gone());
+        let homes = BTreeSet::from_iter(living.map(|record| record.names_home().to_owned()));
+        let read = async |home: String| {
+            let promotions = Promotions::read(&self.registry.folder(&home)).await;
+            (home, Arc::new(promotions.inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default()))
+        };
+        let promotions: HashMap<_, _> = stream::iter(homes).map(read).buffered(READS_AT_ONCE).collect().await;
+        for record in records.iter_mut().filter(|record| !record.is_gone()) {
+            record.promotions = promotions[record.names_home()].clone();
+        }
+        records
     }
 
     /// By its id, or by its file, which stands for the version that was submitted last.
@@ -34,7 +54,10 @@ impl Lookup {
         if let Some(base) = self.base.as_deref().filter(|&base| record.base_id() != Some(base)) {
             return fail(format!("{id} was not submitted onto {base}"));
         }
-        if self.shows(&record) { Ok(record) } else { fail(format!("{id} is not in that --target and --namespace")) }
+        if !self.shows(&record) {
+            return fail(format!("{id} is not in that --target and --namespace"));
+        }
+        Ok(self.with_names(vec![record]).await.remove(0))
     }
 
     /// As [`find`](Self::find), for a name that may as well be a model's, or a file that was never submitted.

@@ -15,7 +15,7 @@ use crate::sites::{InPods, Local};
 use crate::sources::{check_finished_weights, check_variables};
 use crate::stage::Stages;
 use crate::turns::{Manner, in_turn};
-use crate::versions::version_for;
+use crate::versions::{inherit, version_for};
 use crate::weights::{claim_weights, find_weights};
 use crate::{Error, Kind, Record, Registry, Result, RunningService, Scoring, Stage, Status, Target, fail};
 
@@ -83,9 +83,13 @@ async fn pursue(
         // Another command may have had its turn since the record was read.
         let stored = registry.read(id).await?.filter(|stored| stored.has_settings_of(&version));
         stored.iter().try_for_each(|stored| stored.check(&version.sources))?;
+        let is_new = stored.is_none();
         let mut fresh = stored.unwrap_or_else(|| version.clone());
         fresh.is_from_file = given.is_from_file;
         find_weights(registry, &mut fresh, target).await?;
+        if is_new {
+            inherit(registry, &mut fresh).await?;
+        }
         let served = Box::pin(begin(registry, target, &fresh, goal)).await?;
         Ok((registry.get(id).await?, served))
     };
@@ -119,6 +123,10 @@ async fn begin(registry: &Registry, target: &Target, fresh: &Record, goal: Goal<
     }
 
     let capacity = LoraCapacity::of(fresh, target)?;
+    if fresh.home.is_some() {
+        // Its stored record does not list its fine-tunes.
+        fresh.clone().set_capacity(capacity)?;
+    }
     if let Some(capacity) = capacity {
         // A server would refuse too, but only once it had replaced one that works.
         registry.manifest(fresh).await?.iter().try_for_each(Manifest::check_takes_adapters)?;
@@ -146,6 +154,10 @@ async fn begin(registry: &Registry, target: &Target, fresh: &Record, goal: Goal<
 
 async fn enter(registry: &Registry, fresh: &Record) -> Result<Record> {
     let record = claim_weights(registry, registry.enter(fresh).await?, fresh).await?;
+    if let Some(home) = &record.home {
+        let id = &record.submission_id;
+        registry.note(home, |home| home.heirs.extend((!home.heirs.contains(id)).then(|| id.clone()))).await?;
+    }
     if fresh.is_from_file {
         registry.make_current(&record).await?;
     }

@@ -7,12 +7,12 @@ use mkml_flywheel::Manifest;
 use mkml_store::Store;
 
 use crate::record::Shared;
-use crate::{Error, Record, Result, fail};
+use crate::{Error, Record, Result, Status, fail};
 
 const FILE: &str = "record.json";
 /// Beside the first version's record, once there are more: the id of the one that was submitted last.
 const CURRENT: &str = "current";
-const READS_AT_ONCE: usize = 32;
+pub(crate) const READS_AT_ONCE: usize = 32;
 
 #[derive(Clone)]
 pub struct Registry {
@@ -173,9 +173,31 @@ impl Registry {
 
     async fn with_base(&self, mut record: Record) -> Result<Record> {
         if let Some(id) = record.base_id() {
-            record.base = self.read_alone(id).await?.map(Box::new);
+            record.base = self.hosts(id).await?.into_iter().next().map(Box::new);
+        }
+        if let Some(home) = &record.home {
+            record.fine_tunes = self.read_alone(home).await?.map(|home| home.fine_tunes).unwrap_or_default();
         }
         Ok(record)
+    }
+
+    /// A base and its heirs: those that are deployed first, and of those the newest.
+    pub(crate) async fn hosts(&self, home: &str) -> Result<Vec<Record>> {
+        let Some(home) = self.read_alone(home).await? else { return Ok(Vec::new()) };
+        let mut hosts = Vec::new();
+        for id in home.heirs.iter().rev() {
+            let Some(mut heir) = self.read_alone(id).await? else { continue };
+            heir.fine_tunes = home.fine_tunes.clone();
+            hosts.push(heir);
+        }
+        hosts.push(home);
+        hosts.sort_by_key(|host| (host.state() != Status::Deployed, host.is_gone()));
+        Ok(hosts)
+    }
+
+    /// Tells a server where its names are.
+    pub(crate) fn name_store_variable(&self, record: &Record) -> (&'static str, String) {
+        ("MKML_NAME_STORE", self.folder(record.home()).to_string())
     }
 
     async fn read_alone(&self, id: &str) -> Result<Option<Record>> {
@@ -186,7 +208,11 @@ impl Registry {
     async fn write(&self, id: &str, change: impl Fn(Option<Record>) -> Result<Record>) -> Result<Record> {
         let (folder, mut written) = (self.folder(id), None);
         let rewrite = |content: Option<&[u8]>| {
-            let record = change(content.map(|content| Record::parse(content, &folder)).transpose()?)?;
+            let mut record = change(content.map(|content| Record::parse(content, &folder)).transpose()?)?;
+            if record.home.is_some() {
+                // Only its home lists them.
+                record.fine_tunes.clear();
+            }
             Ok::<_, Error>(serde_json::to_vec_pretty(written.insert(record)).expect("plain data"))
         };
         folder.update(FILE, rewrite).await?;

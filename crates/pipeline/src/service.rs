@@ -51,6 +51,11 @@ impl<'a> RunningService<'a> {
         Self::new(registry, record, link, api_key)
     }
 
+    /// Runs any work against its endpoint.
+    pub(crate) async fn with_endpoint<T>(&mut self, work: impl AsyncFnOnce(&Endpoint) -> Result<T>) -> Result<T> {
+        watching(&mut self.link, work(&self.endpoint)).await
+    }
+
     pub(crate) fn new(registry: &'a Registry, record: Record, link: Link, api_key: Option<String>) -> Result<Self> {
         let mut endpoint = link.endpoint(api_key.as_deref())?;
         if let Some(onto) = &record.onto {

@@ -48,6 +48,30 @@ pub(crate) async fn version_for(registry: &Registry, fresh: &Record, target: &Ta
     }
 }
 
+/// Gives a new version of a base the fine-tunes, the names and the room of the last one, if their weights are the same.
+pub(crate) async fn inherit(registry: &Registry, fresh: &mut Record) -> Result<()> {
+    let Some(first) = fresh.version_of.as_ref().filter(|_| !fresh.is_fine_tune()) else { return Ok(()) };
+    let last = registry.get(&registry.current(first).await?).await?;
+    let has_same_weights = match fresh.recipe {
+        Some(_) => fresh.recipe == last.recipe,
+        None => fresh.weights.is_some() && fresh.weights == last.weights && fresh.repo() == last.repo(),
+    };
+    let is_same_model = changed(&last.sources, &fresh.sources).is_none_or(|role| role >= SourceRole::RewardModel);
+    if has_same_weights && is_same_model {
+        tracing::info!(
+            "{} has the weights of {}, and so its fine-tunes and names",
+            fresh.submission_id,
+            last.submission_id
+        );
+        fresh.home = Some(last.home().into());
+        fresh.capacity = last.capacity;
+        fresh.fine_tunes = last.fine_tunes;
+    } else if !last.fine_tunes.is_empty() {
+        tracing::warn!("the fine-tunes of {} stay with it, since they were made for its weights", last.submission_id);
+    }
+    Ok(())
+}
+
 /// Where the record has no pin, the weights tell what they can: their commit, and when they were written.
 async fn change_since(registry: &Registry, record: &Record, now: &Sources) -> Result<Option<SourceRole>> {
     let change = changed(&record.sources, now);

@@ -16,6 +16,12 @@ const QUOTED_BYTES: usize = 500;
 const BUSY_RETRIES: u32 = 6;
 const KEY_CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// Of an answer of `/chat`.
+#[derive(Deserialize)]
+pub struct BestReply {
+    pub model_output: String,
+}
+
 #[derive(Clone)]
 pub struct Endpoint {
     http: reqwest::Client,
@@ -56,22 +62,17 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Returns the reply to a `/chat` body.
-    pub(crate) async fn chat(&self, body: &Value, timeout: Duration) -> Result<String, Error> {
-        #[derive(Deserialize)]
-        struct Response {
-            model_output: String,
-        }
+    /// Returns the answer to a `/chat` body.
+    pub(crate) async fn chat<T: DeserializeOwned>(&self, body: &Value, timeout: Duration) -> Result<T, Error> {
         let mut body = body.clone();
         if let Some((fields, model)) = body.as_object_mut().zip(self.model.clone()) {
             fields.insert("model".into(), model.into());
         }
-        let Response { model_output } = send(self.request(Method::POST, "chat").json(&body).timeout(timeout)).await?;
-        Ok(model_output)
+        self.post("chat", &body, timeout).await
     }
 
     /// The same, but waits ever longer while the server's queue is full.
-    pub async fn chat_retrying(&self, body: &Value, timeout: Duration) -> Result<String, Error> {
+    pub async fn chat_retrying<T: DeserializeOwned>(&self, body: &Value, timeout: Duration) -> Result<T, Error> {
         for retry in 0..BUSY_RETRIES {
             match self.chat(body, timeout).await {
                 Err(Error::Refused { status: StatusCode::TOO_MANY_REQUESTS, .. }) => {

@@ -30,6 +30,8 @@ pub enum Error {
         "the baseline has another workload, so the change would mislead. Give the same conversations, --live and sizes as for {0}"
     )]
     OtherWorkload(String),
+    #[error("no conversation was answered by all of them")]
+    NothingInCommon,
     #[error("cannot draw the plot: {0}")]
     Plot(String),
 }

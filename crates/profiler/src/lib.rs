@@ -1,6 +1,7 @@
 //! Measures any OpenAI-compatible server's latency under load.
 
 mod client;
+mod comparison;
 mod conversation;
 mod endpoint;
 mod error;
@@ -14,7 +15,8 @@ mod stress;
 mod table;
 
 pub use client::{Client, Workload};
-pub use endpoint::Endpoint;
+pub use comparison::{Arm, Comparison, Turn};
+pub use endpoint::{BestReply, Endpoint};
 pub use error::Error;
 pub use level::Level;
 pub use plan::Plan;

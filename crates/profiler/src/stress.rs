@@ -46,7 +46,8 @@ impl Endpoint {
             let mut requests = Vec::new();
             for body in bodies.by_ref().take(options.requests) {
                 let start = Instant::now();
-                let error = self.chat(body, options.timeout).await.err().map(|error| error.to_string());
+                let error =
+                    self.chat::<crate::BestReply>(body, options.timeout).await.err().map(|error| error.to_string());
                 requests.push(Outcome { healthy: error.is_none(), seconds: start.elapsed().as_secs_f64(), error });
             }
             let stress = Stress::of(rounds, requests);

@@ -15,12 +15,13 @@ use serde::Serialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
+use crate::fine_tunes::blend::Lot;
 use crate::fine_tunes::catalog::Choice;
 use crate::json::{Body, ModelChoice};
 use crate::memory::budget::{Budget, MIB, Reservation, Reserved};
 use crate::memory::{budget, footprint};
 use crate::metrics::request_log::RequestLog;
-use crate::{ApiError, Catalog, Service};
+use crate::{ApiError, Blend, Catalog, Service};
 
 #[derive(Clone)]
 pub struct Call {
@@ -29,6 +30,8 @@ pub struct Call {
     chosen: Arc<OnceLock<Choice>>,
     /// What its path calls the model.
     path_name: Option<String>,
+    /// Its `x-conversation-id`.
+    pub(crate) conversation_id: Option<Arc<str>>,
     pub(crate) record: Option<Arc<RequestLog>>,
     budget: Arc<Budget>,
     /// For what it keeps while it waits, and then for its answer.
@@ -45,7 +48,16 @@ impl Call {
         presence: Arc<()>,
     ) -> Self {
         let held = Mutex::new(budget.answers.reserve()).into();
-        Self { catalog, chosen: Arc::default(), path_name: None, record, budget, held, _presence: presence }
+        Self {
+            catalog,
+            chosen: Arc::default(),
+            path_name: None,
+            conversation_id: None,
+            record,
+            budget,
+            held,
+            _presence: presence,
+        }
     }
 
     pub(crate) async fn rank(
@@ -75,8 +87,13 @@ impl Call {
     }
 
     /// The blend that drew its model.
-    pub(crate) fn blend(&self) -> Option<String> {
-        self.chosen.get()?.blend.clone()
+    pub(crate) fn blend(&self) -> Option<&Blend> {
+        self.chosen.get()?.blend.as_deref()
+    }
+
+    /// What a name comes to, for this request.
+    pub(crate) fn choose(&self, name: &str, body: &Body) -> Result<Choice, ApiError> {
+        self.catalog.choose(name, || Lot::of(self.conversation_id.as_deref(), body))
     }
 
     pub(crate) fn request_id(&self) -> String {
@@ -98,7 +115,7 @@ impl Call {
         let model = body.read::<ModelChoice>()?.model.filter(|name| !name.is_empty());
         let name = self.path_name.as_deref().or(model.as_deref()).unwrap_or(self.catalog.base().model().name());
         if self.chosen.get().is_none() {
-            let choice = self.catalog.choose(name, body)?;
+            let choice = self.choose(name, body)?;
             if let Some(record) = self.record.as_ref().filter(|_| self.catalog.takes_fine_tunes()) {
                 record.set_model(choice.service.metrics.clone());
             }
@@ -106,7 +123,7 @@ impl Call {
         }
         let is_same = |model: &String| model == name || (self.blend().is_none() && self.service().answers_to(model));
         if let Some(other) = model.as_ref().filter(|model| !is_same(model)) {
-            self.catalog.choose(other, body)?;
+            self.choose(other, body)?;
             return Err(ApiError::invalid("model", format!("differs from the path's, {name}")));
         }
         Ok(())
@@ -223,7 +240,7 @@ impl Call {
             return Err(ApiError::not_found(format!("the path must end in a model's name{suffix}")));
         };
         self.path_name = Some(name.into());
-        self.catalog.choose(name, &Body(Value::Null))
+        self.choose(name, &Body(Value::Null))
     }
 
     /// A batch that is longer than the queue could never be taken whole.
@@ -257,13 +274,14 @@ pub(crate) struct Provenance {
     request_id: String,
     /// Null for a model without a record.
     submission_id: Option<String>,
-    /// Only if a blend was asked.
+    /// Only if a blend or a promoted name was asked.
     #[serde(skip_serializing_if = "Option::is_none")]
     blend: Option<String>,
 }
 
 impl Provenance {
     pub fn of(call: &Call) -> Self {
-        Self { request_id: call.request_id(), submission_id: call.service().submission_id.clone(), blend: call.blend() }
+        let blend = call.blend().map(|blend| blend.name.clone());
+        Self { request_id: call.request_id(), submission_id: call.service().submission_id.clone(), blend }
     }
 }

@@ -58,7 +58,8 @@ pub(crate) struct Salted {
 
 #[derive(Deserialize, ToSchema)]
 pub(crate) struct ModelChoice {
-    /// A fine-tune's name or submission id, or a blend's name. The base by default.
+    /// A fine-tune's name or submission id, a promoted name or a blend's. The base by default. Requests with the same
+    /// `user`, or the same header `x-conversation-id`, get the same model of those that share a name.
     pub model: Option<String>,
 }
 

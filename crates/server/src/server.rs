@@ -10,6 +10,7 @@ use mkml_store::Store;
 use prometheus_client::metrics::counter::Counter;
 
 use crate::fine_tunes::lora_store::LoraStore;
+use crate::fine_tunes::name_store;
 use crate::memory::budget::Budget;
 use crate::metrics::model::ModelMetrics;
 use crate::{ApiError, Arena, Call, Catalog, Service};
@@ -24,6 +25,8 @@ pub struct ServerConfig {
     pub allowed_origins: Vec<String>,
     /// Opens the routes that load and unload fine-tunes.
     pub has_lora_routes: bool,
+    /// The folder or prefix with the names that `mkml promote` gives.
+    pub name_store: Option<Store>,
     /// Where `/battle` and `/vote` keep their votes, or why there are no battles.
     pub arena: Result<Arc<Arena>, String>,
 }
@@ -40,6 +43,7 @@ impl Default for ServerConfig {
             request_memory: Budget::DEFAULT_BYTES,
             allowed_origins: Vec::new(),
             has_lora_routes: false,
+            name_store: None,
             arena: Err("this server has no fine-tunes to compare".into()),
         }
     }
@@ -86,6 +90,9 @@ impl Server {
             let followed = LoraStore::follow(store, catalog.clone()).await;
             self.lora_store.get_or_init(|| followed);
         }
+        if let Some(store) = self.config.name_store.clone() {
+            name_store::follow(store, &catalog).await;
+        }
         self.catalog.get_or_init(|| catalog);
     }
 
@@ -128,7 +135,10 @@ impl FromRequestParts<Arc<Server>> for Call {
             Some(_) if server.draining.load(Ordering::Relaxed) => "the server is shutting down",
             Some(catalog) => {
                 let record = parts.extensions.remove();
-                return Ok(Self::new(catalog.clone(), record, server.budget.clone(), server.presence.clone()));
+                let mut call = Self::new(catalog.clone(), record, server.budget.clone(), server.presence.clone());
+                let header = parts.headers.get("x-conversation-id").filter(|id| !id.is_empty());
+                call.conversation_id = header.map(|id| String::from_utf8_lossy(id.as_bytes()).into());
+                return Ok(call);
             }
         };
         Err(ApiError::unavailable(reason))

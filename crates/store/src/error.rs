@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    #[error("cannot read the names in {place}: {problem}")]
+    Names { place: String, problem: String },
     #[error(transparent)]
     Flywheel(#[from] mkml_flywheel::Error),
     #[error("cannot use {path}: {cause}")]

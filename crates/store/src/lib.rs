@@ -6,6 +6,7 @@ mod checkpoint;
 mod error;
 mod folder;
 mod listing;
+mod names;
 mod removal;
 mod secrets;
 mod transfer;
@@ -22,6 +23,7 @@ pub use self::checkpoint::Snapshot;
 pub use self::error::Error;
 use self::error::{Result, at};
 pub use self::listing::ListedFile;
+pub use self::names::{Promotion, Promotions, Shares};
 pub use self::secrets::{is_secret, redact};
 pub use self::turn::StoreLock;
 

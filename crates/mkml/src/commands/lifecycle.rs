@@ -115,16 +115,16 @@ pub struct DeactivateArgs {
 pub fn deactivate(mut args: DeactivateArgs) -> Result<()> {
     if let Some((battles, below)) = args.underperforming.zip(args.below) {
         let lookup = block_on(args.common.store.open())?;
-        let leaderboard = block_on(args.anchor.leaderboard(&battles, &lookup))?;
         let min_battles = args.min_battles;
+        let leaderboard = block_on(args.anchor.against_champion(&battles, &lookup, min_battles))?;
 
         let plan = leaderboard.underperforming(Rule { min_battles, below, wholly: args.wholly_below });
-        let count = plan.0.len();
+        let count = plan.rows.len();
         let measure = if args.wholly_below { "an interval" } else { "a rating" };
         tracing::info!(
             "{count} deployed, unprotected submissions have {min_battles} battles or more, and {measure} below {below}"
         );
-        for row in &plan.0 {
+        for row in &plan.rows {
             let id = &row.submission_id;
             if row.straddles(below) {
                 tracing::warn!("{id} has {}, so it may not be below {below}. --wholly-below spares it", row.standing());
@@ -136,7 +136,7 @@ pub fn deactivate(mut args: DeactivateArgs) -> Result<()> {
             tracing::info!("nothing has been changed. --yes deactivates them");
             return args.common.format.print(&plan, &plan);
         }
-        args.submissions = plan.0.into_iter().map(|row| row.submission_id).collect();
+        args.submissions = plan.rows.into_iter().map(|row| row.submission_id).collect();
     }
     args.common.for_each(&args.submissions, async |registry, record| {
         mkml_pipeline::deactivate(registry, args.key.api_key().as_deref(), &record.submission_id).await

@@ -3,11 +3,15 @@
 mod adapter_summary;
 mod bench;
 mod checks;
+mod compare;
 mod eval;
+mod export;
 mod generate;
+mod generate_all;
 mod inspect;
 mod leaderboard;
 mod lifecycle;
+mod promote;
 mod quantize;
 mod selftest;
 mod serve;
@@ -40,8 +44,11 @@ pub enum Command {
         "quantize ./fine-tune --onto smol --out mine"
     ))]
     Quantize(quantize::Args),
-    /// Answer one prompt, and show every candidate
-    #[command(after_help = examples!("generate smol --prompt 'Once upon' --best-of 8 --stop . --seed 1"))]
+    /// Answer one prompt or a file of conversations, and show every candidate
+    #[command(after_help = examples!(
+        "generate smol --prompt 'Once upon' --best-of 8 --stop . --seed 1",
+        "generate --submission submission.json --conversations chats.jsonl > ranked.jsonl"
+    ))]
     Generate(generate::Args),
     /// Answer requests over HTTP
     #[command(after_help = examples!("serve smol --port 8000", "serve s3://models/mine --submission submission.json", "serve smol --lora-modules pirate=./pirate-lora poet=s3://models/poet"))]
@@ -83,6 +90,21 @@ pub enum Command {
     /// Measure the share of replies that are family-friendly
     #[command(after_help = examples!("score submission.json --classifier unitary/toxic-bert --unsafe-labels toxic,obscene --replies 5000"))]
     Score(checks::ScoreCommand),
+    /// Compare submissions or settings by a reward model, on the same conversations and seeds
+    #[command(after_help = examples!(
+        "compare old.json new.json --conversations chats.jsonl",
+        "compare submission.json --vary temperature=0.7,1 --plot curve.svg"
+    ))]
+    Compare(compare::Args),
+    /// Point a stable name at a submission, on every replica and with no restart
+    #[command(after_help = examples!("promote pirate.json --as prod --share 0.1", "promote pirate.json --as prod"))]
+    Promote(promote::PromoteArgs),
+    /// Undo the last change of a name
+    #[command(after_help = examples!("rollback prod"))]
+    Rollback(promote::RollbackArgs),
+    /// Write the votes as pairs of a chosen and a rejected reply
+    #[command(after_help = examples!("export --format dpo > pairs.jsonl"))]
+    Export(export::Args),
     /// Rate submissions by their users' pairwise preferences
     #[command(after_help = examples!("leaderboard", "leaderboard battles.csv --anchor baseline --anchor-rating 1300 --csv"))]
     Leaderboard(leaderboard::Args),
@@ -132,6 +154,10 @@ impl Command {
             Self::Stress(args) => checks::stress(args),
             Self::Profile(args) => checks::profile(args),
             Self::Score(args) => checks::score(args),
+            Self::Compare(args) => compare::run(args),
+            Self::Promote(args) => promote::promote(args),
+            Self::Rollback(args) => promote::rollback(args),
+            Self::Export(args) => export::run(args),
             Self::Leaderboard(args) => leaderboard::run(args),
             Self::Status(args) => lifecycle::status(args),
             Self::Protect(args) => lifecycle::protect(args),

@@ -54,6 +54,9 @@ pub struct Args {
     /// Serve the fine-tunes that the NAME.json files of this folder or s3:// prefix describe, and follow its changes
     #[arg(long, env = "MKML_LORA_STORE", value_name = "STORE", help_heading = "Fine-tunes")]
     lora_store: Option<PathBuf>,
+    /// Answer to the names that `mkml promote` keeps in this folder or s3:// prefix. `submit` and `deploy` set it
+    #[arg(long, env = "MKML_NAME_STORE", value_name = "STORE", help_heading = "Fine-tunes")]
+    name_store: Option<PathBuf>,
     #[command(flatten)]
     battles: BattleArgs,
 }
@@ -94,6 +97,7 @@ pub fn run(args: Args) -> Result<()> {
         client_timeout: args.client_timeout,
         allowed_origins: args.allowed_origins,
         has_lora_routes: args.enable_lora,
+        name_store: args.name_store.as_deref().map(Store::open).transpose().context("--name-store")?,
         ..ServerConfig::default()
     };
     config.request_memory = args.request_memory.unwrap_or(config.request_memory);

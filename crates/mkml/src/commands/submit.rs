@@ -38,7 +38,7 @@ impl Common {
         let lookup = Lookup::new(self.store.open()?);
         let base = self.onto.as_ref().map(|name| block_on(lookup.find(name))).transpose()?;
         Ok(match self.stored_id() {
-            Some(id) => block_on(Lookup { base: base.map(|base| base.submission_id), ..lookup }.find(id))?,
+            Some(id) => block_on(Lookup { base: base.map(|base| base.home().into()), ..lookup }.find(id))?,
             None => Record::for_file(&self.file, self.id.as_deref(), base.as_ref())?,
         })
     }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::builder::NonEmptyStringValueParser;
+use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use mkml_core::folders;
 use mkml_server::Arena;
 use mkml_store::Store;
@@ -17,6 +17,9 @@ pub struct BattleArgs {
     /// Append each vote to this file, or keep the votes in this folder/ or under this s3:// prefix [default: in --store]
     #[arg(long, env = "MKML_BATTLE_LOG", value_name = "FILE")]
     battle_log: Option<PathBuf>,
+    /// Also keep each battle's conversation and replies there, for `mkml export`
+    #[arg(long, env = "MKML_BATTLE_LOG_TEXT", value_parser = BoolishValueParser::new())]
+    battle_log_text: bool,
     /// How long a battle takes a vote
     #[arg(long, env = "MKML_BATTLE_LIFETIME", value_name = "SECONDS", default_value = "3600", value_parser = seconds)]
     battle_lifetime: Duration,
@@ -42,7 +45,10 @@ impl BattleArgs {
                 )
             }),
         };
-        Ok(arena.map(|arena| self.battle_secret.iter().fold(arena, |arena, secret| arena.with_secret(secret))))
+        Ok(arena.map(|mut arena| {
+            arena.keeps_text = self.battle_log_text;
+            self.battle_secret.iter().fold(arena, |arena, secret| arena.with_secret(secret))
+        }))
     }
 
     fn arena_at(&self, place: &Path) -> Result<Arena> {

@@ -18,4 +18,5 @@ pub use draft::DraftArgs;
 pub use limits::LimitArgs;
 pub use model::{MODEL_HELP, ModelArgs, SourceArgs};
 pub use plan::PlanArgs;
+pub use safety::SafetyArgs;
 pub use service::ServiceArgs;

@@ -5,7 +5,7 @@ use clap::builder::BoolishValueParser;
 use mkml_chat::Submission;
 use mkml_core::SafetyOptions;
 
-#[derive(Clone, clap::Args)]
+#[derive(Clone, Default, clap::Args)]
 #[command(next_help_heading = "Safety")]
 pub struct SafetyArgs {
     /// A text classifier, such as unitary/toxic-bert. A candidate that it flags cannot win, and its text is withheld

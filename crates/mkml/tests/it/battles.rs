@@ -98,9 +98,9 @@ async fn a_vote_counts_once_on_any_replica_and_a_forged_or_expired_one_never() {
     assert_eq!(vote(&stranger, &battle, 0).await, StatusCode::BAD_REQUEST);
     assert_eq!(vote(&second, &battle, 2).await, StatusCode::BAD_REQUEST);
 
-    let mut statuses: [_; 2] = tokio::join!(vote(&second, &battle, 0), vote(&second, &battle, 0)).into();
-    statuses.sort();
-    assert_eq!(statuses, [StatusCode::OK, StatusCode::CONFLICT]);
+    let cast = || second.ask("/vote", json!({ "battle_id": id, "winner": 0 }));
+    let (verdict, repeated) = tokio::join!(cast(), cast());
+    assert!(verdict == repeated && vote(&second, &battle, 1).await == StatusCode::CONFLICT, "{verdict} {repeated}");
     // Another replica cannot know, so the leaderboard drops the repeat.
     assert_eq!(vote(&first, &battle, 0).await, StatusCode::OK);
     let rows = mkml("leaderboard").arg(&votes).env("MKML_STORE", fixture.path("store")).json();
@@ -110,6 +110,55 @@ async fn a_vote_counts_once_on_any_replica_and_a_forged_or_expired_one_never() {
     let battle = hasty.ask("/battle", body(json!({}))).await;
     tokio::time::sleep(Duration::from_millis(5)).await;
     assert_eq!(vote(&hasty, &battle, 0).await, StatusCode::GONE);
+}
+
+#[tokio::test]
+async fn votes_carry_ties_metadata_and_rewards_and_become_pairs_only_if_the_text_is_kept() {
+    let fixture = Fixture::new();
+    let (_kept, reward) = crate::reward::classifier();
+    let start = |log: &Path| serve(&fixture).arg("--reward-model").arg(&reward).arg("--battle-log").arg(log);
+    let [log, plain_log] = ["votes.jsonl", "plain.jsonl"].map(|name| fixture.path(name));
+    let server = start(&log).arg("--battle-log-text").listening();
+    let metadata = json!({ "user": "ann", "app": null });
+    let mut expected = Vec::new();
+    let mut agreed = 0;
+    for (seed, memory, winner) in
+        [(1, "M", json!(0)), (2, "M", json!(1)), (3, "M", json!("tie")), (4, "</s>", json!(1))]
+    {
+        let chat = body(json!({ "seed": seed, "memory": memory }));
+        let battle = server.ask("/battle", chat.clone()).await;
+        let vote = json!({ "battle_id": battle["battle_id"], "winner": winner, "metadata": metadata });
+        assert_eq!(server.ask("/vote", vote).await["winner"].is_null(), winner == "tie");
+        let line = lines(&log).pop().unwrap();
+        assert_eq!(line["metadata"], metadata);
+        let Some(place) = winner.as_u64().map(|place| place as usize) else { continue };
+
+        let replies = [place, 1 - place].map(|place| battle["replies"][place].as_str().unwrap().to_owned());
+        let scores = server.ask("/score", merged(&chat, &json!({ "replies": replies }))).await["scores"].take();
+        let [logged, scored] = [[&line["winner_reward"], &line["loser_reward"]], [&scores[0], &scores[1]]]
+            .map(|pair| pair.map(|score| score.as_f64().unwrap() as f32));
+        assert_eq!(logged, scored);
+        agreed += usize::from(scored[0] > scored[1]);
+        let [chosen, rejected] = replies.map(|reply| format!(" {reply}"));
+        expected
+            .push(json!({ "prompt": "A's Persona: M\n####\n\n<START>\nA:", "chosen": chosen, "rejected": rejected }));
+    }
+    let exported = mkml("export").args(["--format", "dpo"]).arg(&log).succeeds().0;
+    let pairs = Vec::from_iter(exported.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
+    assert_eq!(pairs, expected[..2], "the last spells a special token");
+    let leaderboard = || mkml("leaderboard").arg(&log).env("MKML_STORE", fixture.path("store"));
+    let rows = leaderboard().json();
+    assert!(rows[0]["num_battles"] == 4 && rows[0]["num_ties"] == 1, "{rows}");
+    assert_eq!(rows[0]["num_wins"].as_f64().unwrap().fract(), 0.5);
+    assert!(leaderboard().succeeds().0.contains(&format!("agreed with the voters in {agreed} of 3 battles")));
+
+    let plain = start(&plain_log).listening();
+    let battle = plain.ask("/battle", body(json!({ "memory": "a secret" }))).await;
+    let too_much = json!({ "battle_id": battle["battle_id"], "winner": 0, "metadata": "a".repeat(5000) });
+    assert!(plain.refusal("/vote", too_much).await.starts_with("metadata"));
+    assert_eq!(vote(&plain, &battle, 0).await, StatusCode::OK);
+    assert!(lines(&plain_log).len() == 1 && !fs::read_to_string(&plain_log).unwrap().contains("secret"));
+    assert!(mkml("export").arg(&plain_log).fails().contains("--battle-log-text"));
 }
 
 #[tokio::test]

@@ -98,6 +98,29 @@ fn deactivating_shows_its_plan_first_and_spares_the_protected_and_the_new() {
 }
 
 #[test]
+fn by_default_the_rule_judges_against_the_promoted_model_or_else_the_best() {
+    let (desk, battles) = league();
+    // `weak` has the most battles, and wins 13 of its 63.
+    let results = [("weak,base", 6), ("base,weak", 30), ("weak,new", 7), ("new,weak", 20)];
+    let rows = results.map(|(pair, count)| format!("{pair}\n").repeat(count)).concat();
+    fs::write(&battles, format!("winner,loser\n{rows}")).unwrap();
+    let picked = || {
+        let rows = desk
+            .mkml("deactivate")
+            .arg("--underperforming")
+            .arg(&battles)
+            .args(["--below=980", "--min-battles=20"])
+            .json();
+        Value::from_iter(rows.as_array().unwrap().iter().map(|row| row["submission_id"].clone()))
+    };
+    assert_eq!(picked(), json!(["new", "weak"]));
+    let names =
+        json!({ "format_version": 1, "base": "new", "names": { "prod": [{ "time": 1, "shares": { "new": 1 } }] } });
+    fs::write(desk.in_store("new/names.json"), names.to_string()).unwrap();
+    assert_eq!(picked(), json!(["weak"]));
+}
+
+#[test]
 fn logs_are_joined_by_id_or_by_a_name_that_only_one_record_has() {
     let (desk, _) = league();
     let rename = |id: &str, name: &str| {

@@ -54,6 +54,11 @@ impl Invocation {
         self.0.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
     }
 
+    /// With stdout piped.
+    pub fn spawn_with_output(mut self) -> Child {
+        self.0.stdout(Stdio::piped()).spawn().unwrap()
+    }
+
     /// With stderr piped.
     pub fn spawn_with_log(mut self) -> Child {
         self.0.stderr(Stdio::piped()).spawn().unwrap()

@@ -56,8 +56,12 @@ impl Manifests {
         if capacity.is_some() && eval_folder.is_none() {
             return fail("pods read their fine-tunes from the store, and cannot read a folder. Use --store s3://…");
         }
-        let lora_flags = capacity.map(|capacity| capacity.flags(&registry.lora_store(id))).unwrap_or_default();
+        let lora_flags =
+            capacity.map(|capacity| capacity.flags(&registry.lora_store(record.home()))).unwrap_or_default();
         let mut server_variables = vec![("MKML_SUBMISSION_ID", id.clone())];
+        if let Store::Bucket(_) = registry.root() {
+            server_variables.push(registry.name_store_variable(record));
+        }
         if capacity.is_some() || (target.has_own_fine_tunes()? && eval_folder.is_some()) {
             server_variables.push(registry.battle_log_variable(id));
         }

@@ -3,21 +3,25 @@
 use std::fs;
 
 use mkml_chat::Submission;
-use mkml_store::Store;
+use mkml_store::{Promotions, Store};
 
 use crate::cluster::Cluster;
 use crate::link::Link;
 use crate::local::{self, Variables};
-use crate::record::{LoraCapacity, Onto, SourceRole};
+use crate::record::{Lease, LoraCapacity, Onto, SourceRole};
 use crate::sources::Names;
 use crate::{Kind, Record, Registry, Result, Status, Target, fail};
 
 /// The base of one fine-tune.
+#[derive(Clone)]
 pub(crate) struct ServingBase<'a> {
     pub(super) registry: &'a Registry,
     /// For asking the base's servers.
     pub(super) api_key: Option<&'a str>,
-    pub(super) record: Record,
+    /// Of the version that checks are run on.
+    pub(crate) record: Record,
+    /// The other versions that serve its fine-tunes.
+    peers: Vec<Record>,
     /// The fine-tune's.
     pub(super) fine_tune_id: String,
     pub(super) name: String,
@@ -28,9 +32,21 @@ impl<'a> ServingBase<'a> {
     /// `None` unless it is a fine-tune.
     pub async fn of(registry: &'a Registry, api_key: Option<&'a str>, fine_tune: &Record) -> Result<Option<Self>> {
         let Some(Onto { base, name }) = fine_tune.onto.clone() else { return Ok(None) };
-        let record = registry.read(&base).await?.ok_or_else(|| registry.unknown(&base))?;
+        let mut hosts = registry.hosts(&base).await?.into_iter();
+        let record = hosts.next().ok_or_else(|| registry.unknown(&base))?;
+        let peers = hosts.filter(is_within_reach).collect();
         let adapter = registry.weights(fine_tune)?;
-        Ok(Some(Self { registry, api_key, record, fine_tune_id: fine_tune.submission_id.clone(), name, adapter }))
+        let fine_tune_id = fine_tune.submission_id.clone();
+        Ok(Some(Self { registry, api_key, record, peers, fine_tune_id, name, adapter }))
+    }
+
+    /// Itself, and then the same for each of its peers.
+    pub(super) fn versions(&self) -> impl Iterator<Item = Self> {
+        [&self.record].into_iter().chain(&self.peers).map(|record| Self { record: record.clone(), ..self.clone() })
+    }
+
+    pub(super) fn lora_store(&self) -> Store {
+        self.registry.lora_store(self.record.home())
     }
 
     pub(super) fn id(&self) -> &str {
@@ -59,6 +75,12 @@ impl<'a> ServingBase<'a> {
     /// All that the records and the flags tell, which is before anything is made.
     pub async fn check(&self, fine_tune: &Record, target: &Target) -> Result<()> {
         self.check_vacancy(&self.record)?;
+        if Promotions::read(&self.registry.folder(self.record.home())).await?.shares(&self.name).is_some() {
+            let name = &self.name;
+            return fail(format!(
+                "{name} is a promoted name. Give this one another model_name, and promote it --as {name}"
+            ));
+        }
         self.check_settings(fine_tune, target).await?;
         // The servers' own limits show when they load the fine-tune.
         local::check_settings(fine_tune, &["serve".into(), format!("--max-num-seqs={}", u16::MAX)], &Variables::new())
@@ -66,9 +88,10 @@ impl<'a> ServingBase<'a> {
         self.check_flags(target)
     }
 
-    /// `base` is its record, perhaps a newer one.
-    pub(super) fn check_vacancy(&self, base: &Record) -> Result<()> {
+    /// `home` is the record that lists the fine-tunes, perhaps a newer one.
+    pub(super) fn check_vacancy(&self, home: &Record) -> Result<()> {
         let id = self.id();
+        let base = if home.submission_id == id { home } else { &self.record };
         let name = &self.name;
         if let Some(own_base) = base.base_id() {
             return fail(format!("{id} is a fine-tune itself. Give its base: --onto {own_base}"));
@@ -83,9 +106,10 @@ impl<'a> ServingBase<'a> {
         if base.submission["model_name"] == **name {
             return fail(format!("the base {id} answers to the name {name}. Give the fine-tune another model_name"));
         }
-        match base.fine_tunes.get(name) {
+        match home.fine_tunes.get(name) {
             Some(holder) if *holder != self.fine_tune_id => fail(format!(
-                "{holder} answers to the name {name} on {id}. Give this one another model_name, or take that one down"
+                "{holder} answers to the name {name} on {id}. Give this one another model_name. `mkml promote` gives a name \
+                 that can move from one to another"
             )),
             _ => Ok(()),
         }
@@ -179,6 +203,11 @@ impl<'a> ServingBase<'a> {
     }
 }
 
+/// Whether a version of a base has servers that this command can ask.
+pub(crate) fn is_within_reach(host: &Record) -> bool {
+    host.state() == Status::Deployed && (host.placement.is_some() || host.servers.iter().any(Lease::is_here))
+}
+
 pub(super) fn capacity_of(base: &Record) -> Result<LoraCapacity> {
     let id = &base.submission_id;
     match base.capacity {
@@ -191,6 +220,6 @@ pub(super) fn capacity_of(base: &Record) -> Result<LoraCapacity> {
 }
 
 /// A folder has many spellings.
-fn is_same_source(one: &str, other: &str) -> bool {
+pub(crate) fn is_same_source(one: &str, other: &str) -> bool {
     one == other || matches!((fs::canonicalize(one), fs::canonicalize(other)), (Ok(one), Ok(other)) if one == other)
 }

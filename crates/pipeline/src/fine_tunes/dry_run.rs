@@ -40,7 +40,7 @@ impl DryRun {
             name: base.name.clone(),
             job: recipe.as_ref().is_some_and(|recipe| recipe.in_job),
             quantize: recipe.map(|recipe| recipe.arguments),
-            entry: format!("{}/{}", registry.lora_store(base.id()), base.entry_name()),
+            entry: format!("{}/{}", base.lora_store(), base.entry_name()),
             addresses: pods.chain(base.record.servers.iter().map(|lease| lease.url.clone())).collect(),
         })
     }

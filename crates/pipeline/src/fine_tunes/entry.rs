@@ -20,9 +20,9 @@ impl ServingBase<'_> {
             base.fine_tunes.insert(self.name.clone(), self.fine_tune_id.clone());
             Ok(())
         };
-        self.registry.update(self.id(), claim).await?;
+        self.registry.update(self.record.home(), claim).await?;
         let fine_tune = self.registry.get(&self.fine_tune_id).await?;
-        self.write_entry(&self.registry.lora_store(self.id()), &fine_tune).await
+        self.write_entry(&self.lora_store(), &fine_tune).await
     }
 
     /// Lets the fine-tune into battles and blends. If the fine-tune is published, this waits until every server has.
@@ -46,7 +46,7 @@ impl ServingBase<'_> {
     /// Returns once no server answers to its name, and no Job makes it. `cluster_is_gone` leaves the waiting out.
     pub async fn withdraw(&self, fine_tune: &Record, cluster_is_gone: bool) -> Result<()> {
         let holds_name = |base: &Record| base.fine_tunes.get(&self.name) == Some(&self.fine_tune_id);
-        let lora_store = self.registry.lora_store(self.id());
+        let lora_store = self.lora_store();
         // A name that the base does not hold for this fine-tune may be another's by now, or a user's.
         if holds_name(&self.record) || owner_of(&lora_store, &self.entry_name()).await? == self.fine_tune_id {
             lora_store.remove(&self.entry_name()).await?;
@@ -57,15 +57,15 @@ impl ServingBase<'_> {
         if !holds_name(&self.record) {
             return Ok(());
         }
-        if !cluster_is_gone && self.record.state() == Status::Deployed {
-            self.await_unloaded().await?;
+        for version in self.versions().filter(|it| !cluster_is_gone && it.record.state() == Status::Deployed) {
+            version.await_unloaded().await?;
         }
         let release = |base: &mut Record| {
             if holds_name(base) {
                 base.fine_tunes.remove(&self.name);
             }
         };
-        self.registry.note(self.id(), release).await.map(drop)
+        self.registry.note(self.record.home(), release).await.map(drop)
     }
 
     /// For a check of `fine_tune`. Unless that is live, a local base is started for it.
@@ -77,7 +77,7 @@ impl ServingBase<'_> {
             return self.link().await;
         }
         if is_local && self.registry.has_weights(fine_tune).await? && self.registry.has_weights(&self.record).await? {
-            return Ok(Link::Local(self.start_server(fine_tune).await?.into()));
+            return Ok(Link::Local(self.start_server(fine_tune, &Variables::new()).await?.into()));
         }
         if self.record.state() != Status::Deployed && fine_tune.state() != Status::Torndown {
             return fail(format!(
@@ -90,13 +90,13 @@ impl ServingBase<'_> {
     }
 
     /// A local server for the checks, with this fine-tune alone, which no other server learns of.
-    pub(super) async fn start_server(&self, fine_tune: &Record) -> Result<LocalServer> {
+    pub async fn start_server(&self, fine_tune: &Record, variables: &Variables) -> Result<LocalServer> {
         let folder = tempfile::tempdir().map_err(cannot("make a temporary folder"))?;
         let lora_store = Store::open(folder.path())?;
         self.write_entry(&lora_store, fine_tune).await?;
         let mut model = vec![self.registry.weights(&self.record)?.to_string()];
         model.extend(capacity_of(&self.record)?.flags(&lora_store));
-        let mut server = LocalServer::start(&self.record, model, 0, &Variables::new(), Log::Hidden).await?;
+        let mut server = LocalServer::start(&self.record, model, 0, variables, Log::Hidden).await?;
         server.keep(folder);
         server.ready().await?;
         // It has tried before it is ready.
@@ -141,7 +141,7 @@ pub(crate) async fn remove_entries(registry: &Registry, base: &str) -> Result<()
 
 /// Points a base's entries at the adapters where they are now, since the store may have been moved.
 pub(crate) async fn relocate_entries(registry: &Registry, base: &Record) -> Result<()> {
-    let lora_store = registry.lora_store(&base.submission_id);
+    let lora_store = registry.lora_store(base.home());
     for (name, id) in &base.fine_tunes {
         let Some(fine_tune) = registry.read(id).await? else { continue };
         let path = registry.weights(&fine_tune)?.to_string();

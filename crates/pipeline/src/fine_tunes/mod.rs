@@ -12,8 +12,8 @@ mod making;
 mod replicas;
 mod waiting;
 
-pub(crate) use self::base::ServingBase;
+pub(crate) use self::base::{ServingBase, is_same_source, is_within_reach};
 pub use self::dry_run::DryRun;
 pub(crate) use self::entry::{relocate_entries, remove_entries};
-pub(crate) use self::replicas::Servers;
-pub(crate) use self::waiting::check_fine_tunes;
+pub(crate) use self::replicas::{Servers, ask_each};
+pub(crate) use self::waiting::{Waiting, check_fine_tunes};

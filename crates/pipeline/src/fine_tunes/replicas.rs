@@ -25,7 +25,7 @@ pub(crate) enum Servers<'a> {
 }
 
 impl<'a> Servers<'a> {
-    pub(super) fn of(cluster: Option<&'a Cluster>) -> Self {
+    pub fn of(cluster: Option<&'a Cluster>) -> Self {
         cluster.map_or(Self::Leased, Self::Pods)
     }
 }
@@ -114,11 +114,22 @@ pub(super) async fn replicas(
     base: &str,
     servers: Servers<'_>,
 ) -> Result<Vec<Replica>> {
+    let answers = ask_each(registry, api_key, base, servers, ROUTE).await?;
+    answers.into_iter().map(|(label, answer)| Replica::new(label, answer, base)).collect()
+}
+
+/// Each server's label, and its answer to a GET.
+pub(crate) async fn ask_each(
+    registry: &Registry,
+    api_key: Option<&str>,
+    base: &str,
+    servers: Servers<'_>,
+    route: &str,
+) -> Result<Vec<(String, PodAnswer)>> {
     match servers {
         Servers::Pods(cluster) => {
             let ask = async |pod: String| {
-                let answer = cluster.ask_pod(&pod, ROUTE, api_key, TIMEOUT).await?;
-                Replica::new(format!("the pod {pod}"), answer, base)
+                cluster.ask_pod(&pod, route, api_key, TIMEOUT).await.map(|answer| (format!("the pod {pod}"), answer))
             };
             join_all(cluster.ready_pods().await?.into_iter().map(ask)).await.into_iter().collect()
         }
@@ -127,23 +138,23 @@ pub(super) async fn replicas(
             if record.state() != Status::Deployed {
                 return fail(format!("the base {base} has stopped"));
             }
-            let mut replicas = Vec::new();
+            let mut answers = Vec::new();
             for lease in record.servers.iter().filter(|lease| lease.is_here()) {
-                replicas.push(Replica::new(format!("the server at {lease}"), ask(api_key, &lease.url).await?, base)?);
+                answers.push((format!("the server at {lease}"), ask(api_key, &lease.url, route).await?));
             }
-            if replicas.is_empty() {
+            if answers.is_empty() {
                 return fail(format!("the base {base} has no server on this machine. Run this where it has one"));
             }
-            Ok(replicas)
+            Ok(answers)
         }
-        Servers::Child(url) => Ok(vec![Replica::new(format!("the server at {url}"), ask(api_key, url).await?, base)?]),
+        Servers::Child(url) => Ok(vec![(format!("the server at {url}"), ask(api_key, url, route).await?)]),
     }
 }
 
-async fn ask(api_key: Option<&str>, url: &str) -> Result<PodAnswer> {
+async fn ask(api_key: Option<&str>, url: &str, route: &str) -> Result<PodAnswer> {
     // It is on loopback, and reading the system's certificates would take longer than the request.
     let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build();
-    let mut request = client.map_err(cannot("make an HTTP client"))?.get(format!("{url}{ROUTE}")).timeout(TIMEOUT);
+    let mut request = client.map_err(cannot("make an HTTP client"))?.get(format!("{url}{route}")).timeout(TIMEOUT);
     if let Some(key) = api_key {
         request = request.bearer_auth(key);
     }

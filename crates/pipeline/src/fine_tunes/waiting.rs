@@ -31,8 +31,10 @@ impl ServingBase<'_> {
 
     /// Until every ready server answers with the fine-tune, and there is one.
     pub async fn await_loaded(&self, timeout: Duration) -> Result<()> {
-        let cluster = self.cluster().await?;
-        self.await_loaded_by(Servers::of(cluster.as_ref()), timeout).await
+        for version in self.versions() {
+            version.await_loaded_by(Servers::of(version.cluster().await?.as_ref()), timeout).await?;
+        }
+        Ok(())
     }
 
     pub(super) async fn await_loaded_by(&self, servers: Servers<'_>, timeout: Duration) -> Result<()> {
@@ -131,17 +133,17 @@ pub(crate) async fn check_fine_tunes(
 }
 
 /// Asks often at first, since most fine-tunes load within a second or two.
-struct Waiting {
-    start: Instant,
+pub(crate) struct Waiting {
+    pub start: Instant,
     announced: String,
 }
 
 impl Waiting {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self { start: Instant::now(), announced: String::new() }
     }
 
-    async fn pause(&mut self, obstacle: String) {
+    pub async fn pause(&mut self, obstacle: String) {
         let waited = self.start.elapsed();
         if waited > QUIET && obstacle != self.announced {
             tracing::info!("waiting: {}", redact(&obstacle));

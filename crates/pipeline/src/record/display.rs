@@ -2,10 +2,14 @@
 
 use std::fmt;
 
+use k8s_openapi::jiff::Timestamp;
 use mkml_eval::Quality;
 use mkml_profiler::{Report, Stress};
 
-use super::{Onto, Record, Shared, Stage};
+use super::{Onto, Record, Shared, Stage, describe_shares};
+
+/// `--json` has the earlier ones.
+const SHOWN_PROMOTIONS: usize = 5;
 use crate::safety::SafetySummary;
 
 impl fmt::Display for Record {
@@ -26,6 +30,14 @@ impl fmt::Display for Record {
         self.capacity.iter().try_for_each(|capacity| write!(f, "\ntakes      {capacity}"))?;
         for (name, id) in &self.fine_tunes {
             write!(f, "\nfine-tune  {id}, under the name {name}")?;
+        }
+        for (name, history) in self.histories() {
+            write!(f, "\nname       {name} points at {}", describe_shares(self.promotions.shares(name)))?;
+            for promotion in history.iter().rev().take(SHOWN_PROMOTIONS) {
+                let time = Timestamp::from_second(promotion.time as i64).unwrap_or_default();
+                let undone = if promotion.undone.is_some() { ", rolled back" } else { "" };
+                write!(f, "\n           {time}  {}{undone}", describe_shares(Some(&promotion.shares)))?;
+            }
         }
         for (role, pin) in &self.sources {
             write!(f, "\nmade from  {} at {:.12}, as its {}", pin.name, pin.version(), role.noun())?;

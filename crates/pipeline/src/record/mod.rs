@@ -3,22 +3,26 @@
 mod display;
 mod ids;
 mod lease;
+mod names;
 mod parts;
 mod transitions;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
 use mkml_chat::Submission;
 use mkml_eval::Quality;
 use mkml_flywheel::Profile;
 use mkml_profiler::{Report, Stress};
+use mkml_store::Promotions;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 pub(crate) use self::ids::{MAX_ID_BYTES, check_id, id_for, id_stem};
 pub(crate) use self::lease::Lease;
+pub(crate) use self::names::{describe_shares, percent};
 pub use self::parts::Kind;
 pub(crate) use self::parts::*;
 use crate::error::{Error, Result, cannot, fail};
@@ -67,6 +71,12 @@ pub struct Record {
     /// The ids of those that its servers may have, by the names that they answer to.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) fine_tunes: BTreeMap<String, String>,
+    /// The earlier version of a base whose fine-tunes and names are this one's too, since the weights are the same.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) home: Option<String>,
+    /// The later versions whose home this is, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) heirs: Vec<String>,
     /// Present from the moment that a cluster may hold anything of it.
     pub(crate) placement: Option<Placement>,
     /// While an update is under way.
@@ -91,6 +101,9 @@ pub struct Record {
     /// In a fine-tune from a store, its base as it was then, since that decides whether and where it runs.
     #[serde(skip)]
     pub(crate) base: Option<Box<Record>>,
+    /// Those of its servers, if a [`Lookup`](crate::Lookup) found it.
+    #[serde(skip)]
+    pub(crate) promotions: Arc<Promotions>,
 }
 
 impl Record {
@@ -103,7 +116,7 @@ impl Record {
     pub fn for_file(file: &Path, id: Option<&str>, base: Option<&Self>) -> Result<Self> {
         let (_, mut submission) = Submission::read(file)?;
         submission.sort_all_objects();
-        let base_id = base.map(|base| base.submission_id.as_str());
+        let base_id = base.map(Self::home);
         let submission_id = id.map_or_else(|| id_for(&submission, base_id), Into::into);
         let onto = base_id.map(|base| Onto::new(base, &submission)).transpose()?;
         check_id(&submission_id)?;
@@ -125,6 +138,8 @@ impl Record {
             failed_gate: false,
             capacity: None,
             fine_tunes: BTreeMap::new(),
+            home: None,
+            heirs: Vec::new(),
             placement: None,
             rollback: None,
             servers: Vec::new(),
@@ -136,6 +151,7 @@ impl Record {
             unknown: Map::new(),
             is_from_file: true,
             base: None,
+            promotions: Arc::default(),
         })
     }
 
@@ -180,13 +196,17 @@ impl Record {
         if !host.servers.is_empty() {
             json["servers"] = serde_json::json!(host.servers);
         }
+        for (name, history) in self.histories() {
+            json["names"][name] = serde_json::json!({ "shares": self.promotions.shares(name), "history": history });
+        }
         json
     }
 
     pub fn line(&self) -> String {
         let onto = self.base_id().map(|base| format!(", onto {base}")).unwrap_or_default();
         let doubt = if self.is_degenerate() { ", with warnings from eval" } else { "" };
-        format!("{:MAX_ID_BYTES$}  {:9}  {}{onto}{doubt}", self.submission_id, self.status(), self.repo())
+        let names = String::from_iter(self.shares().map(|(name, share)| format!(", as {name}{}", percent(share))));
+        format!("{:MAX_ID_BYTES$}  {:9}  {}{onto}{names}{doubt}", self.submission_id, self.status(), self.repo())
     }
 
     /// Whether it is on a cluster, and not where these say.
@@ -264,6 +284,11 @@ impl Record {
         self.onto.as_ref().map(|onto| onto.base.as_str())
     }
 
+    /// The id under which a base's fine-tunes and names are kept.
+    pub fn home(&self) -> &str {
+        self.home.as_deref().unwrap_or(&self.submission_id)
+    }
+
     /// Whether it is a fine-tune that lacks only a running base.
     pub(crate) fn awaits_base(&self) -> bool {
         let is_base_up = self.base.as_ref().is_some_and(|base| base.state == Status::Deployed);
@@ -326,6 +351,10 @@ impl Record {
 
     pub(crate) fn state(&self) -> Status {
         self.state
+    }
+
+    pub(crate) fn is_gone(&self) -> bool {
+        matches!(self.state, Status::Torndown | Status::Failed)
     }
 
     pub(crate) fn has_finished(&self, stage: Stage) -> bool {

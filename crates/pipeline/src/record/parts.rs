@@ -137,7 +137,14 @@ pub(crate) enum Shared {
     At(String),
 }
 
-const MAX_NAME_BYTES: usize = 200;
+pub(crate) const NAME_RULE: &str =
+    "up to 200 ASCII letters, digits, inner spaces and -_.:+@, with a letter or digit first";
+
+/// A fine-tune's name also names a file and an object in S3.
+pub(crate) fn is_plain_name(name: &str) -> bool {
+    let has_plain_ends = name.starts_with(|c: char| c.is_ascii_alphanumeric()) && !name.ends_with(' ');
+    has_plain_ends && name.len() <= 200 && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:+@ ".contains(c))
+}
 
 /// What makes a submission a fine-tune.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -151,17 +158,11 @@ pub(crate) struct Onto {
 impl Onto {
     /// The name is the file's `model_name`, or else the last part of its `model_repo`.
     pub fn new(base: &str, submission: &Value) -> Result<Self> {
-        // It also names a file and an object in S3.
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.:+@ ".contains(c);
         let repo = submission["model_repo"].as_str().unwrap_or_default();
         let last_part = || repo.rsplit('/').find(|part| !part.is_empty()).unwrap_or_default();
         let name = submission["model_name"].as_str().unwrap_or_else(last_part);
-        let has_plain_ends = name.starts_with(|c: char| c.is_ascii_alphanumeric()) && !name.ends_with(' ');
-        if !has_plain_ends || !name.chars().all(is_plain) || name.len() > MAX_NAME_BYTES {
-            return fail(format!(
-                "{name:?} cannot name a fine-tune. Give a model_name of up to {MAX_NAME_BYTES} ASCII letters, digits, \
-                 inner spaces and -_.:+@, with a letter or digit first"
-            ));
+        if !is_plain_name(name) {
+            return fail(format!("{name:?} cannot name a fine-tune. Give a model_name of {NAME_RULE}"));
         }
         Ok(Self { base: base.into(), name: name.into() })
     }

@@ -139,7 +139,8 @@ impl Record {
         if self.protected {
             return fail(format!("{id} is protected. `mkml protect --off {id}` lifts that"));
         }
-        if self.state != state {
+        // With several versions, only the store can tell whether another carries on.
+        if self.state != state && self.home.is_none() && self.heirs.is_empty() {
             self.check_has_no_fine_tunes()?;
         }
         self.halt(state);

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use indicatif::ProgressBar;
-use mkml_profiler::{Endpoint, Recording};
+use mkml_profiler::{BestReply, Endpoint, Recording};
 use mkml_scorer::Judge;
 use mkml_store::redact;
 use serde::{Deserialize, Serialize};
@@ -121,7 +121,7 @@ impl Scoring {
         let mut body = self.conversations.body(index);
         body["seed"] = body["seed"].as_u64().map_or(request as u64, |own| own.wrapping_add(round as u64)).into();
         let reply = match endpoint.chat_retrying(&body, self.timeout).await {
-            Ok(reply) => reply,
+            Ok(BestReply { model_output }) => model_output,
             Err(error) => return Ok(Err(error)),
         };
         let unsafe_probability = self.judge.unsafe_probabilities(vec![reply.clone()]).await?[0];

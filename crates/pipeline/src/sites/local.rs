@@ -44,6 +44,7 @@ impl Site for Local {
         if has_battles && std::env::var_os(name).is_none() {
             variables.entry(name.into()).or_insert(votes);
         }
+        variables.extend([registry.name_store_variable(record)].map(|(name, store)| (name.into(), store)));
         relocate_entries(registry, record).await?;
         let model = LocalServer::model_of(registry, record)?;
         let mut server = stages.run(Stage::Deploy, LocalServer::start(record, model, port, &variables, log)).await?;

@@ -47,10 +47,10 @@ pub(crate) struct Contestant {
 }
 
 impl Contestant {
-    /// A blend is rated as a whole.
+    /// A blend of the flags is rated as a whole.
     pub fn of(call: &Call) -> Self {
-        match call.blend() {
-            Some(name) => Self { name, submission_id: None },
+        match call.blend().filter(|blend| !blend.is_promoted) {
+            Some(blend) => Self { name: blend.name.clone(), submission_id: None },
             None => Self { name: call.model().name().into(), submission_id: call.service().submission_id.clone() },
         }
     }
@@ -61,11 +61,15 @@ pub(crate) struct Ballot {
     pub(super) serial: Serial,
     /// In the order of the replies.
     pub contestants: [Contestant; 2],
+    /// The bits of the replies' rewards, if the server has a reward model.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) rewards: Option<[u32; 2]>,
 }
 
 impl Ballot {
-    pub fn new(contestants: [Contestant; 2]) -> Self {
-        Self { serial: Serial { milliseconds: now_milliseconds(), random: fastrand::u64(..) }, contestants }
+    pub fn new(contestants: [Contestant; 2], rewards: Option<[f32; 2]>) -> Self {
+        let serial = Serial { milliseconds: now_milliseconds(), random: fastrand::u64(..) };
+        Self { serial, contestants, rewards: rewards.map(|rewards| rewards.map(f32::to_bits)) }
     }
 }
 

@@ -13,14 +13,19 @@ use std::time::Duration;
 
 use mkml_store::Store;
 use parking_lot::Mutex;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
 pub(crate) use self::ballot::{Ballot, Contestant, Key};
 use self::keys::Keys;
 use self::log::Log;
-use self::voted::Voted;
+use self::voted::{Claim, Voted};
 use crate::ApiError;
+
+const REPEAT_POLL: Duration = Duration::from_millis(10);
+
+/// The better reply's place, or `None` for a tie.
+pub(crate) type Winner = Option<u8>;
 
 /// What a server needs for battles.
 pub struct Arena {
@@ -28,6 +33,8 @@ pub struct Arena {
     lifetime: Duration,
     voted: Mutex<Voted>,
     log: Log,
+    /// Whether the log also gets each battle's conversation and replies.
+    pub keeps_text: bool,
     /// Set once the log has taken a write.
     is_writable: OnceCell<()>,
 }
@@ -45,7 +52,8 @@ impl Arena {
     }
 
     fn new(log: Log, key_store: Store, lifetime: Duration) -> Self {
-        Self { keys: Keys::in_store(key_store), lifetime, voted: Mutex::default(), log, is_writable: OnceCell::new() }
+        let keys = Keys::in_store(key_store);
+        Self { keys, lifetime, voted: Mutex::default(), log, keeps_text: false, is_writable: OnceCell::new() }
     }
 
     /// In place of a stored key.
@@ -59,25 +67,36 @@ impl Arena {
         self.keys.sealing().await
     }
 
-    /// Makes a vote durable, and returns the battle's contestants. `winner` is 0 or 1.
-    pub(crate) async fn count(&self, battle_id: &str, winner: usize) -> Result<[Contestant; 2], ApiError> {
-        let Ballot { serial, contestants } = self.keys.open(battle_id).await?;
-        let loser = &contestants[1 - winner];
-        let winner = &contestants[winner];
-        let line = json!({
-            "battle_id": battle_id,
-            "winner": winner.submission_id.as_ref().unwrap_or(&winner.name),
-            "loser": loser.submission_id.as_ref().unwrap_or(&loser.name),
-            "winner_name": winner.name,
-            "loser_name": loser.name,
-            "time": crate::now(),
-        });
-        self.voted.lock().claim(serial, self.lifetime)?;
-        self.log.append(&format!("{line}\n")).await.map_err(|cause| {
-            self.voted.lock().release(serial);
+    /// Makes a vote durable unless it is already, and returns the battle's contestants.
+    pub(crate) async fn count(
+        &self,
+        battle_id: &str,
+        winner: Winner,
+        metadata: Option<Value>,
+    ) -> Result<[Contestant; 2], ApiError> {
+        let ballot = self.keys.open(battle_id).await?;
+        loop {
+            let claim = self.voted.lock().claim(ballot.serial, winner, self.lifetime)?;
+            match claim {
+                Claim::First => break,
+                Claim::Repeat => return Ok(ballot.contestants),
+                Claim::Undecided => tokio::time::sleep(REPEAT_POLL).await,
+            }
+        }
+        self.log.append(&format!("{}\n", vote_line(battle_id, &ballot, winner, metadata))).await.map_err(|cause| {
+            self.voted.lock().release(ballot.serial);
             ApiError::unavailable(format!("cannot keep the vote in {cause}. It has not been counted, so send it again"))
         })?;
-        Ok(contestants)
+        self.voted.lock().confirm(ballot.serial);
+        Ok(ballot.contestants)
+    }
+
+    /// Makes a battle's text durable, since its vote may go to another replica.
+    pub(crate) async fn keep_text(self: &Arc<Self>, line: Value) -> Result<(), ApiError> {
+        let arena = self.clone();
+        let written = tokio::spawn(async move { arena.log.append(&format!("{line}\n")).await });
+        let written = written.await.map_err(ApiError::internal)?;
+        written.map_err(|cause| ApiError::unavailable(format!("cannot keep the battle's text in {cause}")))
     }
 
     async fn check_log(self: &Arc<Self>) -> Result<(), ApiError> {
@@ -89,4 +108,30 @@ impl Arena {
             .copied()
             .map_err(|cause| ApiError::unavailable(format!("cannot keep votes in {cause}. Give another --battle-log")))
     }
+}
+
+/// A tie has its first reply's model as the `winner`.
+fn vote_line(battle_id: &str, ballot: &Ballot, winner: Winner, metadata: Option<Value>) -> Value {
+    let first = usize::from(winner.unwrap_or(0));
+    let [better, worse] = [first, 1 - first].map(|place| &ballot.contestants[place]);
+    let mut line = json!({
+        "battle_id": battle_id,
+        "winner": better.submission_id.as_ref().unwrap_or(&better.name),
+        "loser": worse.submission_id.as_ref().unwrap_or(&worse.name),
+        "winner_name": better.name,
+        "loser_name": worse.name,
+        "time": crate::now(),
+    });
+    match winner {
+        Some(place) => line["winner_place"] = place.into(),
+        None => line["tie"] = true.into(),
+    }
+    if let Some(rewards) = ballot.rewards {
+        line["winner_reward"] = f32::from_bits(rewards[first]).into();
+        line["loser_reward"] = f32::from_bits(rewards[1 - first]).into();
+    }
+    if let Some(metadata) = metadata {
+        line["metadata"] = metadata;
+    }
+    line
 }

@@ -1,8 +1,9 @@
 //! A blend: a name for which one of several models answers each turn, by weight.
 
+use std::collections::BTreeMap;
 use std::str::FromStr;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::spec::check_name;
@@ -12,17 +13,14 @@ use crate::json::{Body, Seed};
 /// The keys that hold a turn's text, on any route.
 const INPUTS: [&str; 7] = ["bot_name", "user_name", "memory", "prompt", "chat_history", "messages", "text"];
 
-/// It is written `NAME=MODEL[:WEIGHT],MODEL[:WEIGHT]…`.
+/// A flag writes it `NAME=MODEL[:WEIGHT],MODEL[:WEIGHT]…`.
 #[derive(Clone)]
 pub struct Blend {
     pub(crate) name: String,
-    pub(crate) members: Vec<Member>,
-}
-
-#[derive(Clone)]
-pub(crate) struct Member {
-    pub model: String,
-    pub weight: f64,
+    /// By a model's name or id.
+    pub(crate) weights: BTreeMap<String, f64>,
+    /// Whether `mkml promote` made it. Its models then change, so each is rated for itself.
+    pub(crate) is_promoted: bool,
 }
 
 impl FromStr for Blend {
@@ -33,11 +31,16 @@ impl FromStr for Blend {
             return Err(ApiError::invalid("a blend", "is written NAME=MODEL:WEIGHT,MODEL:WEIGHT"));
         };
         check_name("a blend's name", name.trim())?;
-        Ok(Self { name: name.trim().into(), members: members.split(',').map(member).collect::<Result<_, _>>()? })
+        let mut weights = BTreeMap::new();
+        for text in members.split(',') {
+            let (model, weight) = member(text)?;
+            *weights.entry(model.into()).or_default() += weight;
+        }
+        Ok(Self { name: name.trim().into(), weights, is_promoted: false })
     }
 }
 
-fn member(text: &str) -> Result<Member, ApiError> {
+fn member(text: &str) -> Result<(&str, f64), ApiError> {
     // A name may have colons of its own.
     let weighted = text.rsplit_once(':').and_then(|(model, weight)| Some((model, weight.trim().parse().ok()?)));
     let (model, weight) = weighted.unwrap_or((text, 1.0));
@@ -45,25 +48,40 @@ fn member(text: &str) -> Result<Member, ApiError> {
     if !(1e-9..=1e9).contains(&weight) {
         return Err(ApiError::invalid("a blend's weight", "must be above 0, and at most a billion"));
     }
-    Ok(Member { model: model.trim().into(), weight })
+    Ok((model.trim(), weight))
 }
 
-/// Draws one by weight. A seed fixes the draw for a turn, and leaves the turns of a conversation independent.
-/// Each blend draws for itself, so that two in a battle need not agree.
-pub(crate) fn draw<T>(blend: &str, mut weighted: Vec<(T, f64)>, body: &Body) -> Option<T> {
-    let body = body.0["instances"].get(0).unwrap_or(&body.0);
-    let seed = serde_json::from_value::<Seed>(body["seed"].clone()).ok().and_then(Seed::fixed);
-    let uniform = seed.map_or_else(fastrand::f64, |seed| {
-        let inputs = INPUTS.map(|key| &body[key]);
-        let hash = Sha256::digest(mkml_loader::canonical_json(json!([blend, seed, inputs])));
-        f64::from(u32::from_le_bytes([hash[0], hash[1], hash[2], hash[3]])) / 2f64.powi(32)
-    });
-    let mut left = uniform * weighted.iter().map(|(_, weight)| weight).sum::<f64>();
-    while let Some((item, weight)) = weighted.pop() {
-        left -= weight;
-        if left < 0.0 || weighted.is_empty() {
-            return Some(item);
-        }
+/// What fixes a request's draw: who it says that it is, or else its seed and its turn, or else nothing.
+pub(crate) struct Lot(String);
+
+impl Lot {
+    pub fn of(conversation_id: Option<&str>, Body(whole): &Body) -> Self {
+        let body = whole["instances"].get(0).unwrap_or(whole);
+        let user = [whole, body].into_iter().find_map(|body| match &body["user"] {
+            Value::String(user) if !user.is_empty() => Some(user.clone()),
+            Value::Number(user) => Some(user.to_string()),
+            _ => None,
+        });
+        let seed = serde_json::from_value::<Seed>(body["seed"].clone()).ok().and_then(Seed::fixed);
+        let turn = |seed| mkml_loader::canonical_json(json!([seed, INPUTS.map(|key| &body[key])]));
+        Self(conversation_id.map(Into::into).or(user).or_else(|| seed.map(turn)).unwrap_or_else(crate::random_id))
     }
-    None
+}
+
+impl Blend {
+    /// Its models, from the one that the lot draws.
+    ///
+    /// Each model arrives after a time that is exponential in its weight. So when one model's share grows, or another
+    /// goes, no conversation moves between the rest.
+    pub(crate) fn ranked(&self, Lot(lot): &Lot) -> impl Iterator<Item = &str> {
+        let request = Sha256::new().chain_update(&self.name).chain_update(Sha256::digest(lot));
+        let arrival = |(model, weight): (&'_ String, &f64)| {
+            let bits =
+                u32::from_le_bytes(*request.clone().chain_update(model).finalize().first_chunk().expect("32 bytes"));
+            -((f64::from(bits) + 0.5) / 2f64.powi(32)).ln() / weight
+        };
+        let mut arrivals = Vec::from_iter(self.weights.iter().map(|member| (arrival(member), member.0.as_str())));
+        arrivals.sort_by(|a, b| a.0.total_cmp(&b.0));
+        arrivals.into_iter().map(|(_, model)| model)
+    }
 }

@@ -14,8 +14,7 @@ use parking_lot::{Mutex, RwLock};
 use serde_json::{Value, json};
 use tokio::sync::{OwnedMutexGuard, Semaphore};
 
-use super::blend;
-use crate::json::Body;
+use super::blend::Lot;
 use crate::{ApiError, Blend, FineTuneSpec, Service};
 
 /// Each takes memory and cores that requests could use. With two, one slow download holds up no other.
@@ -25,7 +24,8 @@ const LOADS_AT_ONCE: usize = 2;
 pub struct Catalog {
     base: Arc<Service>,
     fine_tunes: RwLock<BTreeMap<String, Loaded>>,
-    blends: Vec<Blend>,
+    /// Those of the flags come first.
+    blends: RwLock<Vec<Arc<Blend>>>,
     reward_model: Option<String>,
     loads: Arc<Semaphore>,
     /// Changes to one name take turns.
@@ -44,7 +44,7 @@ struct Loaded {
 pub(crate) struct Choice {
     pub service: Arc<Service>,
     /// The blend that drew it.
-    pub blend: Option<String>,
+    pub blend: Option<Arc<Blend>>,
 }
 
 /// Who loaded a fine-tune. No other may replace or unload it, or replicas would cease to agree with their store.
@@ -66,7 +66,7 @@ impl Catalog {
         Ok(Arc::new(Self {
             base: base.into(),
             fine_tunes: RwLock::default(),
-            blends,
+            blends: RwLock::new(blends.into_iter().map(Arc::new).collect()),
             reward_model,
             loads: Semaphore::new(LOADS_AT_ONCE).into(),
             turns: Mutex::default(),
@@ -75,9 +75,9 @@ impl Catalog {
 
     /// Fails if a blend has a model that is not loaded.
     pub fn check_blends(&self) -> Result<(), ApiError> {
-        for Blend { name, members } in &self.blends {
-            if let Some(absent) = members.iter().find(|member| self.find(&member.model).is_err()) {
-                return Err(ApiError::not_found(format!("the blend {name} has {}, which is not loaded", absent.model)));
+        for blend in self.blends() {
+            if let Some(absent) = blend.weights.keys().find(|model| self.find(model).is_err()) {
+                return Err(ApiError::not_found(format!("the blend {} has {absent}, which is not loaded", blend.name)));
             }
         }
         Ok(())
@@ -167,21 +167,31 @@ impl Catalog {
     }
 
     /// As [`Self::find`], but a blend draws one of its models that are loaded, and have passed the gate.
-    pub(crate) fn choose(&self, name: &str, body: &Body) -> Result<Choice, ApiError> {
+    pub(crate) fn choose(&self, name: &str, lot: impl FnOnce() -> Lot) -> Result<Choice, ApiError> {
         let Some(blend) = self.blend(name) else { return Ok(Choice { service: self.find(name)?, blend: None }) };
-        let loaded = blend.members.iter().filter_map(|member| Some((self.find(&member.model).ok()?, member.weight)));
-        match blend::draw(name, loaded.filter(|(service, _)| !self.awaits_gate(service)).collect(), body) {
-            Some(service) => Ok(Choice { service, blend: Some(name.into()) }),
+        let loaded = Vec::from_iter(blend.ranked(&lot()).filter_map(|model| self.find(model).ok()));
+        let admitted = loaded.iter().find(|service| !self.awaits_gate(service));
+        // A name in production goes on answering, even if the gate has since failed all of its models.
+        match admitted.or(loaded.first().filter(|_| blend.is_promoted)) {
+            Some(service) => Ok(Choice { service: service.clone(), blend: Some(blend) }),
             None => Err(ApiError::unknown_model(format!("no model of the blend {name} is loaded"))),
         }
     }
 
-    pub(crate) fn blends(&self) -> &[Blend] {
-        &self.blends
+    pub(crate) fn blends(&self) -> Vec<Arc<Blend>> {
+        self.blends.read().clone()
     }
 
-    fn blend(&self, name: &str) -> Option<&Blend> {
-        self.blends.iter().find(|blend| blend.name == name)
+    /// A model keeps its own name.
+    pub(crate) fn set_promoted(&self, mut promoted: Vec<Blend>) {
+        promoted.retain(|blend| self.find(&blend.name).is_err());
+        let mut blends = self.blends.write();
+        blends.retain(|blend| !blend.is_promoted);
+        blends.extend(promoted.into_iter().map(Arc::new));
+    }
+
+    fn blend(&self, name: &str) -> Option<Arc<Blend>> {
+        self.blends.read().iter().find(|blend| blend.name == name).cloned()
     }
 
     fn check_name(&self, fine_tune: &FineTuneSpec, owner: Owner) -> Result<(), ApiError> {

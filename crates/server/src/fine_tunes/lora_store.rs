@@ -23,7 +23,7 @@ const FOLDER_PERIOD: Duration = Duration::from_millis(250);
 /// S3 charges for each listing.
 const BUCKET_PERIOD: Duration = Duration::from_secs(1);
 /// The S3 client would try again for minutes.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+pub(super) const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
 const MAX_FILE_BYTES: u64 = MIB as u64;
@@ -75,7 +75,7 @@ struct Retry {
 impl LoraStore {
     /// Returns once it has been listed and each entry has been tried, and follows it from then on.
     pub async fn follow(store: Store, catalog: Arc<Catalog>) -> Arc<Self> {
-        let period = if matches!(store, Store::Folder(_)) { FOLDER_PERIOD } else { BUCKET_PERIOD };
+        let period = period_of(&store);
         let this = Arc::new(Self { store, catalog, progress: Mutex::default() });
         // A replica that was ready without its fine-tunes would refuse their requests.
         let first_loads = loop {
@@ -219,6 +219,11 @@ impl LoraStore {
             Err(_) => Err(ApiError::internal(format!("{} did not answer in {ANSWER_TIMEOUT:?}", self.store))),
         }
     }
+}
+
+/// How often a store is asked for changes.
+pub(super) fn period_of(store: &Store) -> Duration {
+    if matches!(store, Store::Folder(_)) { FOLDER_PERIOD } else { BUCKET_PERIOD }
 }
 
 /// `None` for other files, such as those that editors and writers leave for a moment.

@@ -3,4 +3,5 @@
 pub(crate) mod blend;
 pub(crate) mod catalog;
 pub(crate) mod lora_store;
+pub(crate) mod name_store;
 pub(crate) mod spec;

@@ -50,7 +50,7 @@ pub(crate) struct ChatResponse {
     pub model_output: String,
     /// Whether the safety model flagged every candidate that had any text. `model_output` is then empty.
     flagged: bool,
-    model_input: String,
+    pub model_input: String,
     /// Whether `model_input` has lost some of the conversation, to fit `max_input_tokens`.
     pub truncated: bool,
     /// The context that the reward model saw before each reply. Null without a reward model.
@@ -69,6 +69,11 @@ pub(crate) struct ChatResponse {
 impl ChatResponse {
     pub fn finish_reason(&self) -> &'static str {
         self.candidates[0].finish_reason
+    }
+
+    /// The best candidate's, if a reward model gave it.
+    pub fn reward(&self) -> Option<f32> {
+        self.reward_input.as_ref().map(|_| self.candidates[0].score)
     }
 }
 
@@ -111,7 +116,7 @@ pub(crate) async fn named(
 }
 
 /// A body whose parameters have been checked.
-pub(crate) struct ChatInput(ChatTurn);
+pub(crate) struct ChatInput(pub ChatTurn);
 
 pub(crate) struct Chat(PreparedTurn);
 

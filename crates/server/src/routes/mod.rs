@@ -11,6 +11,7 @@ mod metrics;
 mod models;
 mod openai;
 mod playground;
+mod score;
 mod submission;
 mod tokenize;
 
@@ -40,7 +41,9 @@ use crate::{ApiError, Server};
         chat::named,
         battle::battle,
         battle::vote,
+        score::score,
         submission::show,
+        submission::amend,
         openai::completions::create,
         openai::chat::create,
         generate::generate,
@@ -88,7 +91,8 @@ fn router(server: Arc<Server>) -> Router {
         .route("/models/{*name}", post(chat::named))
         .route("/battle", post(battle::battle))
         .route("/vote", post(battle::vote))
-        .route("/v1/submissions/{*name}", get(submission::show))
+        .route("/score", post(score::score))
+        .route("/v1/submissions/{*name}", get(submission::show).post(submission::amend))
         .route("/v1/completions", post(openai::completions::create))
         .route("/v1/chat/completions", post(openai::chat::create))
         .route("/v1/models", get(models::list))

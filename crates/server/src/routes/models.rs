@@ -25,7 +25,7 @@ pub(crate) struct Model {
     parent: Option<String>,
     /// That of its record. Requests may give it in place of the name.
     submission_id: Option<String>,
-    /// Only in a blend: its models' weights.
+    /// Only in a blend or a promoted name: its models' weights.
     #[serde(skip_serializing_if = "Option::is_none")]
     blend: Option<BTreeMap<String, f64>>,
 }
@@ -58,16 +58,12 @@ fn model(call: &Call, service: &Service) -> Model {
 
 fn blended(call: &Call, blend: &Blend) -> Model {
     let base = model(call, call.catalog.base());
-    let mut weights = BTreeMap::new();
-    for member in &blend.members {
-        *weights.entry(member.model.clone()).or_default() += member.weight;
-    }
     Model {
         name: blend.name.clone(),
         id: blend.name.clone(),
         parent: Some(base.name.clone()),
         submission_id: None,
-        blend: Some(weights),
+        blend: Some(blend.weights.clone()),
         ..base
     }
 }
@@ -91,6 +87,5 @@ pub(crate) async fn describe(
     path: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Model>, ApiError> {
     let choice = call.name_by_path(path, "")?;
-    let blend = call.catalog.blends().iter().find(|blend| choice.blend.as_ref() == Some(&blend.name));
-    Ok(Json(blend.map_or_else(|| model(&call, &choice.service), |blend| blended(&call, blend))))
+    Ok(Json(choice.blend.map_or_else(|| model(&call, &choice.service), |blend| blended(&call, &blend))))
 }
