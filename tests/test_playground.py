@@ -345,3 +345,126 @@ def test_the_laptops_formatter_has_no_turn_for_an_empty_scene(page, checkpoint):
         assert "<|im_start|>user\nA storm" in chat(page, "Hello")["model_input"]
         field(page, "Scene").fill("")
         assert "lets on.<|im_end|>\n<|im_start|>user\nYou: Hello" in chat(page, "Again")["model_input"]
+
+
+@pytest.fixture(scope="module")
+def arena(tmp_path_factory):
+    log = tmp_path_factory.mktemp("arena") / "votes.jsonl"
+    flags = ["--lora-modules", "left=random:4", "right=random:4", "--battle-log", log]
+    with serving(ROOT / "models/tiny", "--random-weights", *flags) as server:
+        server.votes = lambda: [json.loads(line) for line in log.read_text().splitlines()]
+        yield server
+
+
+def open_ballot(page, server, reply_tokens=6):
+    page.goto(server.url)
+    field(page, "Reply tokens").fill(str(reply_tokens))
+    field(page, "Seed").fill("1")
+    page.get_by_label("Model", exact=True).select_option("left")
+    signed = [candidate["text"] for candidate in chat(page, "Hello")["candidates"]]
+    page.get_by_label("Compare blindly with").select_option("right")
+    button(page, "Retry").click()
+    expect(page.locator("#replies button")).to_have_count(2)
+    return page.locator("#replies button"), signed
+
+
+def test_a_ballot_never_repeats_a_reply_whose_author_was_shown(page, arena):
+    replies, signed = open_ballot(page, arena)
+    assert not set(replies.locator(".text").all_text_contents()) & set(signed)
+    assert "left" not in page.locator("aside").inner_text()
+
+    field(page, "Temperature").fill("0")
+    with page.expect_response("**/battle"):
+        button(page, "Retry").click()
+    button(page, "They are as good").click()
+    expect(page.locator("#notice")).to_contain_text("a tie between")
+    assert arena.votes()[-1]["tie"]
+    button(page, "Retry").click()
+    expect(page.get_by_role("alert")).to_contain_text("would not be blind")
+
+
+@pytest.mark.parametrize(("second", "told"), [(0, "You chose"), (1, "Your first choice had arrived")])
+def test_a_vote_whose_answer_was_lost_counts_once_and_the_page_says_so(page, arena, second, told):
+    replies, _ = open_ballot(page, arena)
+    page.route("**/vote", lambda route: route.fetch() and route.abort(), times=1)
+    replies.nth(0).click()
+    expect(page.get_by_role("alert")).to_contain_text("never counts twice")
+    votes = arena.votes()
+    replies.nth(second).click()
+    expect(page.locator("#notice")).to_contain_text(told)
+    assert arena.votes() == votes and votes[-1]["winner_place"] == 0
+    expect(page.get_by_label("Your message")).to_be_focused()
+
+
+def test_each_tab_keeps_its_own_persona_and_chat(page, tiny):
+    page.goto(tiny.url)
+    chat(page, "One")
+    other = page.context.new_page()
+    other.goto(tiny.url)
+    assert history(other) == history(page)
+    field(other, "Bot").fill("Rook")
+    button(other, "Clear").click()
+    page.reload()
+    assert history(page)[0] == "One" and field(page, "Bot").input_value() == "Ysolde"
+    other.reload()
+    assert history(other) == [] and field(other, "Bot").input_value() == "Rook"
+
+
+def test_a_double_click_neither_stops_nor_undoes_and_a_pick_keeps_the_focus(page, tiny):
+    page.goto(tiny.url)
+    held = hold(page)
+    page.get_by_label("Your message").fill("One")
+    button(page, "Send").dblclick()
+    first_of(page, held).continue_()
+    candidates = page.locator("#candidates button")
+    expect(candidates).to_have_count(3)
+    candidates.nth(1).press("Enter")
+    expect(candidates.nth(1)).to_be_focused()
+    button(page, "Clear").dblclick()
+    assert history(page) == []
+
+
+def test_on_a_phone_errors_are_in_view_and_a_ballot_leaves_room_for_the_conversation(page, arena):
+    page.set_viewport_size({"width": 390, "height": 700})
+    open_ballot(page, arena, reply_tokens=200)
+    assert page.locator("#history").bounding_box()["height"] > 200
+    field(page, "Repetition penalty").fill("0")
+    button(page, "Retry").click()
+    expect(page.locator("#field-error")).to_contain_text("Repetition penalty")
+    expect(page.locator("#field-error")).to_be_in_viewport()
+    field(page, "Repetition penalty").fill("")
+    page.route("**/v1/models", lambda route: route.abort())
+    button(page, "Submission file").click()
+    expect(page.get_by_role("alert")).to_be_in_viewport()
+
+
+def test_the_curl_command_has_a_ballots_turns_follows_edits_and_can_be_copied(page, arena):
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    open_ballot(page, arena)
+    button(page, "curl command").click()
+    expect(page.locator("#exported")).to_contain_text('"message":"Hello"')
+    field(page, "Bot").fill("Rook")
+    expect(page.locator("#exported")).to_contain_text('"bot_name":"Rook"')
+    button(page, "Copy").click()
+    expect(button(page, "Copied")).to_be_visible()
+    command = page.evaluate("navigator.clipboard.readText()")
+    assert len(json.loads(subprocess.check_output(command, shell=True))["replies"]) == 2
+
+
+def test_settings_that_the_server_refuses_are_not_exported(page, tiny):
+    downloads = []
+    page.on("download", lambda download: downloads.append(download))
+    page.goto(tiny.url)
+    field(page, "Best of").fill("9999")
+    button(page, "Submission file").click()
+    expect(page.get_by_role("alert")).to_contain_text("Best of")
+    assert not downloads
+
+
+def test_the_word_that_the_model_is_loading_goes_once_it_has_loaded(page, tiny):
+    loading = {"error": {"message": "the model is loading"}}
+    page.route("**/v1/models", lambda route: route.fulfill(status=503, json=loading), times=2)
+    page.goto(tiny.url)
+    expect(page.get_by_role("alert")).to_have_text("the model is loading")
+    expect(page.get_by_role("alert")).to_be_hidden()
+    expect(field(page, "Temperature")).to_have_attribute("placeholder", "0.8")

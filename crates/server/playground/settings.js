@@ -32,7 +32,7 @@ function read(field) {
 
 const filled = (id) => Object.fromEntries(group(id).filter((field) => field.value !== "").map((field) => [field.name, read(field)]));
 
-export const overrides = () => ({ generation_params: filled("generation_params"), formatter: filled("formatter") });
+const overrides = () => ({ generation_params: filled("generation_params"), formatter: filled("formatter") });
 
 // Names are filled in when sending, so that renaming keeps the turns apart.
 export const senderOf = (turn) => (turn.isBot ? fields.bot_name : fields.user_name).value;

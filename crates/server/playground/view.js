@@ -34,6 +34,7 @@ const marked = (text, finishReason) => [element("span", "text", text), MARKS[fin
 export function showBallot(battle, isBusy, vote) {
   const choice = (text, index) => button(() => vote(index), isBusy, ...marked(text, battle.finish_reasons[index]));
   find("ballot").hidden = !battle;
+  find("tie").disabled = isBusy;
   find("replies").replaceChildren(...(battle?.replies.map(choice) ?? []));
 }
 

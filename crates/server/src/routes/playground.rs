@@ -6,13 +6,14 @@ use axum::routing::get;
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
-const FILES: [(&str, &str, &str); 7] = [
+const FILES: [(&str, &str, &str); 8] = [
     ("/", "text/html; charset=utf-8", include_str!("../../playground/index.html")),
     ("/playground.css", "text/css; charset=utf-8", include_str!("../../playground/playground.css")),
     ("/playground.js", SCRIPT, include_str!("../../playground/playground.js")),
     ("/api.js", SCRIPT, include_str!("../../playground/api.js")),
     ("/export.js", SCRIPT, include_str!("../../playground/export.js")),
     ("/settings.js", SCRIPT, include_str!("../../playground/settings.js")),
+    ("/storage.js", SCRIPT, include_str!("../../playground/storage.js")),
     ("/view.js", SCRIPT, include_str!("../../playground/view.js")),
 ];
 
