@@ -25,6 +25,7 @@ for name in [name for name in os.environ if name.startswith(("AWS_", "KUBE"))]:
     del os.environ[name]
 os.environ["NO_PROXY"] = ",".join(filter(None, [os.environ.get("NO_PROXY"), "127.0.0.1"]))
 os.environ |= {"MKML_CACHE": str(TARGET / "tmp"), "MKML_DEVICE": "cpu", "KUBECONFIG": os.devnull}
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["MKML_STORE"] = str(TARGET / "tmp/store")
 
 
