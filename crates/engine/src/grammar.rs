@@ -1,7 +1,7 @@
 //! Compiles a constraint, with llguidance. That takes milliseconds, so the caller's thread does it.
 
-use std::fmt;
 use std::sync::Arc;
+use std::{fmt, thread};
 
 use llguidance::api::{ParserLimits, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
@@ -14,6 +14,10 @@ use crate::rejection::Rejection;
 use crate::request::Vocabulary;
 
 const MAX_SOURCE_BYTES: usize = 64 << 10;
+/// A pattern takes time by the square of its length.
+const MAX_PATTERN_BYTES: usize = 4 << 10;
+/// llguidance recurses along every `$ref`. This holds the longest chain that a source has room for, and is only mapped.
+const STACK_BYTES: usize = 512 << 20;
 /// The lexer makes its states as replies reach them.
 const MAX_LEXER_STATES: usize = 8192;
 
@@ -64,7 +68,15 @@ impl GrammarCompiler {
         Self::new(&(0..=u8::MAX).map(|byte| Some([byte].into())).collect())
     }
 
-    pub fn compile(&self, Constraint { field, form }: Constraint) -> Result<Grammar, Rejection> {
+    pub fn compile(&self, constraint: Constraint) -> Result<Grammar, Rejection> {
+        thread::scope(|scope| {
+            let compiling =
+                thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, || self.build(constraint));
+            compiling.map_err(|_| Rejection::Busy)?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
+
+    fn build(&self, Constraint { field, form }: Constraint) -> Result<Grammar, Rejection> {
         let refuse = |problem: String| Rejection::Invalid { field: field.into(), problem };
         let unsupported = |error: &dyn fmt::Display| refuse(format!("cannot be enforced: {}", summary(error)));
         let source = match form {
@@ -78,18 +90,38 @@ impl GrammarCompiler {
         if source.len() > MAX_SOURCE_BYTES {
             return Err(refuse(format!("has {} bytes, and the limit is {MAX_SOURCE_BYTES}", source.len())));
         }
-        let grammar = match form {
+        let (pattern_bytes, grammar) = match form {
             Form::Json(_) => {
                 let schema =
                     serde_json::from_str(&source).map_err(|error| refuse(format!("is no JSON schema: {error}")))?;
-                TopLevelGrammar::from_json_schema(on_one_line(schema))
+                let schema = on_one_line(schema);
+                (bytes_of_patterns(&schema), TopLevelGrammar::from_json_schema(schema))
             }
-            Form::Regex(_) | Form::Choice(_) => TopLevelGrammar::from_regex(&source),
+            Form::Regex(_) => (source.len(), TopLevelGrammar::from_regex(&source)),
+            Form::Choice(_) => (0, TopLevelGrammar::from_regex(&source)),
         };
+        if pattern_bytes > MAX_PATTERN_BYTES {
+            return Err(refuse(format!("has {pattern_bytes} bytes of patterns, and the limit is {MAX_PATTERN_BYTES}")));
+        }
         let mut matcher = Matcher::new(Ok(self.0.create_parser(grammar).map_err(|error| unsupported(&error))?));
         // The first mask shows most of what is too complex.
         matcher.compute_mask().map_err(|error| unsupported(&error))?;
         Ok(Grammar { matcher, field, source_bytes: source.len() })
+    }
+}
+
+fn bytes_of_patterns(schema: &Value) -> usize {
+    let of_field = |(key, value): (&String, &Value)| match (key.as_str(), value) {
+        ("pattern", Value::String(pattern)) => pattern.len(),
+        ("patternProperties", Value::Object(by)) => {
+            by.keys().map(String::len).sum::<usize>() + bytes_of_patterns(value)
+        }
+        _ => bytes_of_patterns(value),
+    };
+    match schema {
+        Value::Object(fields) => fields.iter().map(of_field).sum(),
+        Value::Array(items) => items.iter().map(bytes_of_patterns).sum(),
+        _ => 0,
     }
 }
 
