@@ -36,6 +36,12 @@ impl Constrained {
         true
     }
 
+    /// A stop word may have cut the text within a token.
+    fn accepts(&mut self, text: &str) -> bool {
+        let Ok(tokens) = self.grammar.matcher.tok_env() else { return false };
+        self.follow(&tokens.tok_trie().greedy_tokenize(text.as_bytes())) && self.is_complete()
+    }
+
     fn is_complete(&mut self) -> bool {
         self.grammar.matcher.is_accepting().unwrap_or(false)
     }
@@ -55,7 +61,7 @@ impl Processor for Constrained {
         }
     }
 
-    fn review(&mut self, &Drawn { reply, stop, .. }: &Drawn) -> Result<Review, Failure> {
+    fn review(&mut self, &Drawn { reply, text, stop }: &Drawn) -> Result<Review, Failure> {
         let is_allowed = self.follow(&reply[..reply.len() - usize::from(stop == Some(StoppedBy::Token))]);
         if let Some(error) = self.grammar.matcher.get_error() {
             return Err(Failure::Grammar { field: self.grammar.field, problem: summary(&error) });
@@ -64,6 +70,7 @@ impl Processor for Constrained {
             // Every token that the grammar allowed was banned.
             _ if !is_allowed => Review::DeadEnd(reply.len() - 1),
             Some(StoppedBy::Token) if self.is_complete() => Review::Keep,
+            Some(StoppedBy::Word) if self.accepts(text.as_str()) => Review::Keep,
             Some(_) => Review::DeadEnd(reply.len()),
             None if self.grammar.matcher.is_stopped() => Review::Complete,
             None => Review::Keep,
