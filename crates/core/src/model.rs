@@ -251,11 +251,15 @@ impl Model {
         replies: Vec<Reply>,
     ) -> Result<Ranking> {
         let reward = self.scorer().zip(reward_context);
-        Ok(Selection { cut_replies, reward, safety: self.safety.as_deref() }.rank(replies).await?)
+        Ok(Selection { cut_replies, tokenizer: &self.tokenizer, reward, safety: self.safety.as_deref() }
+            .rank(replies)
+            .await?)
     }
 
     /// Trims and judges replies that are all to be shown, in their own order.
     pub async fn finish(&self, cut_replies: CutReplies, replies: Vec<Reply>) -> Result<Vec<Reply>> {
-        Ok(Selection { cut_replies, reward: None, safety: self.safety.as_deref() }.finish(replies).await?)
+        Ok(Selection { cut_replies, tokenizer: &self.tokenizer, reward: None, safety: self.safety.as_deref() }
+            .finish(replies)
+            .await?)
     }
 }

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use indexmap::IndexSet;
 use mkml_engine::{Finish, Reply};
+use mkml_loader::Tokenizer;
 use mkml_scorer::{Context, Scorer};
 
 use crate::safety::SafetyModel;
@@ -58,6 +59,7 @@ pub struct Answer {
 
 pub(crate) struct Selection<'a> {
     pub cut_replies: CutReplies,
+    pub tokenizer: &'a Tokenizer,
     /// Without a reward model and its context, a reply's score is its mean log-probability.
     pub reward: Option<(&'a Scorer, Context)>,
     pub safety: Option<&'a SafetyModel>,
@@ -77,7 +79,7 @@ impl Selection<'_> {
     }
 
     async fn judge(self, mut replies: Vec<Reply>) -> Result<Vec<(Standing, Ranked)>, mkml_scorer::Error> {
-        let standings = Vec::from_iter(replies.iter_mut().map(|reply| trim(reply, self.cut_replies)));
+        let standings = Vec::from_iter(replies.iter_mut().map(|reply| trim(reply, self.cut_replies, self.tokenizer)));
         // Equal candidates are read once.
         let mut distinct = IndexSet::new();
         let places = Vec::from_iter(replies.iter().map(|reply| distinct.insert_full(reply.text.trim()).0));
@@ -103,17 +105,29 @@ impl Selection<'_> {
     }
 }
 
-fn trim(reply: &mut Reply, cut_replies: CutReplies) -> Standing {
+fn trim(reply: &mut Reply, cut_replies: CutReplies, tokenizer: &Tokenizer) -> Standing {
     match cut_replies {
         _ if reply.text.trim().is_empty() => Standing::Blank,
         _ if reply.finish != Finish::Length => Standing::Whole,
         CutReplies::Stand => Standing::Whole,
         CutReplies::Lose => Standing::Incomplete,
         CutReplies::AreTrimmed => whole_sentences(&reply.text).map_or(Standing::Incomplete, |whole| {
+            let kept = reply.text.bytes().zip(whole.bytes()).take_while(|(cut, whole)| cut == whole).count();
+            drop_tokens(reply, reply.text.len() - kept, tokenizer);
             reply.text = whole;
             Standing::Whole
         }),
     }
+}
+
+/// Takes off the tokens that spell its last `bytes`, which no judge is going to read.
+fn drop_tokens(reply: &mut Reply, mut bytes: usize, tokenizer: &Tokenizer) {
+    let has_more = |&&token: &&u32| {
+        let left = bytes.saturating_sub(tokenizer.piece(token).map_or(0, <[u8]>::len));
+        std::mem::replace(&mut bytes, left) > 0
+    };
+    let dropped = reply.scores.tokens.iter().rev().take_while(has_more).count();
+    reply.scores.truncate(reply.scores.tokens.len() - dropped);
 }
 
 /// Its tokens would spell it too.
