@@ -66,7 +66,14 @@ impl<'de> Visitor<'de> for GenerationParams {
     }
 
     fn visit_map<M: MapAccess<'de>>(mut self, mut map: M) -> Result<Self, M::Error> {
+        let mut seen = Vec::new();
         while let Some(Key(key)) = map.next_key()? {
+            // A constraint's keys may be null, and are checked with the sampling.
+            let is_constraint = ["response_format", "structured_outputs"].contains(&key);
+            if let Some(twin) = crate::twin_of(key).filter(|twin| seen.contains(twin) && !is_constraint) {
+                return Err(Error::custom(format!("{key} and {twin} are one setting. Give one of them")));
+            }
+            seen.push(key);
             match key {
                 "stopping_words" => self.stopping_words = map.next_value()?,
                 "max_input_tokens" => self.max_input_tokens = map.next_value()?,

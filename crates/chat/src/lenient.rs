@@ -22,6 +22,21 @@ impl Invalid {
 /// The keys of a JSON schema or of the caller's own data, in which nulls and the order of properties have a meaning.
 const VERBATIM_KEYS: [&str; 5] = ["schema", "json_schema", "json", "guided_json", "metadata"];
 
+/// Pairs of keys that give one setting.
+const TWINS: [[&str; 2]; 3] =
+    [["top_n_sigma", "nsigma"], ["dry_penalty_last_n", "dry_range"], ["structured_outputs", "response_format"]];
+
+/// The other key for the same setting, if there is one.
+pub fn twin_of(key: &str) -> Option<&'static str> {
+    TWINS.into_iter().find_map(|[one, other]| (key == one).then_some(other).or((key == other).then_some(one)))
+}
+
+/// Puts settings over others, under whichever key each has them.
+pub(crate) fn overlay(settings: &mut Map<String, Value>, changes: Map<String, Value>) {
+    settings.retain(|key, _| twin_of(key).is_none_or(|twin| !changes.contains_key(twin)));
+    settings.extend(changes);
+}
+
 /// Drops the keys that are null, which means the default, sorts the others, and makes 64.0 the integer 64.
 pub fn tidy(value: &mut Value) {
     match value {
@@ -93,6 +108,6 @@ pub fn overridden<T: Clone + Serialize + DeserializeOwned>(
     field: &str,
 ) -> Result<T, Invalid> {
     let Ok(Value::Object(mut fields)) = serde_json::to_value(base) else { unreachable!("settings are plain structs") };
-    fields.extend(changes);
+    overlay(&mut fields, changes);
     parse(&fields.into()).map_err(|error| Invalid { field: format!("{field}.{}", error.field), ..error })
 }

@@ -21,7 +21,7 @@ use error::Result;
 pub use formatter::Formatter;
 pub use generation_params::GenerationParams;
 pub use jinja::{ChatTemplate, Ending};
-pub use lenient::{Invalid, near_miss, overridden, parse, tidy};
+pub use lenient::{Invalid, near_miss, overridden, parse, tidy, twin_of};
 pub use messages::{ChatMessage, Part};
 pub use submission::Submission;
 pub use variables::Variables;

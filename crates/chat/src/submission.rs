@@ -122,7 +122,7 @@ impl Submission {
         lenient::tidy(&mut whole);
         for (group, inherited) in heritage {
             let mut keys = inherited.as_object().cloned().unwrap_or_default();
-            keys.extend(whole[group].as_object().cloned().unwrap_or_default());
+            lenient::overlay(&mut keys, whole[group].as_object().cloned().unwrap_or_default());
             whole[group] = keys.into();
         }
         whole

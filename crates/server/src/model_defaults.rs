@@ -89,7 +89,7 @@ pub(crate) fn fill_from_submission(body: &mut Body, params: &GenerationParams) {
 /// Gives the keys that the body leaves out.
 fn fill<'k>(Body(body): &mut Body, defaults: impl IntoIterator<Item = (&'k str, Value)>) {
     for (key, mut value) in defaults {
-        if body.get(key).is_none() && !value.is_null() {
+        if [key].into_iter().chain(mkml_chat::twin_of(key)).all(|key| body.get(key).is_none()) && !value.is_null() {
             mkml_chat::tidy(&mut value);
             body[key] = value;
         }

@@ -122,6 +122,9 @@ async fn a_constraint_that_cannot_be_enforced_is_refused_by_name() {
         (outputs(json!({ "regex": "(a" })), "structured_outputs.regex cannot be enforced"),
         (outputs(json!({ "regex": r"(a)\1" })), "structured_outputs.regex cannot be enforced"),
         (outputs(json!({ "regex": "a".repeat(70_000) })), "structured_outputs.regex has 70000 bytes"),
+        (outputs(json!({ "regex": "a?".repeat(30_000) })), "60000 bytes of patterns"),
+        (outputs(json!({ "json": { "items": { "pattern": "a?".repeat(30_000) } } })), "60000 bytes of patterns"),
+        (json!({ "notes": [{ "text": "It rains." }] }), "notes is not supported on this route"),
         (outputs(json!({ "choice": [] })), "structured_outputs.choice is empty"),
         (outputs(json!({ "grammar": "root ::= x" })), "grammar"),
         (outputs(json!({ "json": { "type": "array", "uniqueItems": true } })), "uniqueItems"),
@@ -135,6 +138,45 @@ async fn a_constraint_that_cannot_be_enforced_is_refused_by_name() {
     for (keys, expected) in cases {
         let message = server.refusal("/v1/completions", merged(&json!({ "prompt": "Hi" }), &keys)).await;
         assert!(message.contains(expected), "{message}");
+    }
+}
+
+#[tokio::test]
+async fn the_longest_chain_of_references_is_compiled_or_refused_and_the_server_lives() {
+    let (_fixture, server) = serve();
+    for (links, depth) in [(2500, 0), (1500, 1), (55, 100)] {
+        let link = |next: usize| {
+            (0..depth).fold(json!({ "$ref": format!("#/d/{next}") }), |inner, _| json!({ "items": inner }))
+        };
+        let chain = Value::from_iter((1..=links).map(link).chain([json!({ "type": "integer" })]));
+        let request = json!({ "prompt": "Hi", "guided_json": { "$ref": "#/d/0", "d": chain } });
+        assert!([200, 400].contains(&server.post("/v1/completions", request).await.status().as_u16()));
+    }
+    server.complete(json!({ "prompt": "Hi" })).await;
+}
+
+#[tokio::test]
+async fn a_request_replaces_a_submissions_setting_under_either_key_and_a_stop_word_may_end_a_match() {
+    let fixture = Fixture::new();
+    let file = fixture.path("submission.json");
+    let params = json!({ "best_of": 2, "structured_outputs": { "choice": ["x"] }, "top_n_sigma": 0.001 });
+    std::fs::write(&file, json!({ "model_repo": fixture.quantized("q4"), "generation_params": params }).to_string())
+        .unwrap();
+    let server = mkml("serve").arg("--submission").arg(file).listening();
+    let ask = async |params: Value| {
+        server.ask("/chat", body(json!({ "generation_params": params }))).await["candidates"].take()
+    };
+    let free = json!({ "response_format": { "type": "text" } });
+    let greedy = ask(free.clone()).await;
+    assert!(greedy[0]["text"] != "x" && greedy[0]["text"] == greedy[1]["text"]);
+    let varied = ask(merged(&free, &json!({ "nsigma": 0 }))).await;
+    assert_ne!(varied[0]["text"], varied[1]["text"]);
+    let both = body(json!({ "generation_params": { "nsigma": 1, "top_n_sigma": 2 } }));
+    assert!(server.refusal("/chat", both).await.contains("are one setting"));
+
+    for (regex, finish) in [(r"ab(\ncd)?", "stop"), (r"ab\ncd", "length")] {
+        let candidates = ask(json!({ "structured_outputs": { "regex": regex }, "logit_bias": favouring("\n") })).await;
+        assert!(candidates[0]["text"] == "ab" && candidates[0]["finish_reason"] == finish, "{candidates}");
     }
 }
 
@@ -156,6 +198,11 @@ async fn a_cut_reply_is_trimmed_before_it_is_ranked_and_is_never_left_blank() {
     }
     assert!(texts(&trimmed).iter().any(|text| !texts(&cut).contains(text)));
 
+    let request = json!({ "prompt": "Hi", "n": 8, "seed": 1, "logit_bias": favouring("ab! "), "temperature": 5 });
+    let request = merged(&request, &json!({ "trim_incomplete_sentence": true, "return_token_ids": true }));
+    for choice in server.complete(request).await["choices"].as_array().unwrap() {
+        assert_eq!(choice["token_ids"], json!(choice["text"].as_str().unwrap().as_bytes()));
+    }
     let stream = json!({ "prompt": "Hi", "stream": true, "trim_incomplete_sentence": true });
     assert!(server.refusal("/v1/completions", stream).await.starts_with("trim_incomplete_sentence"));
 }

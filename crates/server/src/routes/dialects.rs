@@ -125,6 +125,9 @@ struct Synonym {
 
 /// For OpenAI's routes: the body in our own words.
 pub(crate) fn translated(Body(mut body): Body) -> Result<Body, ApiError> {
+    if body["notes"][0].get("text").is_some() {
+        return Err(ApiError::invalid("notes", "is not supported on this route. Use /chat, or a system message"));
+    }
     translate_shaping(&mut body)?;
     // Neutral values go last, so that they hide no other synonym.
     let mut given: Vec<_> = SYNONYMS.iter().filter(|synonym| body.get(synonym.theirs).is_some()).collect();
@@ -173,7 +176,8 @@ fn translate_shaping(body: &mut Value) -> Result<(), ApiError> {
 
 /// SillyTavern sends an empty schema where it has none.
 fn other_constraints(body: &Value) -> Vec<(&'static str, &'static str)> {
-    CONSTRAINTS.into_iter().filter(|(theirs, _)| is_set(body, theirs, &[json!(""), json!({})])).collect()
+    let neutral = |theirs: &str| [json!(""), if theirs == "json_schema" { json!({}) } else { Value::Null }];
+    CONSTRAINTS.into_iter().filter(|(theirs, _)| is_set(body, theirs, &neutral(theirs))).collect()
 }
 
 /// For a route that has no chat template. Asking for no thinking is neutral only if the model never thinks.
