@@ -49,8 +49,11 @@ def test_trls_trainers_take_the_exported_pairs_unchanged(after_the_loop, checkpo
 
     pairs = datasets.Dataset.from_json(str(after_the_loop[0] / "pairs.jsonl"), cache_dir=str(tmp_path))
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint, eos_token="</s>", pad_token="</s>")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_key_value_heads": 1}
+    config = transformers.MistralConfig(vocab_size=len(tokenizer), num_attention_heads=1, **sizes)
+    transformers.MistralForCausalLM(config).save_pretrained(model := str(tmp_path / "model"))
     settings = {"output_dir": tmp_path, "max_steps": 1, "use_cpu": True, "bf16": False, "report_to": "none"}
-    for trainer, config in [(trl.DPOTrainer, trl.DPOConfig), (trl.RewardTrainer, trl.RewardConfig)]:
+    for trainer, arguments in [(trl.DPOTrainer, trl.DPOConfig), (trl.RewardTrainer, trl.RewardConfig)]:
         with torch.enable_grad():
-            run = trainer(str(checkpoint), args=config(**settings), train_dataset=pairs, processing_class=tokenizer)
+            run = trainer(model, args=arguments(**settings), train_dataset=pairs, processing_class=tokenizer)
             assert len(run.train_dataset) == len(pairs) == 1 and 0 < run.train().training_loss < 10
