@@ -1,10 +1,11 @@
 //! The same settings with a changed source are another model, so they get another id.
 
 use mkml_flywheel::Manifest;
+use mkml_store::Promotions;
 
 use crate::record::{MAX_ID_BYTES, SourceRole, Sources, changed};
 use crate::sources::Names;
-use crate::{Record, Registry, Result, Target, digest};
+use crate::{Record, Registry, Result, Status, Target, digest, fail};
 
 /// `fresh`, pinned to its sources as they are now, under the id of that version.
 pub(crate) async fn version_for(registry: &Registry, fresh: &Record, target: &Target) -> Result<Record> {
@@ -50,8 +51,7 @@ pub(crate) async fn version_for(registry: &Registry, fresh: &Record, target: &Ta
 
 /// Gives a new version of a base the fine-tunes, the names and the room of the last one, if their weights are the same.
 pub(crate) async fn inherit(registry: &Registry, fresh: &mut Record) -> Result<()> {
-    let Some(first) = fresh.version_of.as_ref().filter(|_| !fresh.is_fine_tune()) else { return Ok(()) };
-    let last = registry.get(&registry.current(first).await?).await?;
+    let Some(last) = predecessor(registry, fresh).await? else { return Ok(()) };
     let has_same_weights = match fresh.recipe {
         Some(_) => fresh.recipe == last.recipe,
         None => fresh.weights.is_some() && fresh.weights == last.weights && fresh.repo() == last.repo(),
@@ -63,6 +63,9 @@ pub(crate) async fn inherit(registry: &Registry, fresh: &mut Record) -> Result<(
             fresh.submission_id,
             last.submission_id
         );
+        if Promotions::read(&registry.folder(last.home())).await?.shares(&fresh.submission_id).is_some() {
+            return fail(format!("{} is a promoted name. Choose another --id", fresh.submission_id));
+        }
         fresh.home = Some(last.home().into());
         fresh.capacity = last.capacity;
         fresh.fine_tunes = last.fine_tunes;
@@ -70,6 +73,27 @@ pub(crate) async fn inherit(registry: &Registry, fresh: &mut Record) -> Result<(
         tracing::warn!("the fine-tunes of {} stay with it, since they were made for its weights", last.submission_id);
     }
     Ok(())
+}
+
+/// The last version of a base's file. A file that differs from a living base's only in its companions is one too.
+async fn predecessor(registry: &Registry, fresh: &Record) -> Result<Option<Record>> {
+    const COMPANIONS: [&str; 3] = ["reward_repo", "reward_formatter", "draft_repo"];
+    let core = |record: &Record| {
+        let mut keys = record.submission.as_object().cloned().unwrap_or_default();
+        keys.retain(|key, _| !COMPANIONS.contains(&key.as_str()));
+        keys
+    };
+    match &fresh.version_of {
+        _ if fresh.is_fine_tune() => Ok(None),
+        Some(first) => registry.get(&registry.current(first).await?).await.map(Some),
+        None if fresh.weights.is_none() => Ok(None),
+        None => {
+            let mut bases = registry.all().await?;
+            bases.retain(|base| base.capacity.is_some() && !base.is_gone() && base.recipe == fresh.recipe);
+            bases.retain(|base| base.submission != fresh.submission && core(base) == core(fresh));
+            Ok(bases.into_iter().max_by_key(|base| (base.state() == Status::Deployed, base.fine_tunes.len())))
+        }
+    }
 }
 
 /// Where the record has no pin, the weights tell what they can: their commit, and when they were written.

@@ -115,6 +115,8 @@ impl ServingBase<'_> {
             "submission_id": self.fine_tune_id,
             "submission": fine_tune.whole_submission(),
         });
+        // It was the base's at the time, and a later version of the base may have another.
+        entry["submission"].as_object_mut().and_then(|keys| keys.shift_remove("reward_repo"));
         if fine_tune.awaits_gate {
             entry["awaits_gate"] = true.into();
         }
