@@ -113,6 +113,9 @@ impl<'a> StableName<'a> {
             let is_near = |(id, new): (&String, &f64)| earlier.get(id).is_some_and(|old| (old - new).abs() < 1e-9);
             if shares.len() != earlier.len() || !shares.iter().all(is_near) {
                 self.append(promotions, shares);
+            } else {
+                let versions = if record.home.is_some() { ", since the versions of a base count as one" } else { "" };
+                tracing::warn!("that is where {} points already{versions}, so there is no change to undo", self.name);
             }
             Ok(())
         })
@@ -127,8 +130,14 @@ impl<'a> StableName<'a> {
                 return fail(format!("{} has no change left to undo", self.name));
             };
             last.undone = Some(now());
+            let Some(earlier) = promotions.shares(self.name) else {
+                let name = self.name;
+                return fail(format!(
+                    "{name} had no model before this one, so its requests would fail. For that, give --remove"
+                ));
+            };
             // Whichever version of the base runs, it serves itself.
-            for id in promotions.shares(self.name).into_iter().flat_map(Shares::keys).filter(|&id| *id != self.home) {
+            for id in earlier.keys().filter(|&id| *id != self.home) {
                 self.check_serves(&self.registry.get(id).await?).await.map_err(cannot("go back"))?;
             }
             Ok(())

@@ -93,7 +93,12 @@ impl Call {
 
     /// What a name comes to, for this request.
     pub(crate) fn choose(&self, name: &str, body: &Body) -> Result<Choice, ApiError> {
-        self.catalog.choose(name, || Lot::of(self.conversation_id.as_deref(), body))
+        self.choose_against(name, body, None)
+    }
+
+    /// The same, in a battle.
+    pub(crate) fn choose_against(&self, name: &str, body: &Body, rival: Option<&Service>) -> Result<Choice, ApiError> {
+        self.catalog.choose(name, || Lot::of(self.conversation_id.as_deref(), body), rival)
     }
 
     pub(crate) fn request_id(&self) -> String {

@@ -78,6 +78,11 @@ fn a_name_moves_on_every_replica_with_no_failed_request_and_holds_its_models_up(
     let file = desk.submission("prod", json!({ "model_repo": desk.peft("prod", 3) }));
     assert!(desk.submit_onto(&file, "base").fails().contains("prod is a promoted name"));
 
+    let file = desk.submission("other", json!({ "model_repo": desk.peft("other", 3) }));
+    assert!(desk.submit_onto(&file, "base").arg("--id=prod").fails().contains("prod is a promoted name"));
+    let battle = |user: usize| json!({ "models": ["prod", "new"], "user": user, "bot_name": "A", "user_name": "B" });
+    assert!((0..8).all(|user| servers[0].post("battle", battle(user)).0 == 200));
+
     let restarted = desk.deploy_base("base", &[]);
     assert!((0..20).all(|user| answering(&restarted, user) == answering(&servers[0], user)));
     desk.keyed("rollback").args(["prod", "--remove"]).succeeds();
@@ -93,7 +98,8 @@ fn a_base_that_takes_no_fine_tunes_can_have_a_name() {
     promote(&desk, "base", "1");
     assert_eq!(answering(&server, 0), "base");
     assert!(desk.keyed("deactivate").arg("base").fails().contains("the name prod points at base"));
-    desk.keyed("rollback").arg("prod").succeeds();
+    assert!(desk.keyed("rollback").arg("prod").fails().contains("give --remove") && !server.lacks("prod"));
+    desk.keyed("rollback").args(["prod", "--remove"]).succeeds();
     assert!(server.lacks("prod"));
 }
 
@@ -113,6 +119,9 @@ fn a_version_with_another_reward_model_keeps_the_fine_tunes_the_names_and_the_ro
 
     // While both run, both follow.
     add_fine_tune(&desk, "new", 2, "base-v2");
+    promote(&desk, "new", "0.5");
+    assert!((0..20).all(|user| (answering(&first, user) == "new") == (answering(&second, user) == "new")));
+    desk.keyed("rollback").arg("prod").succeeds();
     promote(&desk, "new", "1");
     assert_eq!([answering(&first, 0), answering(&second, 0)], ["new"; 2]);
 
@@ -124,4 +133,16 @@ fn a_version_with_another_reward_model_keeps_the_fine_tunes_the_names_and_the_ro
     desk.keyed("rollback").arg("prod").succeeds();
     assert_eq!(answering(&second, 0), "base-v2");
     assert_eq!(desk.mkml("status").arg("new").json()["status"], "deployed");
+}
+
+#[test]
+fn so_does_a_file_whose_reward_repo_was_edited() {
+    let desk = Desk::new();
+    let _server = desk.deploy_base("base", &["--max-loras=3"]);
+    add_fine_tune(&desk, "old", 1, "base");
+    let (_kept, reward) = classifier();
+    let keys =
+        json!({ "model_repo": desk.fixture.source(), "model_name": "base", "profile": "s0", "reward_repo": reward });
+    let (record, _) = desk.submit(&desk.submission("edited", keys), &["--no-eval"]);
+    assert!(record["capacity"]["max_loras"] == 3 && record["fine_tunes"]["old"] == "old", "{record}");
 }

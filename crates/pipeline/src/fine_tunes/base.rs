@@ -75,10 +75,11 @@ impl<'a> ServingBase<'a> {
     /// All that the records and the flags tell, which is before anything is made.
     pub async fn check(&self, fine_tune: &Record, target: &Target) -> Result<()> {
         self.check_vacancy(&self.record)?;
-        if Promotions::read(&self.registry.folder(self.record.home())).await?.shares(&self.name).is_some() {
-            let name = &self.name;
+        let promotions = Promotions::read(&self.registry.folder(self.record.home())).await?;
+        if let Some(name) = [&self.name, &self.fine_tune_id].into_iter().find(|name| promotions.shares(name).is_some())
+        {
             return fail(format!(
-                "{name} is a promoted name. Give this one another model_name, and promote it --as {name}"
+                "{name} is a promoted name. Give this one another model_name or --id, and promote it"
             ));
         }
         self.check_settings(fine_tune, target).await?;

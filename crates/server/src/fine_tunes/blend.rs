@@ -21,6 +21,8 @@ pub struct Blend {
     pub(crate) weights: BTreeMap<String, f64>,
     /// Whether `mkml promote` made it. Its models then change, so each is rated for itself.
     pub(crate) is_promoted: bool,
+    /// In a promoted name, the id of this version of the base. Every version draws the same conversations.
+    pub(crate) base: Option<String>,
 }
 
 impl FromStr for Blend {
@@ -36,7 +38,7 @@ impl FromStr for Blend {
             let (model, weight) = member(text)?;
             *weights.entry(model.into()).or_default() += weight;
         }
-        Ok(Self { name: name.trim().into(), weights, is_promoted: false })
+        Ok(Self { name: name.trim().into(), weights, is_promoted: false, base: None })
     }
 }
 
@@ -76,6 +78,7 @@ impl Blend {
     pub(crate) fn ranked(&self, Lot(lot): &Lot) -> impl Iterator<Item = &str> {
         let request = Sha256::new().chain_update(&self.name).chain_update(Sha256::digest(lot));
         let arrival = |(model, weight): (&'_ String, &f64)| {
+            let model = if self.base.as_ref() == Some(model) { "" } else { model };
             let bits =
                 u32::from_le_bytes(*request.clone().chain_update(model).finalize().first_chunk().expect("32 bytes"));
             -((f64::from(bits) + 0.5) / 2f64.powi(32)).ln() / weight

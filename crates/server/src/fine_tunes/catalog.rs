@@ -167,9 +167,16 @@ impl Catalog {
     }
 
     /// As [`Self::find`], but a blend draws one of its models that are loaded, and have passed the gate.
-    pub(crate) fn choose(&self, name: &str, lot: impl FnOnce() -> Lot) -> Result<Choice, ApiError> {
+    /// A promoted name draws `rival` only if it has no other.
+    pub(crate) fn choose(
+        &self,
+        name: &str,
+        lot: impl FnOnce() -> Lot,
+        rival: Option<&Service>,
+    ) -> Result<Choice, ApiError> {
         let Some(blend) = self.blend(name) else { return Ok(Choice { service: self.find(name)?, blend: None }) };
-        let loaded = Vec::from_iter(blend.ranked(&lot()).filter_map(|model| self.find(model).ok()));
+        let mut loaded = Vec::from_iter(blend.ranked(&lot()).filter_map(|model| self.find(model).ok()));
+        loaded.sort_by_key(|service| blend.is_promoted && rival.is_some_and(|rival| std::ptr::eq(rival, &**service)));
         let admitted = loaded.iter().find(|service| !self.awaits_gate(service));
         // A name in production goes on answering, even if the gate has since failed all of its models.
         match admitted.or(loaded.first().filter(|_| blend.is_promoted)) {

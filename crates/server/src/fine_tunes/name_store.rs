@@ -60,6 +60,7 @@ fn blends(promotions: &Promotions, catalog: &Catalog) -> Vec<Blend> {
         name: name.clone(),
         weights: shares.iter().map(member).collect(),
         is_promoted: true,
+        base: Some(own_id.into()),
     };
     promotions.current().map(blend).collect()
 }

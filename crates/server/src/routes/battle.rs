@@ -127,7 +127,9 @@ fn pair(call: &Call, body: &Body) -> Result<[Choice; 2], ApiError> {
     let catalog = &call.catalog;
     if let Pairing { models: Some(names) } = body.read()? {
         let [first, second] = &names[..] else { return Err(ApiError::invalid("models", "must name two")) };
-        let choices = [call.choose(first, body)?, call.choose(second, body)?];
+        // Either may be a split name that has the other among its models.
+        let second = call.choose_against(second, body, Some(&call.choose(first, body)?.service))?;
+        let choices = [call.choose_against(first, body, Some(&second.service))?, second];
         if let Some(choice) = choices.iter().find(|choice| catalog.awaits_gate(&choice.service)) {
             let message = format!("{} is in no battle until it has passed the gate", choice.service.model().name());
             return Err(ApiError::new(StatusCode::CONFLICT, message));
