@@ -26,6 +26,8 @@ pub struct Preferences {
     pub pairs: Vec<Pair>,
     /// A tie, no vote, equal replies or a blank one.
     pub undecided: usize,
+    /// Votes from a server that kept none.
+    pub without_text: usize,
     /// A trainer would take such text for the token itself.
     pub with_special_tokens: usize,
 }

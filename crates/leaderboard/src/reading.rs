@@ -85,6 +85,7 @@ impl Reader {
                 preferences.add(text, winner);
             }
         }
+        preferences.without_text = self.counted.keys().filter(|&id| !seen.contains(id)).count();
         Some(preferences)
     }
 

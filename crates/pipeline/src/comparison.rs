@@ -46,7 +46,7 @@ impl FromStr for Variation {
 
     fn from_str(text: &str) -> std::result::Result<Self, String> {
         let (key, values) =
-            text.split_once('=').filter(|(_, values)| !values.is_empty()).ok_or("expected KEY=V1,V2")?;
+            text.split_once('=').filter(|(_, values)| !values.trim().is_empty()).ok_or("expected KEY=V1,V2")?;
         if key == "reward_max_token_input" {
             return Err("it would change the scale that all are judged on".into());
         }
@@ -109,6 +109,11 @@ impl Judge {
 impl Comparing {
     /// `names` are ids or files. The first, with the first value of each variation, is what the others are held against.
     pub async fn run(&self, lookup: &Lookup, names: &[String]) -> Result<Comparison> {
+        for (index, Variation { key, .. }) in self.variations.iter().enumerate() {
+            if self.variations[..index].iter().any(|earlier| earlier.key == *key) {
+                return fail(format!("--vary has {key} twice. Give its values together"));
+            }
+        }
         let mut records = Vec::new();
         for name in names {
             records.push(subject(lookup, name).await?);
@@ -233,11 +238,14 @@ async fn subject(lookup: &Lookup, name: &str) -> Result<Record> {
     if !Path::new(name).is_file() {
         return lookup.find(name).await;
     }
-    match lookup.find_if_any(name).await?.filter(|record| record.is_fine_tune() && !record.is_gone()) {
-        Some(record) => {
-            tracing::info!("{name} stands for {}, as it was submitted", record.submission_id);
-            Ok(record)
-        }
-        None => Record::for_file(name.as_ref(), None, None),
+    let whole = Record::for_file(name.as_ref(), None, None)?;
+    let mut fine_tunes = lookup.all().await?;
+    fine_tunes.retain(|record| record.is_fine_tune() && !record.is_gone() && record.submission == whole.submission);
+    let ids = Vec::from_iter(fine_tunes.iter().map(|record| record.submission_id.as_str()));
+    match ids[..] {
+        [] => return Ok(whole),
+        [id] => tracing::info!("{name} stands for {id}, as it was submitted"),
+        _ => return fail(format!("{name} stands for several: {}. Give an id", ids.join(", "))),
     }
+    Ok(fine_tunes.remove(0))
 }

@@ -99,10 +99,14 @@ impl Leaderboard {
         Ok(Self { rows, agreement: battles.agreement() })
     }
 
-    /// What the others must keep up with: the promoted submission, or else the best of those with enough battles.
+    /// What the others must keep up with: the promoted submission, or else the best deployed one with enough battles.
     pub fn champion(&self, min_battles: u64) -> Option<&str> {
         let rated = self.rows.iter().rev().filter(|row| row.celo_rating.is_some());
-        let standing = |row: &Row| (row.share, row.num_battles >= min_battles);
+        let is_live = |row: &Row| matches!(row.status, Some(Status::Deployed | Status::Protected));
+        let standing = |row: &Row| (row.share, is_live(row), row.num_battles >= min_battles);
+        if let Some(row) = self.rows.iter().find(|row| row.share > 0.0 && row.celo_rating.is_none()) {
+            tracing::warn!("{} is promoted, but has no rating to judge the others by", row.submission_id);
+        }
         let champion = rated.max_by(|a, b| standing(a).partial_cmp(&standing(b)).expect("a share is a number"));
         champion.map(|row| row.submission_id.as_str())
     }

@@ -22,9 +22,11 @@ pub struct Args {
 pub fn run(Args { battles, store, .. }: Args) -> Result<()> {
     let preferences = block_on(async { anyhow::Ok(BattleLogs::preferences(&battles, &store.open().await?).await?) })?;
     tracing::info!(
-        "{} pairs. Left out: {} battles with a tie, no vote, equal replies or a blank one, and {} that spell a special token",
+        "{} pairs. Left out: {} battles with a tie, no vote, equal replies or a blank one, {} without their text, and {} that \
+         spell a special token",
         preferences.pairs.len(),
         preferences.undecided,
+        preferences.without_text,
         preferences.with_special_tokens
     );
     ensure!(!preferences.pairs.is_empty(), "no battle gives a pair");

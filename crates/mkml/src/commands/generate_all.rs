@@ -97,10 +97,16 @@ fn prepare(chat: &ChatModel, body: &Value, seed: Option<u64>) -> Result<Prepared
         conversation: Conversation::read(body)?,
         params: overridden(&defaults.generation_params, changes("generation_params"), "generation_params")?,
         formatter,
-        seed: body["seed"].as_u64().or(seed),
+        seed: own_seed(&body["seed"])?.or(seed),
         cache_salt: Default::default(),
     };
     Ok(chat.prepare(&turn)?)
+}
+
+/// -1 is as none.
+fn own_seed(seed: &Value) -> Result<Option<u64>> {
+    let fixed = || seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned)).context("seed must be a 64-bit integer");
+    (!seed.is_null() && *seed != -1).then(fixed).transpose()
 }
 
 struct Journal {

@@ -58,6 +58,7 @@ async fn a_comparison_has_the_rewards_that_chat_gives_and_says_when_it_cannot_de
     assert!(few.contains("too few conversations to decide"), "{few}");
     assert!(compare().arg(&plain).fails().contains("Give --reward-model"));
     assert!(compare().arg(&judged).arg("--vary=temprature=1,2").fails().contains("temprature"));
+    assert!(compare().arg(&judged).arg("--vary=temperature= ").fails().contains("expected KEY=V1,V2"));
 }
 
 #[test]
@@ -65,7 +66,7 @@ fn a_base_and_its_fine_tune_are_compared_under_a_reward_model_that_their_servers
     let desk = Desk::new();
     let _server = desk.deploy_base("base", &["--enable-lora"]);
     let file = desk.submission("tuned", json!({ "model_repo": desk.peft("tuned", 1) }));
-    desk.submit_onto(&file, "base").arg("--no-eval").succeeds();
+    desk.submit_onto(&file, "base").args(["--no-eval", "--id=tuned"]).succeeds();
     let (_kept, reward) = classifier();
     let chats = log(&desk, (0..3).map(conversation));
     let compare = desk.keyed("compare").arg("base").arg(&file).arg("--conversations").arg(chats);

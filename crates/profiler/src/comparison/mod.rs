@@ -10,6 +10,8 @@ use crate::Error;
 
 /// With fewer, one odd conversation can decide.
 const FEWEST_TO_DECIDE: usize = 10;
+/// A difference of zero would ask for infinitely many.
+const MOST_TO_SUGGEST: usize = 1_000_000;
 
 /// One submission under one set of settings.
 pub struct Arm {
@@ -164,7 +166,7 @@ impl Difference {
         };
         // An interval shrinks with the root of the count.
         let needed = reward.margin().map_or(0.0, |margin| rewards.len() as f64 * (margin / reward.mean).powi(2));
-        let needed = (needed.ceil() as usize).max(FEWEST_TO_DECIDE);
+        let needed = (needed.ceil() as usize).clamp(FEWEST_TO_DECIDE, MOST_TO_SUGGEST);
         Self { reward, verdict, conversations_needed: Some(needed).filter(|_| verdict == Verdict::Undecided) }
     }
 }
