@@ -107,3 +107,15 @@ pub fn manifest() -> Value {
 pub fn record() -> Value {
     read_json(&stored("store/tiny/record.json"))
 }
+
+#[tokio::test]
+async fn stored_names_and_a_vote_with_its_text_are_read_whole() {
+    let names = mkml_store::Promotions::read(&mkml_store::Store::Folder(stored("names-v1"))).await.unwrap();
+    assert_eq!(serde_json::json!(names.shares("prod")), serde_json::json!({ "base": 0.9, "pirate": 0.1 }));
+    assert_eq!(Vec::from_iter(names.names["prod"].iter().map(|it| it.undone.is_some())), [false, false, true]);
+
+    let votes = stored("names-v1/votes.jsonl");
+    let rows = mkml("leaderboard").arg(&votes).json();
+    assert!(rows[0]["num_battles"] == 1 && rows[0]["reward_agreement"].is_f64(), "{rows}");
+    assert!(mkml("export").arg(&votes).succeeds().0.starts_with(r#"{"prompt":"Anne's Persona"#));
+}
