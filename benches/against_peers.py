@@ -7,11 +7,11 @@ Needs `cargo build --release` and `pip install -r benches/requirements.txt`. Run
 import argparse
 import importlib
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
-from collections.abc import Callable
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from workload import Workload
@@ -38,10 +38,8 @@ def mkml_latency(args: argparse.Namespace, profile: str, work: Workload) -> floa
     return float(work.clients / json.loads(output.stdout)["latencies"][0]["throughput"])
 
 
-def timer(args: argparse.Namespace, name: str, work: Workload) -> Callable[[], float]:
+def peer_latency(args: argparse.Namespace, name: str, work: Workload) -> float:
     """A peer's weights are converted once, and kept under target/peer."""
-    if name in PROFILES:
-        return partial(mkml_latency, args, name, work)
     peer = importlib.import_module(PEERS[name])
     model = ROOT / "target/peer" / args.repo.replace("/", "--") / name
     if not model.exists():
@@ -49,7 +47,19 @@ def timer(args: argparse.Namespace, name: str, work: Workload) -> Callable[[], f
         model.parent.mkdir(parents=True, exist_ok=True)
         peer.export(args.repo, name, unfinished, args.threads)
         unfinished.rename(model)
-    return partial(peer.latency, model, work, args.threads)
+    return float(peer.latency(model, work, args.threads))
+
+
+def latency(args: argparse.Namespace, name: str, work: Workload) -> float | None:
+    """None for a peer that fails. Each has a process of its own, so that a crash takes no other with it."""
+    if name in PROFILES:
+        return mkml_latency(args, name, work)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        timing = process.submit(peer_latency, args, name, work)
+        if error := timing.exception():
+            print(f"{name} has failed, and is left out: {error!r}", flush=True)
+            return None
+        return timing.result()
 
 
 def main() -> None:
@@ -63,14 +73,15 @@ def main() -> None:
     args = parser.parse_args()
 
     work = Workload(args.clients, args.input_tokens, args.best_of, args.output_tokens)
-    timers = {name: timer(args, name, work) for name in args.formats}
-    rounds = []
+    times: dict[str, list[float]] = {name: [] for name in args.formats}
     for _ in range(args.rounds):
-        rounds.append({name: time() for name, time in timers.items()})
-        print(", ".join(f"{name} {seconds:.2f} s" for name, seconds in rounds[-1].items()), flush=True)
-    if not rounds:
-        return
-    medians = {name: statistics.median(times[name] for times in rounds) for name in timers}
+        for name in list(times):
+            if (seconds := latency(args, name, work)) is None:
+                del times[name]
+            else:
+                times[name].append(seconds)
+        print(", ".join(f"{name} {rounds[-1]:.2f} s" for name, rounds in times.items()), flush=True)
+    medians = {name: statistics.median(rounds) for name, rounds in times.items() if rounds}
     fastest_peer = min((seconds for name, seconds in medians.items() if name in PEERS), default=None)
     for name, seconds in medians.items():
         print(f"median of {name}: {seconds:.2f} s")

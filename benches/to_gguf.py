@@ -8,7 +8,8 @@ from typing import Any
 import gguf
 import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 from safetensors import safe_open
 
 # llama.cpp's name for each model_type's way of splitting words.
@@ -45,8 +46,20 @@ def weights(folder: Path) -> Iterator[tuple[str, Any]]:
                 yield name, tensors.get_tensor(name).astype(np.float32)
 
 
+def download(repo: str) -> Path:
+    """Asks for each file by name, since a mirror may have no listing."""
+    try:
+        index = json.loads(Path(hf_hub_download(repo, "model.safetensors.index.json")).read_text())
+        shards = set(index["weight_map"].values())
+    except EntryNotFoundError:
+        shards = {"model.safetensors"}
+    for name in [*shards, "tokenizer.json", "tokenizer_config.json"]:
+        hf_hub_download(repo, name)
+    return Path(hf_hub_download(repo, "config.json")).parent
+
+
 def convert(repo: str, target: Path) -> None:
-    folder = Path(snapshot_download(repo, allow_patterns=["*.json", "model*.safetensors"]))
+    folder = download(repo)
     config = json.loads((folder / "config.json").read_text())
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     out = gguf.GGUFWriter(target, config["model_type"], use_temp_file=True)
