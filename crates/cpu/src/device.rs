@@ -206,11 +206,30 @@ mod tests {
         }
     }
 
+    /// On the processor's own tiles if it has any, and on a model of them.
     #[test]
-    fn adapters_match_the_scalar_reference_with_both_kernels_on_every_instruction_set() {
+    fn so_does_the_tile_kernel() {
+        let isa = Isa::available().next().unwrap();
+        for kernel in [Kernel::ModelOfAmx].into_iter().chain(isa.amx.map(Kernel::Amx)) {
+            let mut cpu =
+                Cpu::with_kernel(&selftest::model(selftest::SHAPE, None), selftest::CAPACITY, isa, 2, kernel).unwrap();
+            for check in selftest::run(&mut cpu, selftest::Depth::Thorough).unwrap() {
+                assert!(check.passed(), "{kernel:?}: {check:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn adapters_match_the_scalar_reference_with_every_kernel_on_every_instruction_set() {
         let model = selftest::adapter_model();
         for isa in Isa::available() {
-            for (kernel, rows) in [(Kernel::Vnni, 14), (Kernel::Vnni, 77), (Kernel::Pmadd, 77)] {
+            for (kernel, rows) in [
+                (Kernel::Vnni, 14),
+                (Kernel::Vnni, 77),
+                (Kernel::Pmadd, 77),
+                (Kernel::ModelOfAmx, 14),
+                (Kernel::ModelOfAmx, 77),
+            ] {
                 let mut cpu = Cpu::with_kernel(&model, selftest::CAPACITY, isa, 2, kernel).unwrap();
                 for check in selftest::adapters(&mut cpu, rows).unwrap() {
                     // Nothing is rounded to bf16 here.

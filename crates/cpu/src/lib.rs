@@ -5,6 +5,7 @@
 
 mod attention;
 mod bidirectional;
+mod choice;
 mod device;
 mod gemm;
 mod memory;

@@ -5,10 +5,10 @@ use mkml_flywheel::layout::{BLOCK_COLUMNS, HADAMARD};
 use mkml_flywheel::second_pass::{FIRST_SHARE, HEADROOM, OVERSHOOT};
 use mkml_model::Result;
 
-use super::CpuMatrix;
 use super::kernel::Kernel;
 use super::tokens::{STRIP_QUADS, Strip, TokenHeader, Tokens};
 use super::weights::Pass;
+use super::{CpuMatrix, amx};
 use crate::memory::{Disjoint, Pages, prefetch};
 use crate::pool::Pool;
 use crate::simd::{Isa, Simd, vectorized};
@@ -36,7 +36,7 @@ impl Activations {
             group_tokens: 1,
             tokens: 0,
             strips_per_token: 0,
-            strips: Pages::zeroed(max_tokens * max_columns / HADAMARD)?,
+            strips: Pages::zeroed(max_tokens * max_columns / HADAMARD + amx::GROUP_TOKENS)?,
             block_sums: Pages::zeroed(max_tokens * max_columns / HADAMARD)?,
             summaries: Pages::zeroed(max_tokens)?,
             large_quads: Pages::zeroed(max_tokens * max_columns / 4)?,
@@ -58,9 +58,10 @@ impl Activations {
         let end = self.tokens.min((index + 1) * self.group_tokens);
         let strips = first * self.strips_per_token..end * self.strips_per_token;
         let quads_per_token = self.strips_per_token * STRIP_QUADS;
+        let spare = if self.kernel.has_tiles() { amx::GROUP_TOKENS } else { 0 };
         Tokens {
             first,
-            strips: &self.strips[strips.clone()],
+            strips: &self.strips[strips.start..strips.end + spare],
             block_sums: &self.block_sums[strips],
             summaries: &self.summaries[first..end],
             large_quads: &self.large_quads[first * quads_per_token..],
@@ -73,7 +74,7 @@ impl Activations {
         let may_saturate = self.kernel == Kernel::Pmadd && weights.has_eight_bit_rows();
         let columns = gains.len();
         let tokens = input.len() / columns;
-        let group_tokens = self.kernel.group_tokens(tokens);
+        let group_tokens = self.kernel.for_tokens(tokens).group_tokens(tokens);
         let strips_per_token = columns / HADAMARD;
         self.tokens = tokens;
         self.group_tokens = group_tokens;

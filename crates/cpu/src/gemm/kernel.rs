@@ -1,10 +1,17 @@
-//! The kinds of inner loop, and the sums that each gives.
+//! The kinds of inner loop. All give the same sums.
 
-use super::{nibble, vnni};
+use super::{amx, nibble, vnni};
+use crate::simd::amx::Amx;
 use crate::simd::{Isa, Level};
+
+/// From this many tokens on, the VNNI kernel expands 4-bit weights once for all of them.
+const EXPAND_FROM_TOKENS: usize = 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kernel {
+    Amx(Amx),
+    #[cfg(test)]
+    ModelOfAmx,
     Vnni,
     /// `pmaddubsw`, for processors without VNNI.
     Pmadd,
@@ -12,7 +19,19 @@ pub(crate) enum Kernel {
 
 impl Kernel {
     pub fn fastest(isa: Isa) -> Self {
-        if matches!(isa.0, Level::Avx512Vnni(_)) { Self::Vnni } else { Self::Pmadd }
+        match (isa.amx, isa.level) {
+            (Some(amx), _) => Self::Amx(amx),
+            (None, Level::Avx512Vnni(_)) => Self::Vnni,
+            _ => Self::Pmadd,
+        }
+    }
+
+    pub fn for_tokens(self, tokens: usize) -> Self {
+        if self.has_tiles() && tokens < amx::FEWEST_TOKENS { Self::Vnni } else { self }
+    }
+
+    pub fn has_tiles(self) -> bool {
+        !matches!(self, Self::Vnni | Self::Pmadd)
     }
 
     pub fn group_tokens(self, tokens: usize) -> usize {
@@ -20,14 +39,21 @@ impl Kernel {
             Self::Vnni if tokens < EXPAND_FROM_TOKENS => vnni::NIBBLE_GROUP_TOKENS,
             Self::Vnni => vnni::GROUP_TOKENS,
             Self::Pmadd => nibble::GROUP_TOKENS,
+            _ => amx::GROUP_TOKENS,
+        }
+    }
+
+    /// Whether a panel of 4-bit weights is expanded once, for all of so many tokens.
+    pub fn expands(self, tokens: usize) -> bool {
+        match self {
+            Self::Vnni => tokens >= EXPAND_FROM_TOKENS,
+            Self::Pmadd => false,
+            _ => tokens > amx::GROUP_TOKENS,
         }
     }
 
     /// Half of the smallest L2 among the processors that use it.
     pub fn panel_bytes(self) -> usize {
-        if self == Self::Vnni { 512 << 10 } else { 256 << 10 }
+        if self == Self::Pmadd { 256 << 10 } else { 512 << 10 }
     }
 }
-
-/// From this many tokens on, the VNNI kernel expands 4-bit weights once for all of them.
-pub(super) const EXPAND_FROM_TOKENS: usize = 24;

@@ -3,6 +3,7 @@
 //! A task takes a panel of tile pairs, which stays in L2 while each group of tokens passes over it.
 
 mod activations;
+mod amx;
 mod byte;
 pub(crate) mod kernel;
 mod low_rank;
@@ -17,7 +18,7 @@ use mkml_flywheel::layout::{BIAS, TILE_ROWS};
 use mkml_model::{Epilogue, Result};
 
 use self::activations::Activations;
-use self::kernel::{EXPAND_FROM_TOKENS, Kernel};
+use self::kernel::Kernel;
 use self::low_rank::Addends;
 pub(crate) use self::low_rank::{AdapterSite, Adapters, Expansion};
 use self::tokens::{Sums, Tokens};
@@ -31,13 +32,14 @@ pub(crate) struct Gemm {
     isa: Isa,
     kernel: Kernel,
     activations: Activations,
-    /// For each thread, a panel of expanded weights.
-    panels: Vec<Pages<u8>>,
+    /// For each thread, a panel of expanded weights, and the same for a few strips.
+    panels: Vec<(Pages<u8>, Box<amx::Ring>)>,
 }
 
 impl Gemm {
     pub fn new(isa: Isa, kernel: Kernel, threads: usize, max_tokens: usize, max_columns: usize) -> Result<Self> {
-        let panels = (0..threads).map(|_| Pages::zeroed(kernel.panel_bytes().max(PAIR_ROWS * max_columns)));
+        let panel_bytes = kernel.panel_bytes().max(PAIR_ROWS * max_columns);
+        let panels = (0..threads).map(|_| Ok((Pages::zeroed(panel_bytes)?, Box::default())));
         let activations = Activations::new(kernel, threads, max_tokens, max_columns)?;
         Ok(Self { isa, kernel, activations, panels: panels.collect::<Result<_>>()? })
     }
@@ -58,15 +60,15 @@ impl Gemm {
         let pairs = weights.scales.len() / PAIR_ROWS;
         let panel_pairs = (self.kernel.panel_bytes() / (PAIR_ROWS * weights.gains.len())).max(1);
         let gemm = GemmTask {
-            kernel: self.kernel,
+            kernel: self.kernel.for_tokens(self.activations.tokens()),
             activations: &self.activations,
             weights,
             expansion,
             epilogue,
             out: Disjoint::new(out),
         };
-        pool.run_ranges(&mut self.panels, pairs, panel_pairs, |pairs, panel| {
-            vectorized!(self.isa, |simd| gemm.panel(simd, pairs, panel));
+        pool.run_ranges(&mut self.panels, pairs, panel_pairs, |pairs, (panel, ring)| {
+            vectorized!(self.isa, |simd| gemm.panel(simd, pairs, panel, ring));
         });
     }
 }
@@ -82,9 +84,9 @@ struct GemmTask<'a> {
 
 impl GemmTask<'_> {
     #[inline(always)]
-    fn panel<S: Simd>(&self, simd: S, pairs: Range<usize>, scratch: &mut [u8]) {
+    fn panel<S: Simd>(&self, simd: S, pairs: Range<usize>, scratch: &mut [u8], ring: &mut amx::Ring) {
         let pair_bytes = PAIR_ROWS * self.weights.gains.len();
-        let expand = self.kernel == Kernel::Vnni && self.activations.tokens() >= EXPAND_FROM_TOKENS;
+        let expand = self.kernel.expands(self.activations.tokens());
         if expand {
             for (pair, to) in pairs.clone().zip(scratch.chunks_exact_mut(pair_bytes)) {
                 vnni::expand(simd, self.weights.pair(pair), to);
@@ -94,7 +96,6 @@ impl GemmTask<'_> {
         let mut addends = [Addends::default(); nibble::GROUP_TOKENS];
         for group in 0..self.activations.groups() {
             let tokens = self.activations.group(group);
-            let sums = &mut sums[..tokens.len()];
             let addends = &mut addends[..if self.expansion.is_some() { tokens.len() } else { 0 }];
             for (index, expanded) in pairs.clone().zip(scratch.chunks_exact(pair_bytes)) {
                 let pair = match self.weights.pair(index) {
@@ -103,14 +104,23 @@ impl GemmTask<'_> {
                 };
                 (0..tokens.len()).for_each(|token| self.out.prefetch(self.place(index, tokens.first + token)));
                 match (self.kernel, pair) {
-                    (Kernel::Vnni, _) => vnni::multiply(simd, pair, &tokens, sums),
-                    (Kernel::Pmadd, Pair::Nibbles(tiles)) => nibble::multiply(simd, tiles, &tokens, sums),
-                    (Kernel::Pmadd, Pair::Bytes(tiles)) => byte::multiply(simd, tiles, &tokens, sums),
+                    (Kernel::Amx(amx), _) => amx::multiply(simd, amx.tiles(), pair, &tokens, ring, &mut sums),
+                    #[cfg(test)]
+                    (Kernel::ModelOfAmx, _) => {
+                        amx::multiply(simd, crate::simd::amx::ModelTiles::default(), pair, &tokens, ring, &mut sums)
+                    }
+                    (Kernel::Vnni, _) => vnni::multiply(simd, pair, &tokens, &mut sums[..tokens.len()]),
+                    (Kernel::Pmadd, Pair::Nibbles(tiles)) => {
+                        nibble::multiply(simd, tiles, &tokens, &mut sums[..tokens.len()])
+                    }
+                    (Kernel::Pmadd, Pair::Bytes(tiles)) => {
+                        byte::multiply(simd, tiles, &tokens, &mut sums[..tokens.len()])
+                    }
                 }
                 if let Some(expansion) = self.expansion {
                     expansion.expand(simd, index, tokens.first..tokens.first + tokens.len(), addends);
                 }
-                self.run_epilogue(simd, index, &tokens, sums, addends);
+                self.run_epilogue(simd, index, &tokens, &sums, addends);
             }
         }
     }

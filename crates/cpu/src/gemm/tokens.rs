@@ -18,6 +18,7 @@ pub(super) struct TokenHeader {
 /// A group of tokens. Strips are stored by column, then by token.
 pub(super) struct Tokens<'a> {
     pub first: usize,
+    /// For AMX, with a tile's worth to spare at the end.
     pub strips: &'a [Strip],
     /// For each strip, the sums of its two blocks as a pair of i16.
     pub block_sums: &'a [i32],
@@ -41,6 +42,6 @@ impl Tokens<'_> {
 }
 
 /// One token's biased sums, for each tile of a pair.
-#[derive(Clone, Copy, Default)]
-#[repr(align(64))]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C, align(64))]
 pub(super) struct Sums(pub [[i32; TILE_ROWS]; 2]);

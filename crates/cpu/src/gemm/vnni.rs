@@ -4,7 +4,7 @@ use bytemuck::cast_slice_mut;
 use mkml_flywheel::layout::TILE_ROWS;
 
 use super::tokens::{Strip, Sums, Tokens};
-use super::weights::{PREFETCH_BYTES, Pair, Quad, decode_headers, split_nibbles};
+use super::weights::{Headers, PREFETCH_BYTES, Pair, Quad, decode_headers, split_nibbles};
 use crate::memory::{prefetch, prefetch_to_l2};
 use crate::simd::Simd;
 
@@ -78,7 +78,7 @@ fn tile<S: Simd, const TOKENS: usize>(simd: S, pair: Pair, strips: &[Strip], out
 
 /// Bytes from a block to the one that is read [`STREAM_BYTES`] later. Past its tile's end, that is in the next pair.
 #[inline(always)]
-fn stream_distance<Block>(tile: &[Block], block: usize) -> usize {
+pub(super) fn stream_distance<Block>(tile: &[Block], block: usize) -> usize {
     let is_within = STREAM_BYTES < size_of_val(&tile[block..]);
     if is_within { STREAM_BYTES } else { STREAM_BYTES + size_of_val(tile) }
 }
@@ -118,14 +118,19 @@ pub(super) fn expand<S: Simd>(simd: S, pair: Pair, to: &mut [u8]) {
     for ((blocks, headers), to) in tiles.into_iter().zip(to.chunks_exact_mut(tiles[0].0.len())) {
         for ((block, headers), to) in blocks.iter().zip(headers).zip(to) {
             prefetch_to_l2(block, STREAM_BYTES);
-            for row in (0..TILE_ROWS).step_by(S::LANES) {
-                let expander = Expander::new(simd, &headers[row..]);
-                for quad in 0..4 {
-                    let [low, high] = expander.expand(&block[quad][4 * row..]);
-                    simd.store_int(low, &mut to[quad][4 * row..]);
-                    simd.store_int(high, &mut to[quad + 4][4 * row..]);
-                }
-            }
+            expand_block(simd, block, headers, to);
+        }
+    }
+}
+
+#[inline(always)]
+pub(super) fn expand_block<S: Simd>(simd: S, block: &[Quad; 4], headers: &Headers, to: &mut [Quad; 8]) {
+    for row in (0..TILE_ROWS).step_by(S::LANES) {
+        let expander = Expander::new(simd, &headers[row..]);
+        for quad in 0..4 {
+            let [low, high] = expander.expand(&block[quad][4 * row..]);
+            simd.store_int(low, &mut to[quad][4 * row..]);
+            simd.store_int(high, &mut to[quad + 4][4 * row..]);
         }
     }
 }

@@ -1,16 +1,22 @@
 //! Runs a kernel that is written once with any instruction set that the processor has.
 
+pub(crate) mod amx;
 mod avx2;
 mod avx512;
 mod operations;
 
+use self::amx::Amx;
 pub(crate) use self::avx2::Avx2;
 pub(crate) use self::avx512::Avx512;
 pub(crate) use self::operations::Simd;
 
 /// An instruction set that this processor has.
 #[derive(Clone, Copy)]
-pub struct Isa(pub(crate) Level);
+pub struct Isa {
+    pub(crate) level: Level,
+    /// Only GEMMs use the tiles.
+    pub(crate) amx: Option<Amx>,
+}
 
 #[derive(Clone, Copy)]
 pub(crate) enum Level {
@@ -20,18 +26,19 @@ pub(crate) enum Level {
 }
 
 impl Isa {
-    /// Fastest first.
-    pub fn available() -> impl Iterator<Item = Self> {
+    /// Those without AMX, fastest first.
+    pub(crate) fn of_vectors() -> impl Iterator<Item = Self> {
         let levels = [
             Avx512::detect().map(Level::Avx512Vnni),
             Avx512::detect().map(Level::Avx512),
             Avx2::detect().map(Level::Avx2),
         ];
-        levels.into_iter().flatten().map(Self)
+        levels.into_iter().flatten().map(|level| Self { level, amx: None })
     }
 
     pub fn name(self) -> &'static str {
-        match self.0 {
+        match self.level {
+            _ if self.amx.is_some() => "amx",
             Level::Avx512Vnni(_) => "avx512-vnni",
             Level::Avx512(_) => "avx512",
             Level::Avx2(_) => "avx2",
@@ -44,7 +51,7 @@ impl Isa {
 /// All that it calls must be `#[inline(always)]`, or that code is compiled without the instructions.
 macro_rules! vectorized {
     ($isa:expr, |$simd:ident| $body:expr) => {
-        match $isa.0 {
+        match $isa.level {
             $crate::simd::Level::Avx512Vnni($simd) => $simd.enter(
                 #[inline(always)]
                 || $body,

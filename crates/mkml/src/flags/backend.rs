@@ -34,7 +34,7 @@ pub struct BackendArgs {
     #[arg(long, env = "MKML_THREADS")]
     threads: Option<NonZeroUsize>,
     /// The CPU kernels to use [default: the fastest that this processor has]
-    #[arg(long, env = "MKML_CPU_KERNELS", value_parser = ["avx512-vnni", "avx512", "avx2", "scalar"])]
+    #[arg(long, env = "MKML_CPU_KERNELS", value_parser = ["amx", "avx512-vnni", "avx512", "avx2", "scalar"])]
     cpu_kernels: Option<String>,
     /// Pick the GPU's tilings by rule, and do not time them at the first start
     #[arg(long, env = "MKML_NO_AUTOTUNE", value_parser = BoolishValueParser::new())]
