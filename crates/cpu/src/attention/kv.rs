@@ -12,8 +12,8 @@ use crate::simd::{Isa, Simd, vectorized};
 pub(super) const SIDE: usize = BLOCK_TOKENS;
 /// Of a key's or a query's integers. Their product then fits in 32 bits.
 const LENGTH: f32 = 32_000.0;
-/// Of a value's integers. A block's sum of them, under 15-bit weights, then fits in 32 bits.
-const LARGEST_VALUE: f32 = 2047.0;
+/// Of a value's integers. A block's sum of them, under its weights, then fits in 32 bits.
+const LARGEST_VALUE: f32 = 16_383.0;
 /// Keys and values saturate here, as they do in a GPU's f16.
 const LIMIT: f32 = 65504.0;
 

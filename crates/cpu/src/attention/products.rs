@@ -1,6 +1,6 @@
 //! Attention's three inner loops: a block's scores, their weights, and the weighted values.
 //!
-//! Products are exact in 32-bit integers within a block. Each block's weights have a power of two of their own, so a long
+//! Products are exact in 32-bit integers within a block. Each block's weights have a scale of their own, so a long
 //! context's many small weights do not round to zero.
 
 use bytemuck::{Pod, Zeroable, cast_mut, cast_ref, cast_slice_mut};
@@ -10,8 +10,8 @@ use crate::memory::prefetch;
 use crate::simd::Simd;
 
 pub(super) const MAX_QUERIES: usize = 12;
-/// Just under the 15 bits that a weight has.
-const WEIGHT_BITS: f32 = 14.999;
+/// Of a block's weights as a vector of integers. They then add up to less than 2^17.
+const WEIGHTS_LENGTH: f32 = 23_000.0;
 
 /// 32 values of one query: dimensions, or keys.
 pub(super) type Line = [f32; SIDE];
@@ -21,8 +21,8 @@ pub(super) type Line = [f32; SIDE];
 #[repr(C)]
 struct Weights {
     pairs: Pairs,
-    /// In every lane.
-    scale: [f32; SIDE / 2],
+    scale: f32,
+    unused: [f32; SIDE / 2 - 1],
 }
 
 /// A query's integers for each square of a key, and their scale.
@@ -88,25 +88,23 @@ fn score_exactly<S: Simd, const N: usize>(
 #[inline(always)]
 pub(super) fn weigh<S: Simd>(simd: S, line: &mut Line, largest: S::F, scales: &Scales) -> S::F {
     let parts = SIDE / S::LANES;
-    let mut scores = [simd.splat(0.0); 4];
-    // This floor keeps the scale of a masked block finite.
-    let mut highest = simd.splat(-100.0);
-    for (part, score) in scores[..parts].iter_mut().enumerate() {
-        *score = simd.sub(simd.load(&line[part * S::LANES..]), largest);
-        highest = simd.max(*score, highest);
-    }
-    let exponent = simd.to_float(simd.round(simd.add(simd.max_of_lanes(highest), simd.splat(0.5))));
-    let shift = simd.sub(simd.splat(WEIGHT_BITS), exponent);
-    let Weights { pairs, scale } = cast_mut(line);
+    let mut weights = [simd.splat(0.0); 4];
     let mut total = simd.splat(0.0);
-    for (part, &score) in scores[..parts].iter().enumerate() {
-        let weights = simd.exp2_to_degree(simd.add(score, shift), 4);
-        total = simd.fma(weights, simd.load(&scales.inverse_of_values[part * S::LANES..]), total);
-        simd.store_i16(simd.round(weights), &mut cast_slice_mut(pairs)[part * S::LANES..]);
+    // This floor keeps the scale of a masked block finite.
+    let mut squares = simd.splat(1e-30);
+    for (part, weights) in weights[..parts].iter_mut().enumerate() {
+        *weights = simd.exp2_to_degree(simd.sub(simd.load(&line[part * S::LANES..]), largest), 4);
+        total = simd.fma(*weights, simd.load(&scales.inverse_of_values[part * S::LANES..]), total);
+        squares = simd.fma(*weights, *weights, squares);
     }
-    let power = simd.exp2_to_degree(exponent, 0);
-    simd.store(power, scale);
-    simd.mul(total, power)
+    let length = simd.sum_lanes(squares).sqrt();
+    let Weights { pairs, scale, .. } = cast_mut(line);
+    for (part, &weights) in weights[..parts].iter().enumerate() {
+        let rounded = simd.round(simd.mul(weights, simd.splat(WEIGHTS_LENGTH / length)));
+        simd.store_i16(rounded, &mut cast_slice_mut(pairs)[part * S::LANES..]);
+    }
+    *scale = length * WEIGHTS_LENGTH.recip();
+    total
 }
 
 /// Adds one square of values under each query's weights. Meanwhile fetches `next`.
@@ -130,7 +128,7 @@ fn add_values_exactly<S: Simd, const N: usize>(
         let mut sums = [[simd.splat_i32(0); 2]; N];
         accumulate(simd, &mut sums, std::array::from_fn(|query| &weights[query].pairs), values, left, next);
         for query in 0..N {
-            let scale = simd.load(&weights[query].scale);
+            let scale = simd.splat(weights[query].scale);
             for (&sum, column) in sums[query].iter().zip([left, left + S::LANES]) {
                 let out = &mut out[query][column..];
                 simd.store(simd.fma(simd.to_float(sum), scale, simd.load(out)), out);

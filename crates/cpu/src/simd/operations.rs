@@ -155,7 +155,7 @@ pub(crate) trait Simd: Copy {
         self.exp2_to_degree(self.min(self.splat(126.0), x), 6)
     }
 
-    /// The same, for `x` up to 126. Degree 4 is within 6e-5, and degree 0 is exact for an integer.
+    /// The same, for `x` up to 126. Degree 4 is within 6e-5.
     #[inline(always)]
     fn exp2_to_degree(self, x: Self::F, degree: usize) -> Self::F {
         // Adding this rounds to an integer, and leaves its biased exponent in the low bits.
