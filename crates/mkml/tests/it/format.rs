@@ -110,11 +110,12 @@ pub fn record() -> Value {
 
 #[tokio::test]
 async fn stored_names_and_a_vote_with_its_text_are_read_whole() {
-    let names = mkml_store::Promotions::read(&mkml_store::Store::Folder(stored("names-v1"))).await.unwrap();
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored/names-v1");
+    let names = mkml_store::Promotions::read(&mkml_store::Store::Folder(folder.clone())).await.unwrap();
     assert_eq!(serde_json::json!(names.shares("prod")), serde_json::json!({ "base": 0.9, "pirate": 0.1 }));
     assert_eq!(Vec::from_iter(names.names["prod"].iter().map(|it| it.undone.is_some())), [false, false, true]);
 
-    let votes = stored("names-v1/votes.jsonl");
+    let votes = folder.join("votes.jsonl");
     let rows = mkml("leaderboard").arg(&votes).json();
     assert!(rows[0]["num_battles"] == 1 && rows[0]["reward_agreement"].is_f64(), "{rows}");
     assert!(mkml("export").arg(&votes).succeeds().0.starts_with(r#"{"prompt":"Anne's Persona"#));
