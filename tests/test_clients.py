@@ -137,7 +137,7 @@ def test_a_streamed_completion_equals_the_unstreamed_one_for_each_prompt(client)
     "extra",
     [
         {"tools": [{"type": "function", "function": {"name": "f"}}]},
-        {"response_format": {"type": "json_object"}},
+        {"response_format": {"type": "structural_tag"}},
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
         {"top_logprobs": 21, "logprobs": True},
     ],
@@ -169,8 +169,8 @@ def test_litellm_chats_streams_and_knows_a_full_context(smol, monkeypatch):
     assert litellm.completion(**request, messages=begun).choices[0].message.content.startswith(" Paris")
     with pytest.raises(litellm.ContextWindowExceededError):
         litellm.completion(**request, messages=[{"role": "user", "content": "hi " * 9000}])
-    with pytest.raises(litellm.BadRequestError, match="dry_multiplier"):
-        litellm.completion(**request, messages=QUESTION, dry_multiplier=0.8)
+    with pytest.raises(litellm.BadRequestError, match="top_a"):
+        litellm.completion(**request, messages=QUESTION, top_a=0.2)
 
 
 def test_prometheus_can_parse_the_metrics(smol):
