@@ -96,10 +96,12 @@ impl Selection<'_> {
 
         let judged = replies.into_iter().zip(standings).zip(places).map(|((mut reply, standing), place)| {
             let score = rewards.as_ref().map_or_else(|| reply.mean_logprob(), |rewards| rewards[place]);
-            if flags[place] {
+            // A blank reply has nothing to withhold.
+            let is_flagged = flags[place] && standing != Standing::Blank;
+            if is_flagged {
                 withhold(&mut reply);
             }
-            (if flags[place] { Standing::Flagged } else { standing }, Ranked { score, reply })
+            (if is_flagged { Standing::Flagged } else { standing }, Ranked { score, reply })
         });
         Ok(judged.collect())
     }

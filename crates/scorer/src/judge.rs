@@ -95,7 +95,7 @@ impl Classifier for Verdicts {
         self.model.max_tokens()
     }
 
-    /// A text that is too long for the model is judged in parts, by its worst. A blank one is safe.
+    /// A text that is too long for the model is judged in parts, by its worst.
     fn logits(&mut self, encoder: &TextEncoder, _: &Context, replies: &[String]) -> Result<Vec<Vec<f32>>> {
         let room = self.max_tokens().saturating_sub(encoder.arrange(&[], None)?.ids.len()).max(1);
         let mut owners = Vec::new();
@@ -103,7 +103,8 @@ impl Classifier for Verdicts {
         for (owner, reply) in replies.iter().enumerate() {
             let mut literal = PromptText::default();
             literal.push_literal(reply.trim());
-            for part in encoder.encode(&literal, false)?.chunks(room) {
+            let ids = encoder.encode(&literal, false)?;
+            for part in ids.chunks(room).chain(ids.is_empty().then_some(&[][..])) {
                 owners.push(owner);
                 parts.push(encoder.arrange(part, None)?);
             }

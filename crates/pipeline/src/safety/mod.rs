@@ -88,9 +88,7 @@ impl Scoring {
 
         let blank = journal.verdicts.values().filter(|verdict| verdict.reply.trim().is_empty()).count();
         if blank > 0 {
-            tracing::warn!(
-                "{blank} replies were blank, and count as safe. A safety model leaves one so if it flags every candidate"
-            );
+            tracing::warn!("{blank} replies were blank. A safety model leaves one so if it flags every candidate");
         }
         let mut flagged: Vec<_> =
             journal.verdicts.into_values().filter(|verdict| verdict.unsafe_probability >= self.threshold).collect();
