@@ -123,7 +123,9 @@ async fn a_models_generation_config_gives_what_a_request_leaves_out_and_a_fine_t
     assert!(server.log.contains("temperature 0.6, top_k 3, max_tokens 5"), "{}", server.log);
     assert!(server.log.contains("not followed where top_p must be"), "{}", server.log);
 
-    for (route, request) in [(CHAT, hello(json!({}))), ("/v1/completions", json!({ "prompt": "a", "seed": 1 }))] {
+    for (route, request) in
+        [(CHAT, hello(json!({ "n": 8 }))), ("/v1/completions", json!({ "prompt": "a", "seed": 1, "n": 8 }))]
+    {
         let choices =
             async |server: &Served, extra| server.ask(route, merged(&request, &extra)).await["choices"].take();
         for (asked, spelled_out) in [
@@ -132,7 +134,8 @@ async fn a_models_generation_config_gives_what_a_request_leaves_out_and_a_fine_t
             (json!({ "model": "tuned" }), json!({ "model": "tuned", "top_k": 2 })),
         ] {
             let actual = choices(&server, asked.clone()).await;
-            assert!(actual == choices(&without, spelled_out).await && actual != choices(&without, asked).await);
+            assert_eq!(actual, choices(&without, spelled_out).await);
+            assert_ne!(actual, choices(&without, asked).await);
         }
     }
     let unbounded = hello(json!({ "max_tokens": null, "ignore_eos": true }));
