@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, stream};
 use mkml_chat::{Conversation, overridden};
 use mkml_core::{ChatModel, ChatTurn, Error, PreparedTurn, Ranked, folders};
+use mkml_loader::Source;
 use mkml_pipeline::Conversations;
 use mkml_profiler::Recording;
 use mkml_store::Store;
@@ -22,14 +23,18 @@ use crate::runtime::block_on;
 pub struct Fingerprint(DefaultHasher);
 
 impl Fingerprint {
-    /// A source that is a folder or a prefix counts with its files' sizes and times.
+    /// A folder or a prefix counts with its files' sizes and times, and a hub repo with its commit.
     pub fn of<'a>(settings: &impl Serialize, sources: impl Iterator<Item = &'a String>) -> Result<Self> {
         let mut hasher = DefaultHasher::new();
         serde_json::to_string(settings)?.hash(&mut hasher);
         for source in sources {
-            let mut files = block_on(Store::open(source.as_ref())?.files())?.unwrap_or_default();
+            source.hash(&mut hasher);
+            let Some(mut files) = block_on(Store::open(source.as_ref())?.files())? else {
+                Source::locate(source, None).map(|repo| repo.commit().map(String::from)).ok().hash(&mut hasher);
+                continue;
+            };
             files.sort_by(|a, b| a.name.cmp(&b.name));
-            format!("{source} {files:?}").hash(&mut hasher);
+            format!("{files:?}").hash(&mut hasher);
         }
         Ok(Self(hasher))
     }
