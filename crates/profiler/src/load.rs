@@ -84,11 +84,12 @@ impl Measurement<'_> {
             false => Ok(None),
         };
         let conversations = try_join_all((0..clients).map(begin)).await?;
-        let sent = AtomicUsize::new(0);
+        // Each client's first request is set aside, or a quick client could take them all.
+        let sent = AtomicUsize::new(clients);
         let start = Instant::now();
         let client = async |(index, mut conversation): (usize, Option<Conversation>)| {
             let mut samples = Vec::new();
-            while sent.fetch_add(1, Relaxed) < requests {
+            while samples.is_empty() || sent.fetch_add(1, Relaxed) < requests {
                 samples.push(match (&self.live, &mut conversation) {
                     (Some(live), _) => live.turn(None).await?,
                     (None, Some(conversation)) => conversation.turn(self.client).await?,
