@@ -20,13 +20,14 @@ fn a_trained_model_answers_sensibly_in_both_profiles() {
     }
 }
 
-/// The divergences are 0.047 and 0.00167. Without error feedback they are about 0.055 and 0.00184.
+/// The divergences are 0.0446 and 0.00172. Without error feedback they are 0.0542 and 0.00200.
+/// On fewer windows, a change of rounding moves s0's by as much as the feedback does.
 #[test]
 #[ignore = "downloads SmolLM2-135M; scripts/test runs it"]
 fn a_trained_model_stays_near_its_checkpoint_in_both_profiles() {
     for (profile, most) in [("q4", 0.051), ("s0", 0.00176)] {
         let text = format!("--text={ROOT}/benches/chat-sample.txt");
-        let kld = with_avx2("eval").arg(MODEL).args(["--profile", profile, &text, "--windows=2"]).json()["kld"].take();
+        let kld = with_avx2("eval").arg(MODEL).args(["--profile", profile, &text, "--windows=8"]).json()["kld"].take();
         assert!((1e-5..most).contains(&kld.as_f64().unwrap()), "{profile}: {kld}");
     }
 }
