@@ -1,6 +1,6 @@
-//! The KV pool. A block is made of 32 × 32 squares, so that one kernel serves both scores and values.
+//! The KV pool, in 16-bit integers. A block is made of 32 × 32 squares, so that one kernel serves both scores and values.
 
-use half::f16;
+use bytemuck::{Pod, Zeroable, cast_slice_mut};
 use mkml_flywheel::{Role, Shape};
 use mkml_model::{BLOCK_TOKENS, BlockId, Result, Step};
 
@@ -10,23 +10,42 @@ use crate::pool::Pool;
 use crate::simd::{Isa, Simd, vectorized};
 
 pub(super) const SIDE: usize = BLOCK_TOKENS;
+/// Of a key's or a query's integers. Their product then fits in 32 bits.
+const LENGTH: f32 = 32_000.0;
+/// Of a value's integers. A block's sum of them, under its weights, then fits in 32 bits.
+const LARGEST_VALUE: f32 = 16_383.0;
+/// Keys and values saturate here, as they do in a GPU's f16.
+const LIMIT: f32 = 65504.0;
 
-/// Keys have a dimension in each row, and values a token in each row.
-pub(super) type Square = [[f16; SIDE]; SIDE];
+/// 32 numbers, with two neighbours in each lane.
+pub(super) type Pairs = [i32; SIDE / 2];
+/// Keys have two dimensions in each row, and values two tokens.
+pub(super) type Square = [[i32; SIDE]; SIDE / 2];
 
-/// By layer, head and block: the key squares, then the value squares.
-///
-/// Every value is finite, even in unused slots, so that a zero weight always hides it.
+/// What a block's integers stand for, by token. Each is finite, even in an unused slot, so that a zero weight hides it.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Scales {
+    pub keys: [f32; SIDE],
+    /// A value's scale goes into its weight as a term of its score, and its inverse takes it out of the weights' total.
+    pub log2_of_values: [f32; SIDE],
+    pub inverse_of_values: [f32; SIDE],
+}
+
+/// By layer, head and block.
 pub(super) struct KvPool {
     shape: Shape,
-    squares_per_head: usize,
+    blocks: usize,
+    /// A block's key squares, and then its value squares.
     squares: Pages<Square>,
+    scales: Pages<Scales>,
 }
 
 /// One head of one layer.
 #[derive(Clone, Copy)]
 pub(super) struct KvHead<'a> {
     squares: &'a [Square],
+    scales: &'a [Scales],
     depth: usize,
 }
 
@@ -40,54 +59,103 @@ impl<'a> KvHead<'a> {
     pub fn values(self, block: BlockId) -> &'a [Square] {
         &self.squares[(2 * block.0 as usize + 1) * self.depth..][..self.depth]
     }
+
+    #[inline(always)]
+    pub fn scales(self, block: BlockId) -> &'a Scales {
+        &self.scales[block.0 as usize]
+    }
 }
 
 impl KvPool {
     pub fn new(shape: &Shape, blocks: usize) -> Result<Self> {
-        let squares_per_head = blocks * 2 * shape.head_dim / SIDE;
-        let squares = Pages::zeroed(shape.layers * shape.kv_heads * squares_per_head)?;
-        Ok(Self { shape: shape.clone(), squares_per_head, squares })
+        let count = shape.layers * shape.kv_heads * blocks;
+        let squares = Pages::zeroed(count * 2 * shape.head_dim / SIDE)?;
+        Ok(Self { shape: shape.clone(), blocks, squares, scales: Pages::zeroed(count)? })
     }
 
     pub fn head(&self, layer: usize, head: usize) -> KvHead<'_> {
-        let start = (layer * self.shape.kv_heads + head) * self.squares_per_head;
-        KvHead { squares: &self.squares[start..][..self.squares_per_head], depth: self.shape.head_dim / SIDE }
+        let first = (layer * self.shape.kv_heads + head) * self.blocks;
+        let depth = self.shape.head_dim / SIDE;
+        let squares = &self.squares[2 * depth * first..][..2 * depth * self.blocks];
+        KvHead { squares, scales: &self.scales[first..][..self.blocks], depth }
     }
 
     pub fn store(&mut self, isa: Isa, pool: &mut Pool, step: &Step, layer: usize, qkv: &[f32], heads: Heads) {
-        let shape = &self.shape;
-        let per_head = self.squares_per_head;
-        let squares = Disjoint::new(&mut self.squares);
+        let Self { shape, blocks, squares, scales } = self;
+        let squares = Disjoint::new(squares);
+        let scales = Disjoint::new(scales);
         let dim = shape.head_dim;
         let depth = dim / SIDE;
         pool.run(shape.kv_heads, |head| {
+            let first = (layer * shape.kv_heads + head) * *blocks;
             // SAFETY: each head belongs to one task.
-            let squares = unsafe { squares.part((layer * shape.kv_heads + head) * per_head, per_head) };
-            let mut key = [0.0; MAX_HEAD_DIM];
+            let (squares, scales) =
+                unsafe { (squares.part(2 * depth * first, 2 * depth * *blocks), scales.part(first, *blocks)) };
+            let mut floats = [0.0; MAX_HEAD_DIM];
+            let floats = &mut floats[..dim];
+            let mut key = [Pairs::default(); MAX_HEAD_DIM / SIDE];
             vectorized!(isa, |simd| for (index, row) in step.rows.iter().enumerate() {
                 let from = &qkv[index * shape.rows(Role::Qkv) + shape.query_width() + head * dim..];
                 // Rows lie too far apart for the processor to foresee the next.
                 for part in [&from[..dim], &from[shape.kv_width()..][..dim]] {
                     prefetch(part, 4 * shape.rows(Role::Qkv) * size_of::<f32>());
                 }
-                heads.key(index, from, &mut key);
                 let block = row.slot as usize / SIDE;
                 let token = row.slot as usize % SIDE;
                 let (keys, values) = squares[2 * block * depth..][..2 * depth].split_at_mut(depth);
-                for (square, (keys, values)) in keys.iter_mut().zip(values).enumerate() {
-                    values[token] = narrow(simd, &from[shape.kv_width() + square * SIDE..]);
-                    keys.iter_mut().zip(narrow(simd, &key[square * SIDE..])).for_each(|(row, key)| row[token] = key);
+                let scales = &mut scales[block];
+
+                heads.key(index, from, floats);
+                saturate(simd, floats);
+                scales.keys[token] = to_pairs(simd, floats, &mut key);
+                keys.as_flattened_mut().iter_mut().zip(key.as_flattened()).for_each(|(row, &pair)| row[token] = pair);
+
+                floats.copy_from_slice(&from[shape.kv_width()..][..dim]);
+                let inverse = LARGEST_VALUE / saturate(simd, floats).max(1e-10);
+                scales.inverse_of_values[token] = inverse;
+                scales.log2_of_values[token] = -inverse.log2();
+                for (square, floats) in values.iter_mut().zip(floats.as_chunks().0) {
+                    store_value(simd, floats, inverse, &mut square[token / 2], token % 2 == 1);
                 }
             });
         });
     }
 }
 
+/// Rounds a key or a query, and returns its scale.
 #[inline(always)]
-fn narrow<S: Simd>(simd: S, values: &[f32]) -> [f16; SIDE] {
-    let mut narrowed = [f16::ZERO; SIDE];
-    for lane in (0..SIDE).step_by(S::LANES) {
-        simd.store_f16(simd.load(&values[lane..]), &mut narrowed[lane..]);
+pub(super) fn to_pairs<S: Simd>(simd: S, head: &[f32], out: &mut [Pairs]) -> f32 {
+    let mut squares = simd.splat(1e-30);
+    for values in head.chunks_exact(S::LANES) {
+        squares = simd.fma(simd.load(values), simd.load(values), squares);
     }
-    narrowed
+    let scale = simd.sum_lanes(squares).sqrt() / LENGTH;
+    for (values, out) in head.chunks_exact(S::LANES).zip(cast_slice_mut(out).chunks_exact_mut(S::LANES)) {
+        simd.store_i16(simd.round(simd.mul(simd.load(values), simd.splat(scale.recip()))), out);
+    }
+    scale
+}
+
+/// Makes every value finite, and returns the largest magnitude.
+#[inline(always)]
+fn saturate<S: Simd>(simd: S, values: &mut [f32]) -> f32 {
+    let mut largest = simd.splat(0.0);
+    for values in values.chunks_exact_mut(S::LANES) {
+        let finite = simd.min(simd.max(simd.load(values), simd.splat(-LIMIT)), simd.splat(LIMIT));
+        largest = simd.max(largest, simd.abs(finite));
+        simd.store(finite, values);
+    }
+    simd.max_lane(largest)
+}
+
+/// Into one half of each lane of a row.
+#[inline(always)]
+fn store_value<S: Simd>(simd: S, value: &[f32; SIDE], inverse_scale: f32, row: &mut [i32; SIDE], is_upper: bool) {
+    let (own, shift) = if is_upper { (!0xffff, 16) } else { (0xffff, 0) };
+    for lane in (0..SIDE).step_by(S::LANES) {
+        let rounded = simd.round(simd.mul(simd.load(&value[lane..]), simd.splat(inverse_scale)));
+        let new = simd.and(simd.shift_left_i32(rounded, shift), simd.splat_i32(own));
+        let neighbour = simd.and(simd.load_int(&row[lane..]), simd.splat_i32(!own));
+        simd.store_int(simd.add_i32(new, neighbour), &mut row[lane..]);
+    }
 }

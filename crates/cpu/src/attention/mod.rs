@@ -2,6 +2,7 @@
 
 mod heads;
 mod kv;
+mod products;
 mod rope;
 mod tile;
 
@@ -12,6 +13,7 @@ use mkml_model::{AttentionParams, BLOCK_TOKENS, Capacity, Result, Step};
 
 use self::heads::Heads;
 use self::kv::KvPool;
+use self::products::MAX_QUERIES;
 use self::rope::Rope;
 use self::tile::{Scratch, Tile};
 use crate::memory::{Disjoint, Pages};
@@ -40,7 +42,7 @@ impl Attention {
     pub fn new(isa: Isa, architecture: &Architecture, capacity: Capacity, threads: usize) -> Result<Self> {
         let shape = architecture.shape();
         // The prompt and the tail each end in a partial block.
-        let scores = (capacity.context.div_ceil(BLOCK_TOKENS) + 2) * tile::MAX_QUERIES;
+        let scores = (capacity.context.div_ceil(BLOCK_TOKENS) + 2) * MAX_QUERIES;
         let mut attention = Self {
             isa,
             shape: shape.clone(),
@@ -78,7 +80,7 @@ impl Attention {
     pub fn plan(&mut self, step: &Step) {
         self.ropes.iter_mut().for_each(|rope| rope.turn_to(&step.rows));
         // As many as leave registers for two vectors of sums each.
-        let most = if matches!(self.isa.level, Level::Avx2(_)) { tile::MAX_QUERIES / 2 } else { tile::MAX_QUERIES };
+        let most = if matches!(self.isa.level, Level::Avx2(_)) { MAX_QUERIES / 2 } else { MAX_QUERIES };
         self.queries.clear();
         for (index, group) in step.groups.iter().enumerate() {
             let [start, end] = [group.rows.start, group.rows.end].map(|row| row as usize * self.shape.heads_per_kv());

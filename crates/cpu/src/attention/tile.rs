@@ -10,20 +10,17 @@ use mkml_flywheel::{Role, Shape};
 use mkml_model::{BlockId, Group, Step};
 
 use super::heads::{Heads, MAX_HEAD_DIM};
-use super::kv::{KvHead, SIDE, Square};
+use super::kv::{KvHead, SIDE, to_pairs};
+use super::products::{Line, MAX_QUERIES, Query, add_values, score, weigh};
 use crate::memory::{Disjoint, Pages, prefetch};
 use crate::simd::Simd;
 
-pub(super) const MAX_QUERIES: usize = 12;
-
-/// 32 values of one query: dimensions, or keys.
-type Line = [f32; SIDE];
 /// For each 32 dimensions, a line for each query.
 type Lines = [[Line; MAX_QUERIES]; MAX_HEAD_DIM / SIDE];
 
 #[repr(C, align(64))]
 pub(super) struct Scratch {
-    queries: Lines,
+    queries: [Query; MAX_QUERIES],
     sums: Lines,
     /// For each block of keys, a line for each query. Tails follow the prompt.
     scores: Pages<Line>,
@@ -31,7 +28,7 @@ pub(super) struct Scratch {
 
 impl Scratch {
     pub fn new(scores: Pages<Line>) -> Self {
-        Self { queries: Lines::default(), sums: Lines::default(), scores }
+        Self { queries: Default::default(), sums: Lines::default(), scores }
     }
 }
 
@@ -73,30 +70,27 @@ impl<'a> Tile<'a> {
         let softmax_scale = LOG2_E / (dim as f32).sqrt();
         for query in 0..count {
             let (row, column) = self.locate(query);
-            let mut rotated = [[0.0; SIDE]; MAX_HEAD_DIM / SIDE];
-            self.heads.query(row, &qkv[row * shape.rows(Role::Qkv) + column..], rotated.as_flattened_mut());
-            let scale = softmax_scale * self.heads.params.query_multiplier(self.step.rows[row].position);
-            for (square, line) in rotated[..depth].iter_mut().enumerate() {
-                line.iter_mut().for_each(|value| *value *= scale);
-                scratch.queries[square][query] = *line;
-                scratch.sums[square][query] = [0.0; SIDE];
-            }
+            let mut rotated = [0.0; MAX_HEAD_DIM];
+            self.heads.query(row, &qkv[row * shape.rows(Role::Qkv) + column..], &mut rotated);
+            let Query { pairs, scale } = &mut scratch.queries[query];
+            *scale = softmax_scale * self.heads.params.query_multiplier(self.step.rows[row].position);
+            *scale *= to_pairs(simd, &rotated[..dim], pairs);
+            scratch.sums[..depth].iter_mut().for_each(|sums| sums[query] = [0.0; SIDE]);
         }
 
         for KvSplit { queries, blocks, offset } in self.kv_splits(prompt_blocks.clone()) {
             for (index, &block) in blocks.iter().enumerate() {
                 let next = blocks.get(index + 1).map_or(self.kv.values(blocks[0]), |&next| self.kv.keys(next));
+                blocks.get(index + 1).into_iter().for_each(|&next| prefetch(self.kv.scales(next), 0));
                 let lines = &mut scores[(offset + index) * count..][queries.clone()];
-                for (square, keys) in self.kv.keys(block).iter().enumerate() {
-                    multiply(simd, &scratch.queries[square][queries.clone()], keys, &next[square], lines, square > 0);
-                }
+                score(simd, &scratch.queries[queries.clone()], self.kv.keys(block), self.kv.scales(block), next, lines);
             }
         }
 
         let mut totals = [0.0; MAX_QUERIES];
         for (query, total) in totals[..count].iter_mut().enumerate() {
-            let blocks = self.mask(query, prompt_blocks.clone(), &mut scores[query..]);
-            *total = exponentiate(simd, &mut scores[query..], blocks, count);
+            let tables = self.mask(query, prompt_blocks.clone(), &mut scores[query..]);
+            *total = self.softmax(simd, &mut scores[query..], tables);
         }
 
         for KvSplit { queries, blocks, offset } in self.kv_splits(prompt_blocks.clone()) {
@@ -104,7 +98,7 @@ impl<'a> Tile<'a> {
                 let next = self.kv.values(*blocks.get(index + 1).unwrap_or(&block));
                 let weights = &scores[(offset + index) * count..][queries.clone()];
                 for (square, values) in self.kv.values(block).iter().enumerate() {
-                    multiply(simd, weights, values, &next[square], &mut scratch.sums[square][queries.clone()], true);
+                    add_values(simd, weights, values, &next[square], &mut scratch.sums[square][queries.clone()]);
                 }
             }
         }
@@ -154,9 +148,14 @@ impl<'a> Tile<'a> {
         [KvSplit { queries: 0..self.queries.len(), blocks, offset: 0 }].into_iter().chain(tails)
     }
 
-    /// Hides the keys that a query must not see. Returns how many blocks of scores it has.
-    fn mask(&self, query: usize, prompt_blocks: Range<usize>, scores: &mut [Line]) -> usize {
-        let [prompt, tail] = self.visible(self.locate(query).0);
+    /// Hides the keys that a query must not see. Returns the blocks that it has scores for: the prompt's, and its own.
+    fn mask(&self, query: usize, prompt_blocks: Range<usize>, scores: &mut [Line]) -> [&'a [BlockId]; 2] {
+        let row = self.locate(query).0;
+        let [prompt, tail] = self.visible(row);
+        let tables = [
+            &self.step.blocks[self.group.prompt.range()][prompt_blocks.clone()],
+            &self.step.blocks[self.step.rows[row].tail.range()][blocks_of(tail.clone())],
+        ];
         let mut offset = 0;
         for (blocks, keys) in [(prompt_blocks, prompt), (blocks_of(tail.clone()), tail)] {
             let edges = (blocks.start..keys.start.div_ceil(SIDE)).chain(keys.end / SIDE..blocks.end);
@@ -168,93 +167,33 @@ impl<'a> Tile<'a> {
             }
             offset += blocks.len();
         }
-        offset
+        tables
+    }
+
+    /// Turns one query's scores, which begin at the first line, into weights. Returns their sum.
+    #[inline(always)]
+    fn softmax<S: Simd>(&self, simd: S, lines: &mut [Line], tables: [&[BlockId]; 2]) -> f32 {
+        let stride = self.queries.len();
+        // Each part of a line has a maximum of its own, so that none waits on the last.
+        let mut largest = [simd.splat(f32::NEG_INFINITY); 4];
+        for line in lines.iter().step_by(stride).take(tables[0].len() + tables[1].len()) {
+            for (part, largest) in largest[..SIDE / S::LANES].iter_mut().enumerate() {
+                *largest = simd.max(*largest, simd.load(&line[part * S::LANES..]));
+            }
+        }
+        let largest = simd.max_of_lanes(simd.max(simd.max(largest[0], largest[1]), simd.max(largest[2], largest[3])));
+        let mut total = simd.splat(0.0);
+        let mut at = 0;
+        for table in tables {
+            for &block in table {
+                total = simd.add(total, weigh(simd, &mut lines[at], largest, self.kv.scales(block)));
+                at += stride;
+            }
+        }
+        simd.sum_lanes(total)
     }
 }
 
 fn blocks_of(keys: Range<usize>) -> Range<usize> {
     if keys.is_empty() { 0..0 } else { keys.start / SIDE..keys.end.div_ceil(SIDE) }
-}
-
-/// Turns every `stride`th line into unnormalized probabilities, and returns their sum.
-#[inline(always)]
-fn exponentiate<S: Simd>(simd: S, lines: &mut [Line], count: usize, stride: usize) -> f32 {
-    // Each part of a line has a maximum and a sum of its own, so that neither waits on the last.
-    let mut largest = [simd.splat(f32::NEG_INFINITY); 4];
-    let mut totals = [simd.splat(0.0); 4];
-    let parts = SIDE / S::LANES;
-    for line in lines.iter().step_by(stride).take(count) {
-        for (part, largest) in largest[..parts].iter_mut().enumerate() {
-            *largest = simd.max(*largest, simd.load(&line[part * S::LANES..]));
-        }
-    }
-    let largest =
-        simd.splat(simd.max_lane(simd.max(simd.max(largest[0], largest[1]), simd.max(largest[2], largest[3]))));
-    for line in lines.iter_mut().step_by(stride).take(count) {
-        for (part, total) in totals[..parts].iter_mut().enumerate() {
-            let values = &mut line[part * S::LANES..];
-            let weights = simd.exp2(simd.sub(simd.load(values), largest));
-            *total = simd.add(*total, weights);
-            simd.store(weights, values);
-        }
-    }
-    simd.sum_lanes(simd.add(simd.add(totals[0], totals[1]), simd.add(totals[2], totals[3])))
-}
-
-/// `out = lines × square`, or with `add`, `out += lines × square`. Meanwhile fetches `next`.
-#[inline(always)]
-fn multiply<S: Simd>(simd: S, lines: &[Line], square: &Square, next: &Square, out: &mut [Line], add: bool) {
-    macro_rules! with_line_count {
-        ($($count:literal)*) => {
-            match lines.len() {
-                $($count => simd.enter(#[inline(always)] || multiply_lines::<S, $count>(simd, lines, square, next, out, add)),)*
-                _ => unreachable!("a tile has at most {MAX_QUERIES} queries"),
-            }
-        };
-    }
-    with_line_count!(1 2 3 4 5 6 7 8 9 10 11 12)
-}
-
-#[inline(always)]
-fn multiply_lines<S: Simd, const N: usize>(
-    simd: S,
-    lines: &[Line],
-    square: &Square,
-    next: &Square,
-    out: &mut [Line],
-    add: bool,
-) {
-    let lines = &lines[..N];
-    let out = &mut out[..N];
-    // A few lines go across the whole square, to have enough independent sums.
-    let vectors = if N <= 2 { SIDE / S::LANES } else { 2 };
-    for left in (0..SIDE).step_by(vectors * S::LANES) {
-        let column = |vector: usize| left + vector * S::LANES;
-        let mut sums = [[simd.splat(0.0); 4]; N];
-        if add {
-            for (sums, out) in sums.iter_mut().zip(&*out) {
-                for (vector, sum) in sums[..vectors].iter_mut().enumerate() {
-                    *sum = simd.load(&out[column(vector)..]);
-                }
-            }
-        }
-        for (index, row) in square.iter().enumerate() {
-            prefetch(&next[index], 0);
-            let mut values = [simd.splat(0.0); 4];
-            for (vector, value) in values[..vectors].iter_mut().enumerate() {
-                *value = simd.load_f16(&row[column(vector)..]);
-            }
-            for (sums, line) in sums.iter_mut().zip(lines) {
-                let factor = simd.splat(line[index]);
-                for (sum, &value) in sums[..vectors].iter_mut().zip(&values) {
-                    *sum = simd.fma(factor, value, *sum);
-                }
-            }
-        }
-        for (sums, out) in sums.iter().zip(&mut *out) {
-            for (vector, &sum) in sums[..vectors].iter().enumerate() {
-                simd.store(sum, &mut out[column(vector)..]);
-            }
-        }
-    }
 }

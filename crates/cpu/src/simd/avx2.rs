@@ -1,8 +1,6 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use half::f16;
-
 use super::Simd;
 use super::operations::intrinsics;
 
@@ -11,8 +9,7 @@ pub(crate) struct Avx2(());
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
-        let present = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
-        (present && is_x86_feature_detected!("f16c")).then_some(Self(()))
+        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
     }
 }
 
@@ -26,7 +23,7 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx2,fma,f16c")]
+        #[target_feature(enable = "avx2,fma")]
         fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
@@ -41,11 +38,6 @@ impl Simd for Avx2 {
 
     intrinsics! {
         fn splat(value: f32) -> F = _mm256_set1_ps(value);
-        fn load_f16(from: &[f16]) -> F = _mm256_cvtph_ps(_mm_loadu_si128(from[..8].as_ptr().cast()));
-        fn store_f16(value: F, to: &mut [f16]) -> () = {
-            let finite = _mm256_min_ps(_mm256_max_ps(value, _mm256_set1_ps(-65504.0)), _mm256_set1_ps(65504.0));
-            _mm_storeu_si128(to[..8].as_mut_ptr().cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(finite))
-        };
         fn add(a: F, b: F) -> F = _mm256_add_ps(a, b);
         fn sub(a: F, b: F) -> F = _mm256_sub_ps(a, b);
         fn mul(a: F, b: F) -> F = _mm256_mul_ps(a, b);
@@ -69,6 +61,10 @@ impl Simd for Avx2 {
         fn store_i8(value: I, to: &mut [i8]) -> () = {
             let halves = _mm_packs_epi32(_mm256_castsi256_si128(value), _mm256_extracti128_si256::<1>(value));
             _mm_storel_epi64(to[..8].as_mut_ptr().cast(), _mm_packs_epi16(halves, halves))
+        };
+        fn store_i16(value: I, to: &mut [i16]) -> () = {
+            let halves = _mm_packs_epi32(_mm256_castsi256_si128(value), _mm256_extracti128_si256::<1>(value));
+            _mm_storeu_si128(to[..8].as_mut_ptr().cast(), halves)
         };
         fn and(a: I, b: I) -> I = _mm256_and_si256(a, b);
         fn add_i16(a: I, b: I) -> I = _mm256_add_epi16(a, b);

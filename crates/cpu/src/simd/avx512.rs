@@ -1,6 +1,5 @@
+use std::arch::asm;
 use std::arch::x86_64::*;
-
-use half::f16;
 
 use super::operations::intrinsics;
 use super::{Avx2, Simd};
@@ -49,11 +48,6 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
 
     intrinsics! {
         fn splat(value: f32) -> F = _mm512_set1_ps(value);
-        fn load_f16(from: &[f16]) -> F = _mm512_cvtph_ps(_mm256_loadu_si256(from[..16].as_ptr().cast()));
-        fn store_f16(value: F, to: &mut [f16]) -> () = {
-            let finite = _mm512_min_ps(_mm512_max_ps(value, _mm512_set1_ps(-65504.0)), _mm512_set1_ps(65504.0));
-            _mm256_storeu_si256(to[..16].as_mut_ptr().cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(finite))
-        };
         fn add(a: F, b: F) -> F = _mm512_add_ps(a, b);
         fn sub(a: F, b: F) -> F = _mm512_sub_ps(a, b);
         fn mul(a: F, b: F) -> F = _mm512_mul_ps(a, b);
@@ -76,6 +70,8 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn splat_i32(value: i32) -> I = _mm512_set1_epi32(value);
         fn widen_u8(from: &[u8]) -> I = _mm512_cvtepu8_epi32(_mm_loadu_si128(from[..16].as_ptr().cast()));
         fn store_i8(value: I, to: &mut [i8]) -> () = _mm_storeu_si128(to[..16].as_mut_ptr().cast(), _mm512_cvtsepi32_epi8(value));
+        fn store_i16(value: I, to: &mut [i16]) -> () = _mm256_storeu_si256(to[..16].as_mut_ptr().cast(), _mm512_cvtsepi32_epi16(value));
+        fn dot_i16(sum: I, a: I, b: I) -> I = if VNNI { dot_i16(sum, a, b) } else { _mm512_add_epi32(sum, _mm512_madd_epi16(a, b)) };
         fn and(a: I, b: I) -> I = _mm512_and_si512(a, b);
         fn add_i16(a: I, b: I) -> I = _mm512_add_epi16(a, b);
         fn sub_i16(a: I, b: I) -> I = _mm512_sub_epi16(a, b);
@@ -87,4 +83,15 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn pair_sums_i8(unsigned: I, signed: I) -> I = _mm512_maddubs_epi16(unsigned, signed);
         fn pair_sums_i16(a: I, b: I) -> I = _mm512_madd_epi16(a, b);
     }
+}
+
+/// The compiler would split the intrinsic into a multiply and an add.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn dot_i16(mut sum: I, a: I, b: I) -> I {
+    // SAFETY: it touches only these registers.
+    unsafe {
+        asm!("vpdpwssd {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack, preserves_flags));
+    }
+    sum
 }

@@ -3,7 +3,6 @@
 use std::f32::consts::{LN_2, LOG2_E};
 
 use bytemuck::Pod;
-use half::f16;
 
 /// Defines methods that are one expression of intrinsics.
 macro_rules! intrinsics {
@@ -28,9 +27,6 @@ pub(crate) trait Simd: Copy {
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
 
     fn splat(self, value: f32) -> Self::F;
-    fn load_f16(self, from: &[f16]) -> Self::F;
-    /// Saturates at the largest finite f16.
-    fn store_f16(self, value: Self::F, to: &mut [f16]);
     fn add(self, a: Self::F, b: Self::F) -> Self::F;
     fn sub(self, a: Self::F, b: Self::F) -> Self::F;
     fn mul(self, a: Self::F, b: Self::F) -> Self::F;
@@ -55,6 +51,8 @@ pub(crate) trait Simd: Copy {
     /// A byte into each 32-bit lane.
     fn widen_u8(self, from: &[u8]) -> Self::I;
     fn store_i8(self, value: Self::I, to: &mut [i8]);
+    /// Saturates.
+    fn store_i16(self, value: Self::I, to: &mut [i16]);
     fn and(self, a: Self::I, b: Self::I) -> Self::I;
     fn add_i16(self, a: Self::I, b: Self::I) -> Self::I;
     fn sub_i16(self, a: Self::I, b: Self::I) -> Self::I;
@@ -69,6 +67,12 @@ pub(crate) trait Simd: Copy {
     fn pair_sums_i16(self, a: Self::I, b: Self::I) -> Self::I;
     /// Adds four neighbouring `u8 × i8` products to each lane.
     fn dot(self, sum: Self::I, unsigned: Self::I, signed: Self::I) -> Self::I;
+
+    /// Adds two neighbouring `i16 × i16` products to each lane.
+    #[inline(always)]
+    fn dot_i16(self, sum: Self::I, a: Self::I, b: Self::I) -> Self::I {
+        self.pin(self.add_i32(sum, self.pair_sums_i16(a, b)))
+    }
 
     /// Does nothing, but keeps the compiler from regrouping the sums that lead to `value`.
     #[inline(always)]
@@ -131,17 +135,29 @@ pub(crate) trait Simd: Copy {
         self.first_lane(value)
     }
 
+    /// In every lane.
     #[inline(always)]
-    fn max_lane(self, mut value: Self::F) -> f32 {
+    fn max_of_lanes(self, mut value: Self::F) -> Self::F {
         for level in 0..Self::LANES.ilog2() {
             value = self.max(value, self.swap(value, 1 << level));
         }
-        self.first_lane(value)
+        value
+    }
+
+    #[inline(always)]
+    fn max_lane(self, value: Self::F) -> f32 {
+        self.first_lane(self.max_of_lanes(value))
     }
 
     /// `2^x`, within about 2e-7. Exactly zero from -127 down, so masked keys add nothing.
     #[inline(always)]
     fn exp2(self, x: Self::F) -> Self::F {
+        self.exp2_to_degree(self.min(self.splat(126.0), x), 6)
+    }
+
+    /// The same, for `x` up to 126. Degree 4 is within 6e-5.
+    #[inline(always)]
+    fn exp2_to_degree(self, x: Self::F, degree: usize) -> Self::F {
         // Adding this rounds to an integer, and leaves its biased exponent in the low bits.
         const SHIFTER: f32 = 12_582_912.0 + 127.0;
         const TAYLOR: [f32; 7] = {
@@ -152,11 +168,11 @@ pub(crate) trait Simd: Copy {
             }
             terms
         };
-        let x = self.min(self.splat(126.0), self.max(self.splat(-127.0), x));
+        let x = self.max(self.splat(-127.0), x);
         let shifted = self.add(x, self.splat(SHIFTER));
         let fraction = self.sub(x, self.sub(shifted, self.splat(SHIFTER)));
-        let mut sum = self.splat(TAYLOR[6]);
-        for n in (0..6).rev() {
+        let mut sum = self.splat(TAYLOR[degree]);
+        for n in (0..degree).rev() {
             sum = self.fma(sum, fraction, self.splat(TAYLOR[n]));
         }
         self.mul(sum, self.float_bits(self.shift_left_i32(self.int_bits(shifted), 23)))
