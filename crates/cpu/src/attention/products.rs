@@ -4,12 +4,14 @@
 //! context's many small weights do not round to zero.
 
 use bytemuck::{Pod, Zeroable, cast_mut, cast_ref, cast_slice_mut};
+use mkml_model::BlockId;
 
-use super::kv::{Pairs, SIDE, Scales, Square};
+use super::kv::{KvHead, Pairs, SIDE, Scales, Square};
 use crate::memory::prefetch;
 use crate::simd::Simd;
 
 pub(super) const MAX_QUERIES: usize = 12;
+pub(super) const BATCH: usize = 16;
 /// Of a block's weights as a vector of integers. They then add up to less than 2^17.
 const WEIGHTS_LENGTH: f32 = 23_000.0;
 
@@ -84,27 +86,50 @@ fn score_exactly<S: Simd, const N: usize>(
     }
 }
 
-/// Turns a line of scores into weights, given the query's largest score. Returns their sum, in parts.
+/// Turns one query's scores for up to [`BATCH`] blocks into weights. The lines lie `stride` apart, and their sum is added
+/// to `total`, in parts.
+///
+/// Each stage has a loop of its own. Together they make a chain too long for the processor to overlap with the next line's.
 #[inline(always)]
-pub(super) fn weigh<S: Simd>(simd: S, line: &mut Line, largest: S::F, scales: &Scales) -> S::F {
-    let parts = SIDE / S::LANES;
-    let mut weights = [simd.splat(0.0); 4];
-    let mut total = simd.splat(0.0);
+pub(super) fn weigh<S: Simd>(
+    simd: S,
+    lines: &mut [Line],
+    stride: usize,
+    blocks: &[BlockId],
+    kv: KvHead,
+    largest: S::F,
+    total: &mut S::F,
+) {
     // This floor keeps the scale of a masked block finite.
-    let mut squares = simd.splat(1e-30);
-    for (part, weights) in weights[..parts].iter_mut().enumerate() {
-        *weights = simd.exp2_to_degree(simd.sub(simd.load(&line[part * S::LANES..]), largest), 4);
-        total = simd.fma(*weights, simd.load(&scales.inverse_of_values[part * S::LANES..]), total);
-        squares = simd.fma(*weights, *weights, squares);
+    let mut squares = [simd.splat(1e-30); BATCH];
+    for (index, (&block, squares)) in blocks.iter().zip(&mut squares).enumerate() {
+        let line = &mut lines[index * stride];
+        let inverse_scales = &kv.scales(block).inverse_of_values;
+        let mut sum = simd.splat(0.0);
+        for lane in (0..SIDE).step_by(S::LANES) {
+            let weights = simd.exp2_to_degree(simd.sub(simd.load(&line[lane..]), largest), 4);
+            simd.store(weights, &mut line[lane..]);
+            sum = simd.fma(weights, simd.load(&inverse_scales[lane..]), sum);
+            *squares = simd.fma(weights, weights, *squares);
+        }
+        *total = simd.add(*total, sum);
     }
-    let length = simd.sum_lanes(squares).sqrt();
-    let Weights { pairs, scale, .. } = cast_mut(line);
-    for (part, &weights) in weights[..parts].iter().enumerate() {
-        let rounded = simd.round(simd.mul(weights, simd.splat(WEIGHTS_LENGTH / length)));
-        simd.store_i16(rounded, &mut cast_slice_mut(pairs)[part * S::LANES..]);
+
+    let mut lengths = [1.0; BATCH];
+    for index in 0..blocks.len().min(BATCH) {
+        lengths[index] = simd.sum_lanes(squares[index]).sqrt();
     }
-    *scale = length * WEIGHTS_LENGTH.recip();
-    total
+
+    for (index, length) in lengths.into_iter().enumerate().take(blocks.len()) {
+        let line = &mut lines[index * stride];
+        let weights = *line;
+        let Weights { pairs, scale, .. } = cast_mut(line);
+        for lane in (0..SIDE).step_by(S::LANES) {
+            let rounded = simd.round(simd.mul(simd.load(&weights[lane..]), simd.splat(WEIGHTS_LENGTH / length)));
+            simd.store_i16(rounded, &mut cast_slice_mut(pairs)[lane..]);
+        }
+        *scale = length * WEIGHTS_LENGTH.recip();
+    }
 }
 
 /// Adds one square of values under each query's weights. Meanwhile fetches `next`.

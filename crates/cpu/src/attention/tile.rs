@@ -11,7 +11,7 @@ use mkml_model::{BlockId, Group, Step};
 
 use super::heads::{Heads, MAX_HEAD_DIM};
 use super::kv::{KvHead, SIDE, to_pairs};
-use super::products::{Line, MAX_QUERIES, Query, add_values, score, weigh};
+use super::products::{BATCH, Line, MAX_QUERIES, Query, add_values, score, weigh};
 use crate::memory::{Disjoint, Pages, prefetch};
 use crate::simd::Simd;
 
@@ -185,9 +185,9 @@ impl<'a> Tile<'a> {
         let mut total = simd.splat(0.0);
         let mut at = 0;
         for table in tables {
-            for &block in table {
-                total = simd.add(total, weigh(simd, &mut lines[at], largest, self.kv.scales(block)));
-                at += stride;
+            for blocks in table.chunks(BATCH) {
+                weigh(simd, &mut lines[at..], stride, blocks, self.kv, largest, &mut total);
+                at += blocks.len() * stride;
             }
         }
         simd.sum_lanes(total)
