@@ -1,5 +1,6 @@
 //! The adapters' part of a product, in f32: A shrinks the tokens before the GEMM, and B expands them in its epilogue.
 
+use std::array;
 use std::ops::Range;
 
 use mkml_flywheel::layout::TILE_ROWS;
@@ -10,28 +11,44 @@ use crate::memory::{Disjoint, Pages, prefetch};
 use crate::pool::Pool;
 use crate::simd::{Isa, Simd, vectorized};
 
-/// As many as there are registers for, and as a request has candidates.
-const PIECE_TOKENS: usize = 8;
+/// The most tokens that one pass over a tile serves. Their sums fit in AVX2's registers.
+const PIECE_TOKENS: usize = 12;
 const PREFETCH_BYTES: usize = 1024;
 
+/// A tile's worth of one token's values.
+type Band = [f32; TILE_ROWS];
+
 /// What a token's adapter adds to each tile of a pair.
-pub(super) type Addends = [[f32; TILE_ROWS]; 2];
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(64))]
+pub(super) struct Addends(pub [Band; 2]);
+
+macro_rules! with_token_count {
+    ($simd:ident, $count:expr, $kernel:ident $arguments:tt) => {
+        with_token_count!($simd, $count, $kernel $arguments, 1 2 3 4 5 6 7 8 9 10 11 12)
+    };
+    ($simd:ident, $count:expr, $kernel:ident $arguments:tt, $($n:literal)*) => {
+        match $count {
+            $($n => $simd.enter(#[inline(always)] || $kernel::<_, $n> $arguments),)*
+            _ => unreachable!("a piece has 1 to {PIECE_TOKENS} tokens"),
+        }
+    };
+}
 
 #[derive(Default)]
 pub(crate) struct Adapters {
     pub slots: HostSlots,
-    /// `stride` values for each token. `None` until there are slots.
-    shrunk: Option<Pages<f32>>,
-    stride: usize,
+    /// By band and then by token, so that a kernel finds its tokens at fixed distances. `None` until there are slots.
+    shrunk: Option<Pages<Band>>,
+    max_tokens: usize,
     /// Each a piece of a run, and one of its bands.
     tasks: Vec<(AdapterRun, usize)>,
 }
 
 impl Adapters {
     pub fn new(slots: usize, max_rank: usize, max_tokens: usize) -> Result<Self> {
-        let stride = Adapter::most_shrunk(max_rank);
-        let shrunk = Some(Pages::zeroed(max_tokens * stride)?);
-        Ok(Self { slots: HostSlots::new(slots), shrunk, stride, tasks: Vec::new() })
+        let shrunk = Some(Pages::zeroed(Adapter::most_shrunk(max_rank) / TILE_ROWS * max_tokens)?);
+        Ok(Self { slots: HostSlots::new(slots), shrunk, max_tokens, tasks: Vec::new() })
     }
 
     /// `None` if no row's adapter changes this matrix.
@@ -42,8 +59,8 @@ impl Adapters {
         site: AdapterSite<'a>,
         input: &[f32],
     ) -> Option<Expansion<'a>> {
-        let Self { slots, stride, tasks, .. } = self;
-        let stride = *stride;
+        let Self { slots, tasks, max_tokens, .. } = self;
+        let max_tokens = *max_tokens;
         tasks.clear();
         for run in slots.runs() {
             let bands = site.factors(slots, run).bands();
@@ -57,18 +74,18 @@ impl Adapters {
             let tile = site.factors(slots, piece).a(*band);
             let tokens = piece.rows.range();
             let input = &input[tokens.start * columns..tokens.end * columns];
+            // SAFETY: each band of each token belongs to one task.
+            let out = unsafe { out.part(band * max_tokens + tokens.start, tokens.len()) };
             vectorized!(isa, |simd| {
-                let mut sums = [[0.0; TILE_ROWS]; PIECE_TOKENS];
-                multiply(simd, tile, input, columns, &mut sums[..tokens.len()]);
-                for ((token, sums), input) in tokens.zip(sums).zip(input.chunks_exact(columns)) {
-                    let norm = if site.role.is_normed() { rms(simd, input, site.shape.norm_epsilon) } else { 1.0 };
-                    // SAFETY: each band of each token belongs to one task.
-                    let out = unsafe { out.part(token * stride + band * TILE_ROWS, TILE_ROWS) };
-                    out.copy_from_slice(&sums.map(|sum| sum / norm));
+                with_token_count!(simd, tokens.len(), shrink_piece(simd, tile, input, out));
+                if site.role.is_normed() {
+                    for (band, input) in out.iter_mut().zip(input.chunks_exact(columns)) {
+                        normalize(simd, band, input, site.shape.norm_epsilon);
+                    }
                 }
             });
         });
-        Some(Expansion { slots, site, shrunk, stride })
+        Some(Expansion { slots, site, shrunk, max_tokens })
     }
 }
 
@@ -91,39 +108,49 @@ impl<'a> AdapterSite<'a> {
 pub(crate) struct Expansion<'a> {
     slots: &'a HostSlots,
     site: AdapterSite<'a>,
-    shrunk: &'a [f32],
-    stride: usize,
+    shrunk: &'a [Band],
+    max_tokens: usize,
 }
 
 impl Expansion<'_> {
     /// Fills `out` for these tokens and a pair of tiles.
     #[inline(always)]
     pub(super) fn expand<S: Simd>(&self, simd: S, pair: usize, tokens: Range<usize>, out: &mut [Addends]) {
-        // Adding this changes no value's bits, not even a zero's.
-        out.fill([[-0.0; TILE_ROWS]; 2]);
         let runs = self.slots.runs();
         let first = runs.partition_point(|run| run.rows.end as usize <= tokens.start);
+        let mut filled = 0;
         for run in runs[first..].iter().take_while(|run| (run.rows.start as usize) < tokens.end) {
             let factors = self.site.factors(self.slots, run);
-            let end = tokens.end.min(run.rows.end as usize);
+            let start = tokens.start.max(run.rows.start as usize) - tokens.start;
+            let end = tokens.end.min(run.rows.end as usize) - tokens.start;
+            clear(&mut out[filled..start], 0..2);
+            filled = end;
             for half in 0..2 {
                 let (tile, values) = factors.b(2 * pair + half);
-                if tile.is_empty() {
-                    continue;
-                }
-                for start in (tokens.start.max(run.rows.start as usize)..end).step_by(PIECE_TOKENS) {
-                    let mut sums = [[0.0; TILE_ROWS]; PIECE_TOKENS];
-                    let sums = &mut sums[..PIECE_TOKENS.min(end - start)];
-                    multiply(simd, tile, &self.shrunk[start * self.stride + values.start..], self.stride, sums);
-                    out[start - tokens.start..].iter_mut().zip(sums).for_each(|(out, sums)| out[half] = *sums);
+                let bands = &self.shrunk[values.start / TILE_ROWS * self.max_tokens..];
+                for (piece, out) in out[start..end].chunks_mut(PIECE_TOKENS).enumerate() {
+                    if tile.is_empty() {
+                        clear(out, half..half + 1);
+                        continue;
+                    }
+                    let bands = &bands[tokens.start + start + piece * PIECE_TOKENS..];
+                    with_token_count!(simd, out.len(), expand_piece(simd, tile, bands, self.max_tokens, half, out));
                 }
             }
         }
+        clear(&mut out[filled..], 0..2);
     }
 }
 
+/// Adding -0 changes no value's bits, not even a zero's. Inlined, this loop is compiled to slow scatters.
+#[inline(never)]
+fn clear(tokens: &mut [Addends], halves: Range<usize>) {
+    tokens.iter_mut().for_each(|addends| addends.0[halves.clone()].fill([-0.0; TILE_ROWS]));
+}
+
+/// Divides a band by the root mean square of the token that it was shrunk from.
 #[inline(always)]
-fn rms<S: Simd>(simd: S, values: &[f32], epsilon: f32) -> f32 {
+fn normalize<S: Simd>(simd: S, band: &mut Band, values: &[f32], epsilon: f32) {
     // Several sums, so that no addition waits for the one before.
     let mut squares = [simd.splat(0.0); 4];
     for values in values.chunks_exact(squares.len() * S::LANES) {
@@ -133,49 +160,68 @@ fn rms<S: Simd>(simd: S, values: &[f32], epsilon: f32) -> f32 {
         }
     }
     let [a, b, c, d] = squares;
-    (simd.sum_lanes(simd.add(simd.add(a, b), simd.add(c, d))) / values.len() as f32 + epsilon).sqrt()
-}
-
-/// A tile times up to eight tokens, which start `stride` values apart. Each sum is in the order of the columns, whatever
-/// the number of tokens.
-#[inline(always)]
-fn multiply<S: Simd>(simd: S, tile: &[Pairs], tokens: &[f32], stride: usize, out: &mut [[f32; TILE_ROWS]]) {
-    macro_rules! with_token_count {
-        ($($count:literal)*) => {
-            match out.len() {
-                $($count => simd.enter(#[inline(always)] || multiply_exactly::<S, $count>(simd, tile, tokens, stride, out)),)*
-                _ => unreachable!("a piece has 1 to {PIECE_TOKENS} tokens"),
-            }
-        };
+    let rms = (simd.sum_lanes(simd.add(simd.add(a, b), simd.add(c, d))) / values.len() as f32 + epsilon).sqrt();
+    for part in band.chunks_exact_mut(S::LANES) {
+        simd.store(simd.div(simd.load(part), simd.splat(rms)), part);
     }
-    with_token_count!(1 2 3 4 5 6 7 8)
 }
 
+/// A tile of A times the tokens, which lie one after another.
 #[inline(always)]
-fn multiply_exactly<S: Simd, const TOKENS: usize>(
-    simd: S,
-    tile: &[Pairs],
-    tokens: &[f32],
-    stride: usize,
-    out: &mut [[f32; TILE_ROWS]],
-) {
-    let tokens: [&[[f32; 2]]; TOKENS] =
-        std::array::from_fn(|token| &tokens[token * stride..].as_chunks().0[..tile.len()]);
+fn shrink_piece<S: Simd, const TOKENS: usize>(simd: S, tile: &[Pairs], tokens: &[f32], out: &mut [Band]) {
+    let tile = tile.as_chunks().0;
+    let tokens: [&[Band]; TOKENS] = array::from_fn(|token| &tokens.as_chunks().0[token * tile.len()..][..tile.len()]);
     for row in (0..TILE_ROWS).step_by(S::LANES) {
         let mut sums = [simd.splat(0.0); TOKENS];
-        for (index, pairs) in tile.iter().enumerate() {
-            prefetch(pairs, PREFETCH_BYTES);
-            // A bf16 is the upper half of an f32.
-            let both = simd.load_int(&pairs[row..]);
-            let even = simd.float_bits(simd.shift_left_i32(both, 16));
-            let odd = simd.float_bits(simd.and(both, simd.splat_i32(!0xffff)));
-            for (sum, token) in sums.iter_mut().zip(tokens) {
-                let [first, second] = token[index];
-                *sum = simd.fma(odd, simd.splat(second), simd.fma(even, simd.splat(first), *sum));
-            }
+        for (index, square) in tile.iter().enumerate() {
+            accumulate(simd, &mut sums, square, row, array::from_fn(|token| &tokens[token][index]));
         }
-        for (sum, out) in sums.into_iter().zip(&mut *out) {
-            simd.store(sum, &mut out[row..]);
+        for (token, out) in out[..TOKENS].iter_mut().enumerate() {
+            simd.store(sums[token], &mut out[row..]);
+        }
+    }
+}
+
+/// A tile of B times the shrunk tokens, whose bands lie `stride` apart.
+#[inline(always)]
+fn expand_piece<S: Simd, const TOKENS: usize>(
+    simd: S,
+    tile: &[Pairs],
+    bands: &[Band],
+    stride: usize,
+    half: usize,
+    out: &mut [Addends],
+) {
+    for row in (0..TILE_ROWS).step_by(S::LANES) {
+        let mut sums = [simd.splat(0.0); TOKENS];
+        for (index, square) in tile.as_chunks().0.iter().enumerate() {
+            let bands = &bands[index * stride..][..TOKENS];
+            accumulate(simd, &mut sums, square, row, array::from_fn(|token| &bands[token]));
+        }
+        for (token, out) in out[..TOKENS].iter_mut().enumerate() {
+            simd.store(sums[token], &mut out.0[half][row..]);
+        }
+    }
+}
+
+/// Adds sixteen columns of a tile times a band of each token. Each sum is in the order of the columns, whatever the
+/// number of tokens.
+#[inline(always)]
+fn accumulate<S: Simd, const TOKENS: usize>(
+    simd: S,
+    sums: &mut [S::F; TOKENS],
+    square: &[Pairs; TILE_ROWS / 2],
+    row: usize,
+    bands: [&Band; TOKENS],
+) {
+    for (index, pairs) in square.iter().enumerate() {
+        prefetch(pairs, PREFETCH_BYTES);
+        // A bf16 is the upper half of an f32.
+        let both = simd.load_int(&pairs[row..]);
+        let even = simd.float_bits(simd.shift_left_i32(both, 16));
+        let odd = simd.float_bits(simd.and(both, simd.splat_i32(!0xffff)));
+        for (sum, band) in sums.iter_mut().zip(bands) {
+            *sum = simd.fma(odd, simd.splat(band[2 * index + 1]), simd.fma(even, simd.splat(band[2 * index]), *sum));
         }
     }
 }

@@ -5,6 +5,7 @@
 mod activations;
 mod amx;
 mod byte;
+mod epilogue;
 pub(crate) mod kernel;
 mod low_rank;
 mod nibble;
@@ -14,14 +15,14 @@ mod weights;
 
 use std::ops::Range;
 
-use mkml_flywheel::layout::{BIAS, TILE_ROWS};
 use mkml_model::{Epilogue, Result};
 
 use self::activations::Activations;
+use self::epilogue::Output;
 use self::kernel::Kernel;
 use self::low_rank::Addends;
 pub(crate) use self::low_rank::{AdapterSite, Adapters, Expansion};
-use self::tokens::{Sums, Tokens};
+use self::tokens::Sums;
 pub use self::weights::CpuMatrix;
 use self::weights::{PAIR_ROWS, Pair};
 use crate::memory::{Disjoint, Pages};
@@ -64,8 +65,7 @@ impl Gemm {
             activations: &self.activations,
             weights,
             expansion,
-            epilogue,
-            out: Disjoint::new(out),
+            output: Output { weights, epilogue, out: Disjoint::new(out) },
         };
         pool.run_ranges(&mut self.panels, pairs, panel_pairs, |pairs, (panel, ring)| {
             vectorized!(self.isa, |simd| gemm.panel(simd, pairs, panel, ring));
@@ -78,8 +78,7 @@ struct GemmTask<'a> {
     activations: &'a Activations,
     weights: &'a CpuMatrix,
     expansion: Option<&'a Expansion<'a>>,
-    epilogue: Epilogue,
-    out: Disjoint<'a, f32>,
+    output: Output<'a>,
 }
 
 impl GemmTask<'_> {
@@ -102,7 +101,7 @@ impl GemmTask<'_> {
                     Pair::Nibbles(_) if expand => Pair::of_bytes(expanded),
                     stored => stored,
                 };
-                (0..tokens.len()).for_each(|token| self.out.prefetch(self.place(index, tokens.first + token)));
+                self.output.prefetch(index, &tokens);
                 match (self.kernel, pair) {
                     (Kernel::Amx(amx), _) => amx::multiply(simd, amx.tiles(), pair, &tokens, ring, &mut sums),
                     #[cfg(test)]
@@ -120,72 +119,8 @@ impl GemmTask<'_> {
                 if let Some(expansion) = self.expansion {
                     expansion.expand(simd, index, tokens.first..tokens.first + tokens.len(), addends);
                 }
-                self.run_epilogue(simd, index, &tokens, &sums, addends);
+                self.output.write(simd, index, &tokens, &sums, addends);
             }
         }
     }
-
-    /// Where a pair's results for a token go.
-    #[inline(always)]
-    fn place(&self, pair: usize, token: usize) -> Range<usize> {
-        let width = if self.epilogue == Epilogue::Gate { TILE_ROWS } else { PAIR_ROWS };
-        let start = (token * (self.weights.scales.len() / PAIR_ROWS) + pair) * width;
-        start..start + width
-    }
-
-    /// Removes the weights' bias, applies both scales, adds the adapters' part, and puts the results where they belong.
-    #[inline(always)]
-    fn run_epilogue<S: Simd>(&self, simd: S, pair: usize, tokens: &Tokens, sums: &[Sums], addends: &[Addends]) {
-        let row_scales = &self.weights.scales[pair * PAIR_ROWS..][..PAIR_ROWS];
-        for (index, (sums, token)) in sums.iter().zip(tokens.summaries).enumerate() {
-            let place = self.place(pair, tokens.first + index);
-            // SAFETY: each pair belongs to one task, and these columns to the pair.
-            let out = unsafe { self.out.part(place.start, place.len()) };
-            for lane in (0..TILE_ROWS).step_by(S::LANES) {
-                let mut products = [simd.splat(0.0); 2];
-                for (tile, product) in products.iter_mut().enumerate() {
-                    let sum = simd.add_i32(simd.load_int(&sums.0[tile][lane..]), simd.splat_i32(-BIAS * token.sum));
-                    let scale = simd.mul(simd.load(&row_scales[tile * TILE_ROWS + lane..]), simd.splat(token.scale));
-                    *product = simd.mul(simd.to_float(sum), scale);
-                    if let Some(biases) = self
-                        .weights
-                        .biases
-                        .get(pair * PAIR_ROWS + tile * TILE_ROWS + lane..)
-                        .filter(|rest| !rest.is_empty())
-                    {
-                        *product = simd.add(*product, simd.load(biases));
-                    }
-                    if let Some(addends) = addends.get(index) {
-                        *product = simd.add(*product, simd.load(&addends[tile][lane..]));
-                    }
-                }
-                if self.epilogue == Epilogue::Gate {
-                    let [gate, up] = products;
-                    simd.store(simd.mul(times_sigmoid(simd, gate, gate), up), &mut out[lane..]);
-                    continue;
-                }
-                for (tile, product) in products.into_iter().enumerate() {
-                    let out = &mut out[tile * TILE_ROWS + lane..];
-                    let result = match self.epilogue {
-                        Epilogue::Add => simd.add(simd.load(out), product),
-                        Epilogue::Gelu => {
-                            let slope = simd.fma(
-                                simd.mul(product, product),
-                                simd.splat(Epilogue::GELU[1]),
-                                simd.splat(Epilogue::GELU[0]),
-                            );
-                            times_sigmoid(simd, product, simd.mul(product, slope))
-                        }
-                        _ => product,
-                    };
-                    simd.store(result, out);
-                }
-            }
-        }
-    }
-}
-
-#[inline(always)]
-fn times_sigmoid<S: Simd>(simd: S, value: S::F, of: S::F) -> S::F {
-    simd.div(value, simd.add(simd.splat(1.0), simd.exp(simd.sub(simd.splat(0.0), of))))
 }
