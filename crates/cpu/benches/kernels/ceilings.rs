@@ -17,13 +17,12 @@ const STREAM_BYTES: usize = 512 << 20;
 pub struct Ceilings {
     pub bytes: f64,
     pub int8_operations: f64,
-    pub f32_operations: f64,
 }
 
 impl Ceilings {
     pub fn measure(threads: usize) -> Self {
-        assert!(is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma"));
-        let (has_vnni, is_wide) = (is_x86_feature_detected!("avx512vnni"), is_x86_feature_detected!("avx512f"));
+        assert!(is_x86_feature_detected!("avx2"));
+        let has_vnni = is_x86_feature_detected!("avx512vnni");
         let mut memory = MmapMut::map_anon(threads * STREAM_BYTES).expect("memory to read");
         let _ = memory.advise(memmap2::Advice::HugePage);
         memory.fill(1);
@@ -32,7 +31,6 @@ impl Ceilings {
             Self {
                 bytes: best_rate(threads, |thread| read(&memory[thread * STREAM_BYTES..][..STREAM_BYTES])),
                 int8_operations: best_rate(threads, |_| if has_vnni { vnni() } else { pair_sums() }),
-                f32_operations: best_rate(threads, |_| if is_wide { wide_fma() } else { narrow_fma() }),
             }
         }
     }
@@ -82,6 +80,4 @@ macro_rules! peak {
 peak! {
     vnni, "avx512f,avx512vnni", 128: _mm512_set1_epi32(1), |sum, x| _mm512_dpbusd_epi32(sum, x, x);
     pair_sums, "avx2", 64: _mm256_set1_epi32(1), |sum, x| _mm256_maddubs_epi16(sum, x);
-    wide_fma, "avx512f", 32: _mm512_set1_ps(1.0), |sum, x| _mm512_fmadd_ps(x, x, sum);
-    narrow_fma, "avx2,fma", 16: _mm256_set1_ps(1.0), |sum, x| _mm256_fmadd_ps(x, x, sum);
 }

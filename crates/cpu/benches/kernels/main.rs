@@ -33,8 +33,8 @@ fn main() -> Result<()> {
     let (isa, threads) =
         (Isa::available().next().expect("AVX2"), thread::available_parallelism().map_or(1, usize::from));
     let (mut cpu, ceilings) = (Cpu::new(&model, CAPACITY, isa, threads)?, Ceilings::measure(threads));
-    let [bytes, int8, f32] = [ceilings.bytes, ceilings.int8_operations, ceilings.f32_operations].map(|rate| rate / 1e9);
-    println!("{}: {bytes:.1} GB/s, {int8:.0} int8 GOP/s, {f32:.0} f32 GFLOP/s", cpu.describe());
+    let [bytes, int8] = [ceilings.bytes, ceilings.int8_operations].map(|rate| rate / 1e9);
+    println!("{}: {bytes:.1} GB/s, {int8:.0} int8 GOP/s", cpu.describe());
 
     let mut rng = Rng::with_seed(1);
     cpu.allocate_kv(REQUEST_BLOCKS)?;
@@ -55,7 +55,9 @@ impl Bench {
         let (prefill, decode) = (prefill(), decode(1));
         let every_layer = |cpu: &mut Cpu, step: &Step| (0..layers).try_for_each(|layer| cpu.attend(step, layer));
         let operations = layers * 2 * PROMPT_TOKENS * PROMPT_TOKENS * width;
-        self.time("prefill attention, of f32", &prefill, operations as f64 / ceilings.f32_operations, every_layer);
+        // An instruction multiplies half as many 16-bit integers as bytes.
+        let floor = 2.0 * operations as f64 / ceilings.int8_operations;
+        self.time("prefill attention, of int16", &prefill, floor, every_layer);
         let bytes = REQUEST_BLOCKS * kv_block_bytes(&self.shape);
         self.time("decode attention, of bandwidth", &decode, bytes as f64 / ceilings.bytes, every_layer);
         let bytes = CANDIDATES * vocabulary * size_of::<f32>();
