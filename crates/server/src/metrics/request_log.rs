@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use axum::http::{HeaderMap, HeaderName};
 use axum::response::Response;
 use mkml_engine::Completion;
 use parking_lot::Mutex;
@@ -12,6 +13,9 @@ use parking_lot::Mutex;
 use super::model::ModelMetrics;
 use super::usage::Usage;
 
+pub(crate) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+pub(crate) const SERVER_TIMING: HeaderName = HeaderName::from_static("server-timing");
+const MAX_ID_BYTES: usize = 256;
 /// As nginx logs a client that left before its answer.
 pub(crate) const CLIENT_LEFT: u16 = 499;
 /// Machines ask for these every few seconds.
@@ -20,6 +24,7 @@ const QUIET_ROUTES: [&str; 3] = ["/health", "/health/live", "/metrics"];
 /// Is written when it is dropped, which for a stream is when the stream ends.
 pub(crate) struct RequestLog {
     pub request_id: String,
+    trace_id: Option<String>,
     metrics: Arc<ModelMetrics>,
     /// Only on a server that takes fine-tunes, and once the request has chosen.
     model: OnceLock<Arc<ModelMetrics>>,
@@ -36,9 +41,10 @@ pub(crate) struct RequestLog {
 }
 
 impl RequestLog {
-    pub fn new(route: &str, metrics: Arc<ModelMetrics>) -> Self {
+    pub fn new(route: &str, headers: &HeaderMap, metrics: Arc<ModelMetrics>) -> Self {
         Self {
-            request_id: crate::random_id(),
+            request_id: callers_id(headers).map_or_else(crate::random_id, Into::into),
+            trace_id: trace_id(headers).map(Into::into),
             metrics,
             model: OnceLock::new(),
             generators: Mutex::default(),
@@ -53,11 +59,11 @@ impl RequestLog {
 
     /// Takes the response's status, and gives the response the request's id and timings.
     pub fn stamp(&self, response: &mut Response) {
-        response.headers_mut().insert("x-request-id", self.request_id.parse().expect("it is hexadecimal"));
+        response.headers_mut().insert(REQUEST_ID, self.request_id.parse().expect("it is printable ASCII"));
         for (name, time) in [("first_token", &self.first_token), ("reward", &self.reward_time)] {
             let Some(time) = time.get() else { continue };
             let timing = format!("{name};dur={:.3}", time.as_secs_f64() * 1e3);
-            response.headers_mut().append("server-timing", timing.parse().expect("it is ASCII"));
+            response.headers_mut().append(SERVER_TIMING, timing.parse().expect("it is ASCII"));
         }
         // A stream keeps its own status, since its headers go out before its fate is known.
         let _ = self.status.compare_exchange(0, response.status().as_u16(), Relaxed, Relaxed);
@@ -91,6 +97,17 @@ impl RequestLog {
     }
 }
 
+fn callers_id(headers: &HeaderMap) -> Option<&str> {
+    headers.get(REQUEST_ID)?.to_str().ok().filter(|id| (1..=MAX_ID_BYTES).contains(&id.len()))
+}
+
+/// The second field of W3C's `traceparent`, in which zero means none.
+fn trace_id(headers: &HeaderMap) -> Option<&str> {
+    let id = headers.get("traceparent")?.to_str().ok()?.split('-').nth(1)?;
+    let is_hexadecimal = id.len() == 32 && id.bytes().all(|digit| digit.is_ascii_hexdigit());
+    (is_hexadecimal && id.bytes().any(|digit| digit != b'0')).then_some(id)
+}
+
 impl Drop for RequestLog {
     fn drop(&mut self) {
         let (route, status, elapsed) = (&*self.route, *self.status.get_mut(), self.start.elapsed());
@@ -119,6 +136,7 @@ impl Drop for RequestLog {
             completion_tokens,
             model,
             request_id,
+            trace_id = self.trace_id.as_deref(),
             "request"
         );
     }

@@ -12,7 +12,7 @@ use crate::server::Server;
 pub(crate) async fn keep(State(server): State<Arc<Server>>, mut request: Request, next: Next) -> Response {
     // The route's pattern, since a path is users' text.
     let route = request.extensions().get::<MatchedPath>().map_or("unknown", MatchedPath::as_str);
-    let record = Arc::new(RequestLog::new(route, server.metrics.clone()));
+    let record = Arc::new(RequestLog::new(route, request.headers(), server.metrics.clone()));
     request.extensions_mut().insert(record.clone());
     let mut response = next.run(request).await;
     record.stamp(&mut response);

@@ -27,6 +27,7 @@ use tokio::net::TcpListener;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 use utoipa::OpenApi;
 
+use crate::metrics::request_log::{REQUEST_ID, SERVER_TIMING};
 use crate::middleware::{auth, intake, logging};
 use crate::{ApiError, Server};
 
@@ -80,7 +81,7 @@ fn cors(origins: Vec<String>) -> CorsLayer {
         .allow_methods([Method::GET, Method::POST])
         // Clients add headers of their own, and a `*` here would not cover `Authorization`.
         .allow_headers(AllowHeaders::mirror_request())
-        .expose_headers([header::RETRY_AFTER])
+        .expose_headers([header::RETRY_AFTER, REQUEST_ID, SERVER_TIMING])
         .max_age(Duration::from_secs(600))
 }
 
