@@ -5,6 +5,8 @@ ARG BASE=debian:bookworm-slim
 FROM ${RUST} AS binary
 WORKDIR /source
 COPY . .
+# The context has no .git.
+ARG MKML_COMMIT
 RUN cargo build --release --locked --package mkml
 
 FROM ${BASE} AS nvrtc

@@ -16,6 +16,8 @@ use crate::metrics::model::ModelMetrics;
 use crate::{ApiError, Arena, Call, Catalog, Service};
 
 pub struct ServerConfig {
+    /// The commit that the program was built from.
+    pub commit: &'static str,
     pub api_key: Option<String>,
     /// How long a client may idle, take over its headers or its body, or leave its answer unread.
     pub client_timeout: Duration,
@@ -38,6 +40,7 @@ impl ServerConfig {
 impl Default for ServerConfig {
     fn default() -> Self {
         Self {
+            commit: "unknown",
             api_key: None,
             client_timeout: Duration::from_secs(3600),
             request_memory: Budget::DEFAULT_BYTES,

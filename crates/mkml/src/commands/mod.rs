@@ -23,6 +23,8 @@ use clap::CommandFactory;
 
 use crate::logging::Style;
 
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (", env!("MKML_COMMIT"), ")");
+
 macro_rules! examples {
     ($($line:literal),+) => {
         concat!("Examples:", $("\n  mkml ", $line),+)
@@ -31,7 +33,7 @@ macro_rules! examples {
 
 /// Quantizes Mistral, Llama, Qwen and SmolLM models, and serves best-of-N replies from them.
 #[derive(clap::Parser)]
-#[command(name = "mkml", version, after_help = examples!(
+#[command(name = "mkml", version = VERSION, after_help = examples!(
     "generate HuggingFaceTB/SmolLM2-360M-Instruct --prompt 'Once upon' --best-of 8",
     "serve HuggingFaceTB/SmolLM2-360M-Instruct",
     "submit submission.json"
@@ -69,14 +71,14 @@ pub enum Command {
     #[command(after_help = examples!(
         "submit submission.json",
         "submit fine-tune.json --onto base",
-        "submit submission.json --target kubernetes --image mkml:0.1.0 --store s3://models --secret mkml"
+        "submit submission.json --target kubernetes --image mkml:0.2.0 --store s3://models --secret mkml"
     ))]
     Submit(submit::SubmitArgs),
     /// Copy a flywheel folder to S3
     #[command(after_help = examples!("upload smol s3://models/smol"))]
     Upload(upload::Args),
     /// Start a submission, quantizing it first if need be
-    #[command(after_help = examples!("deploy submission.json", "deploy submission.json --target kserve --image mkml:0.1.0 --dry-run"))]
+    #[command(after_help = examples!("deploy submission.json", "deploy submission.json --target kserve --image mkml:0.2.0 --dry-run"))]
     Deploy(submit::DeployArgs),
     /// Wait until a submission is ready on its cluster
     #[command(after_help = examples!("wait submission.json --timeout 600"))]

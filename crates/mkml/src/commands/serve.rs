@@ -93,6 +93,7 @@ pub fn run(args: Args) -> Result<()> {
     }
     let lora_store = args.lora_store.as_deref().map(Store::open).transpose().context("--lora-store")?;
     let mut config = ServerConfig {
+        commit: env!("MKML_COMMIT"),
         api_key: args.access.key()?,
         client_timeout: args.client_timeout,
         allowed_origins: args.allowed_origins,

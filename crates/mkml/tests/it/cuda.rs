@@ -170,6 +170,7 @@ async fn a_device_error_fails_the_requests_in_flight_and_the_probes() {
     for probe in ["/health", "/health/live"] {
         assert_eq!(server.get(probe).await.status(), StatusCode::SERVICE_UNAVAILABLE);
     }
+    server.reports(&["mkml_alive 0"]).await;
 }
 
 #[tokio::test]
@@ -183,6 +184,7 @@ async fn a_card_that_hangs_fails_the_request_in_flight_and_the_probes() {
     for probe in ["/health", "/health/live"] {
         assert_eq!(server.get(probe).await.status(), StatusCode::SERVICE_UNAVAILABLE);
     }
+    server.reports(&["mkml_alive 0"]).await;
 }
 
 #[test]

@@ -248,6 +248,7 @@ async fn only_the_allowed_origins_may_read_answers_and_their_preflights_need_no_
     let keyless = send(&server, Method::POST, "tauri://localhost").await;
     assert_eq!(keyless.status(), StatusCode::UNAUTHORIZED);
     assert_eq!(keyless.headers()["access-control-allow-origin"], "tauri://localhost");
+    assert_eq!(keyless.headers()["access-control-expose-headers"], "retry-after,x-request-id,server-timing");
 
     let closed = Served::start(&fixture.path("s0"), &[]);
     let open = Served::start(&fixture.path("s0"), &["--allowed-origins=*"]);
@@ -256,4 +257,39 @@ async fn only_the_allowed_origins_may_read_answers_and_their_preflights_need_no_
         assert_eq!(response.headers().contains_key("access-control-allow-origin"), is_allowed);
     }
     assert!(mkml("serve").args(["x", "--allowed-origins=localhost:3000"]).fails().contains("a scheme and a host"));
+}
+
+#[tokio::test]
+async fn a_callers_request_id_is_kept_and_its_trace_id_is_logged() {
+    const TRACE: &str = "4bf92f3577b34da6a3ce929d0e0e4736";
+    let (_fixture, server) = serve(&["--log-format=json"]);
+    let client = Client::builder().no_proxy().build().unwrap();
+    let send = async |id: &str, trace: &str| {
+        let request = client.post(format!("{}/generate", server.url)).body(r#"{"text": "a", "max_tokens": 1}"#);
+        let request = request
+            .header("x-request-id", id.as_bytes())
+            .header("traceparent", format!("00-{trace}-00f067aa0ba902b7-01"));
+        let response = request.send().await.unwrap();
+        let echoed = response.headers()["x-request-id"].to_str().unwrap().to_owned();
+        assert_eq!(response.json::<Value>().await.unwrap()["request_id"], echoed);
+        let line: Value = serde_json::from_str(&server.later_lines.recv().unwrap()).unwrap();
+        let fields = line.get("fields").unwrap_or(&line);
+        assert_eq!(fields["request_id"], echoed);
+        (echoed, fields["trace_id"].clone())
+    };
+    assert_eq!(send(r#"edge "7" \n"#, TRACE).await, (r#"edge "7" \n"#.into(), json!(TRACE)));
+    for (id, trace) in [("x".repeat(257), "0".repeat(32)), ("".into(), "z".repeat(32)), ("é".into(), "abc".into())] {
+        let (own, trace) = send(&id, &trace).await;
+        assert!(own.len() == 32 && trace.is_null(), "{own} {trace}");
+    }
+}
+
+#[tokio::test]
+async fn the_command_the_route_and_the_metric_give_one_version_and_commit() {
+    let (_fixture, server) = serve(&["--api-key=sesame"]);
+    let build: Value = server.get("/version").await.json().await.unwrap();
+    let [version, commit] = ["version", "commit"].map(|key| build[key].as_str().unwrap());
+    assert_eq!([version, commit], [env!("CARGO_PKG_VERSION"), env!("MKML_COMMIT")]);
+    assert_eq!(mkml("--version").succeeds().0, format!("mkml {version} ({commit})\n"));
+    server.reports(&[&format!(r#"mkml_build_info{{version="{version}",commit="{commit}"}} 1"#), "mkml_alive 1"]).await;
 }

@@ -1,4 +1,4 @@
-//! The probes.
+//! The probes, and the version.
 
 use std::sync::Arc;
 
@@ -18,4 +18,10 @@ pub(crate) async fn ready(_: Call) -> Json<Value> {
 #[utoipa::path(get, path = "/health/live", responses((status = 200, description = "Alive"), (status = 503, description = "Broken")))]
 pub(crate) async fn live(State(server): State<Arc<Server>>) -> Result<Json<Value>, ApiError> {
     server.check_alive().map(|()| Json(json!({ "status": "alive" })))
+}
+
+/// The release, and the commit that it was built from.
+#[utoipa::path(get, path = "/version", responses((status = 200, description = "`version` and `commit`")))]
+pub(crate) async fn version(State(server): State<Arc<Server>>) -> Json<Value> {
+    Json(json!({ "version": env!("CARGO_PKG_VERSION"), "commit": server.config.commit }))
 }

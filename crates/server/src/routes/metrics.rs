@@ -33,6 +33,10 @@ fn registry(server: &Server) -> Registry {
     add(&["mkml_request_memory_bytes"], "The part of --request-memory in use", server.budget.used_bytes() as f64);
     let backlog = server.service().and_then(|service| Some(service.model().scorer()?.backlog())).unwrap_or(0);
     add(&["mkml_ranking_backlog"], "Requests that wait for the reward model", backlog as f64);
+    let alive_help = "0 once the device or the reward model has failed, or while a step is past its timeout";
+    add(&["mkml_alive"], alive_help, server.check_alive().is_ok().into());
+    let build = vec![("version", env!("CARGO_PKG_VERSION").into()), ("commit", server.config.commit.into())];
+    registry.register("mkml_build_info", "The release and its commit", info(build, 1.0));
     let totals = [
         ("mkml_steps", "Passes of the model", load.steps),
         ("vllm:spec_decode_num_drafts", "Proposals, each for one candidate in one step", load.drafts),

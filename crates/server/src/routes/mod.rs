@@ -58,6 +58,7 @@ use crate::{ApiError, Server};
         lora::status,
         health::ready,
         health::live,
+        health::version,
         metrics::scrape,
     )
 )]
@@ -109,6 +110,7 @@ fn router(server: Arc<Server>) -> Router {
     let mut routes = guarded
         .route("/health", get(health::ready))
         .route("/health/live", get(health::live))
+        .route("/version", get(health::version))
         .route("/metrics", get(metrics::scrape))
         .route("/openapi.json", get(async || Json(Schema::openapi())))
         .merge(playground::routes())
