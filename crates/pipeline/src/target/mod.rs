@@ -19,10 +19,11 @@ pub struct Target {
     #[arg(long = "target", env = "MKML_TARGET", value_name = "TARGET", value_enum, default_value_t)]
     pub kind: Kind,
     /// auto, cpu, cuda or cuda:N. With cpu, a pod asks for no GPU [default: auto locally, cuda on a cluster]
-    #[arg(long, env = "MKML_DEVICE")]
+    #[arg(long)]
     device: Option<String>,
     /// CPU threads [default: the cores that the process may use]
-    #[arg(long, env = "MKML_THREADS")]
+    // No variable here or for the device: the shell's describe this machine, and local processes inherit them anyway.
+    #[arg(long)]
     threads: Option<std::num::NonZeroUsize>,
     /// Host memory for the prompts that leave the GPU's KV cache, such as 32GB. A server's pod gets it beside --memory
     #[arg(long, env = "MKML_HOST_CACHE_SIZE")]
@@ -69,8 +70,10 @@ impl Target {
 
     /// What the flags set, for the processes and pods that do the work.
     pub(crate) fn variables(&self) -> Result<BTreeMap<String, String>> {
+        // Of the shell's devices, only this one means the same in a pod.
+        let shells_cpu = || std::env::var("MKML_DEVICE").ok().filter(|device| device == "cpu");
         let flags = [
-            ("MKML_DEVICE", self.device.clone()),
+            ("MKML_DEVICE", self.device.clone().or_else(shells_cpu)),
             ("MKML_THREADS", self.threads.map(|count| count.to_string())),
             ("MKML_HOST_CACHE_SIZE", self.host_cache_size.map(|size| size.0.to_string())),
         ];
