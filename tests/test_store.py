@@ -175,6 +175,12 @@ def test_a_checkpoint_in_s3_is_quantized_and_a_changed_one_is_a_new_version(s3, 
     remote, local = (json.loads((folder / "flywheel.json").read_text()) for folder in (remote, local))
     assert remote["matrices"] == local["matrices"] and remote["source"]["name"] == "tiny"
     assert not list(tmp_path.glob("checkpoints/*/*/optimizer.bin"))
+    notes = next(tmp_path.glob("checkpoints/*/tiny")) / "notes.txt"
+    notes.write_text("the user's")
+    # Only the copy is old enough to go.
+    os.utime(notes.parent.parent, (0, 0))
+    mkml("cache", "prune", "--older-than=1d", "--store=s3://models/versions", env=env)
+    assert set(tmp_path.glob("checkpoints/*/**/*")) == {notes.parent, notes}
     shutil.rmtree(tmp_path / "checkpoints")
     assert "already quantized" in mkml("inspect", url, env=env).stderr
 

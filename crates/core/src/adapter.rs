@@ -7,6 +7,7 @@ use mkml_flywheel::{AdapterFolder, Base, Lora, Manifest};
 use mkml_loader::{FineTuneSource, SourceOptions, TokenizerFiles};
 use mkml_store::Store;
 
+use crate::cache::locks;
 use crate::jobs::lineage;
 use crate::runtime::block_on;
 use crate::sources::{fetch, is_url};
@@ -22,6 +23,7 @@ impl OpenedAdapter {
     /// `source` is an adapter folder or a PEFT adapter: a folder, an `s3://` prefix or a repo. It blocks.
     pub(crate) fn open(source: &str, base: &Base) -> Result<Self> {
         base.manifest().check_takes_adapters()?;
+        locks::hold(Path::new(source));
         if let Some(stored) = stored_adapter(source)? {
             return Self::of_stored(source, stored, base);
         }
@@ -32,6 +34,8 @@ impl OpenedAdapter {
                 "{bucket} holds no adapter. Write one with `mkml quantize SOURCE --onto BASE --out {bucket}`"
             );
         }
+        // Its copy in the cache is needed only until it has been read.
+        let _delay = is_url(source).then(locks::delay_pruning);
         Self::of_peft(&open_fine_tune(source, &SourceOptions::default())?, base, None)
     }
 

@@ -61,7 +61,7 @@ pub(crate) enum Kind {
 
 impl Backend {
     pub fn choose(options: &BackendOptions) -> Result<Self> {
-        let open = |ordinal| Gpu::open(ordinal, crate::folders::kernels(), !options.no_autotune);
+        let open = |ordinal| Gpu::open(ordinal, crate::cache::locks::kernels(), !options.no_autotune);
         let gpu = match options.device {
             DeviceChoice::Cpu => return Self::cpu(options),
             DeviceChoice::Cuda(ordinal) => open(ordinal).context("cannot use the GPU")?,

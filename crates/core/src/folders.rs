@@ -5,14 +5,21 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
+/// The cache's sections.
+pub(crate) const MODELS: &str = "models";
+pub(crate) const CHECKPOINTS: &str = "checkpoints";
+pub(crate) const KERNELS: &str = "kernels";
+pub const GENERATIONS: &str = "generations";
+pub const SCORES: &str = "scores";
+
 /// For quantized models and compiled kernels, which can be made again.
 pub fn cache() -> Result<PathBuf> {
     let standard = || standard("XDG_CACHE_HOME", ".cache");
     variable("MKML_CACHE").or_else(standard).context("there is no home folder to cache in. Set MKML_CACHE")
 }
 
-pub fn models() -> Result<PathBuf> {
-    Ok(cache()?.join("models"))
+pub(crate) fn models() -> Result<PathBuf> {
+    Ok(cache()?.join(MODELS))
 }
 
 /// For submissions, whose records cannot.
@@ -26,9 +33,4 @@ fn standard(name: &str, under_home: &str) -> Option<PathBuf> {
 
 fn variable(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
-}
-
-/// Compiled kernels, and what timing has found.
-pub(crate) fn kernels() -> Option<PathBuf> {
-    cache().ok().map(|cache| cache.join("kernels"))
 }

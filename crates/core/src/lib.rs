@@ -16,6 +16,7 @@
 mod adapter;
 mod adapter_base;
 mod backend;
+pub mod cache;
 mod chat;
 mod drafter;
 mod error;
@@ -52,7 +53,7 @@ pub use jobs::evaluation::{Corpus, Evaluation};
 pub use jobs::quantization::Quantization;
 pub use jobs::selftest::SelfTest;
 pub use limits::LimitOptions;
-pub use loading::{OpenOptions, QuantizedModel, StartOptions, architecture_of};
+pub use loading::{OpenOptions, QuantizedModel, StartOptions, architecture_of, download};
 pub use model::Model;
 pub use options::Options;
 pub use ranking::{Answer, CutReplies, Ranked, Ranking};

@@ -14,6 +14,7 @@ use mkml_store::{Bucket, Store};
 
 use crate::adapter_base::AdapterBase;
 use crate::backend::{Backend, BackendOptions, with_device};
+use crate::cache::locks;
 use crate::drafter::{DraftOptions, check_tokens};
 use crate::jobs::quantization::Quantization;
 use crate::limits::{AdapterRoom, LimitOptions};
@@ -77,12 +78,12 @@ fn open_flywheel(name: &str, source: &SourceOptions, profile: Profile, backend: 
     let folder = Path::new(name);
     if let Some(bucket) = flywheel_prefix(folder)? {
         let mut phases = Phases::start();
-        let cache = folders::models()?;
-        let flywheel = block_on(|| bucket.download(&cache))?;
+        let flywheel = download(&bucket)?;
         phases.end(&format!("fetched {bucket}"));
         return Ok(flywheel);
     }
     if folder.join(Manifest::FILE).exists() {
+        locks::hold(folder);
         return Ok(Flywheel::open(folder)?);
     }
     if folder.join("flywheel_model.0.safetensors").exists() {
@@ -92,6 +93,13 @@ fn open_flywheel(name: &str, source: &SourceOptions, profile: Profile, backend: 
         );
     }
     Quantization::new(&open_source(name, source)?, profile).run(backend)
+}
+
+/// Copies a flywheel prefix into the cache, unless it is there. It blocks.
+pub fn download(bucket: &Bucket) -> Result<Flywheel> {
+    let cache = folders::models()?;
+    let _delay = locks::delay_pruning();
+    Ok(block_on(|| bucket.download(&cache)).inspect(|flywheel| locks::hold(flywheel.folder()))?)
 }
 
 /// `None` for a folder, a repo, or a checkpoint in S3.

@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use mkml_cuda::{Cuda, Gpu, checks};
 use mkml_model::{Cache, Capacity, Decoder, Device, ModelRunner, Scalar, StepCosts};
 
-use crate::folders;
+use crate::cache::locks;
 
 pub(crate) trait StartUp: Device {
     /// Comes before the weights are loaded.
@@ -26,7 +26,7 @@ pub(crate) trait StartUp: Device {
         let kind = Vec::from_iter(processors.lines().take_while(|line| !line.starts_with("stepping")).skip(1).take(4));
         let device = decoder.device_mut();
         let cache =
-            Cache::new(folders::kernels(), format!("{kind:?} {} {}", device.describe(), env!("CARGO_PKG_VERSION")));
+            Cache::new(locks::kernels(), format!("{kind:?} {} {}", device.describe(), env!("CARGO_PKG_VERSION")));
         let key = format!("{:?} {weight_bytes} {:?}", device.architecture(), StepCosts::bounds(capacity));
         let json = cache.get_or_make("costs", &key, || {
             decoder.allocate_kv(StepCosts::KV_BLOCKS)?;

@@ -196,7 +196,7 @@ impl ScoringArgs {
             requests: self.replies,
             concurrency: self.concurrency,
             timeout: self.reply_timeout,
-            journals: mkml_core::folders::cache()?.join("scores"),
+            journals: mkml_core::folders::cache()?.join(mkml_core::folders::SCORES),
             progress: crate::output::progress,
         }))
     }

@@ -160,7 +160,7 @@ impl Registry {
         ("MKML_BATTLE_LOG", format!("{}/", self.votes(id)))
     }
 
-    pub(crate) fn root(&self) -> &Store {
+    pub fn root(&self) -> &Store {
         &self.store
     }
 

@@ -12,13 +12,15 @@ use tokio::task::{block_in_place, spawn_blocking};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::error::at;
-use crate::{Bucket, Error, Result, Store};
+use crate::{Bucket, Error, Result, Store, folder};
 
 const EXTENSIONS: [&str; 6] = ["safetensors", "bin", "json", "jinja", "txt", "model"];
 /// What trainers leave beside a model, by the starts of the names.
 const TRAINING_STATE: [&str; 4] = ["optimizer", "scheduler", "trainer_state", "training_args"];
 /// The same weights again, which are not read where there is `model.safetensors` or its index.
 const DUPLICATES: [&str; 2] = ["consolidated", "pytorch_model"];
+/// Beside a copy, `.NAME.files` has its files' names. Each ends in a slash, which no name can hold.
+const LIST_SUFFIX: &str = ".files";
 
 /// The checkpoint that a store holds at one moment.
 pub struct Snapshot {
@@ -67,6 +69,9 @@ impl Bucket {
         // A model is named after its folder.
         let folder = cache.join(format!("s3-{digest}")).join(self.last_name());
         let staging = block_in_place(|| Staging::claim(&folder, false))?;
+        let list = folder.with_file_name(format!(".{}{LIST_SUFFIX}", self.last_name()));
+        let names = String::from_iter(objects.iter().flat_map(|object| [name_of(object), "/"]));
+        fs::write(&list, names).map_err(at(&list))?;
         if folder.exists() {
             return Ok(folder);
         }
@@ -95,6 +100,24 @@ impl Bucket {
         objects.sort_by(|a, b| a.location.cmp(&b.location));
         Ok(objects)
     }
+}
+
+/// Removes the files that [`Bucket::download_checkpoint`] listed in this folder of the cache, and its unfinished copies.
+pub fn remove_checkpoint_copies(version: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(version)?.collect::<io::Result<Vec<_>>>()? {
+        let list = entry.path();
+        let name = list.file_name().and_then(|name| name.to_str()?.strip_prefix('.')?.strip_suffix(LIST_SUFFIX));
+        let Some(copy) = name.map(|name| version.join(name)) else { continue };
+        if !copy.is_symlink() {
+            for name in fs::read_to_string(&list)?.split_terminator('/') {
+                folder::remove_file(&copy.join(name))?;
+            }
+            let _ = fs::remove_dir(&copy);
+        }
+        folder::remove(&Staging::scratch_of(&copy))?;
+        fs::remove_file(list)?;
+    }
+    Ok(())
 }
 
 pub(crate) fn name_of(object: &ObjectMeta) -> &str {

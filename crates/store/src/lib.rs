@@ -19,7 +19,7 @@ use std::time::SystemTime;
 use mkml_flywheel::Manifest;
 
 pub use self::bucket::Bucket;
-pub use self::checkpoint::Snapshot;
+pub use self::checkpoint::{Snapshot, remove_checkpoint_copies};
 pub use self::error::Error;
 use self::error::{Result, at};
 pub use self::listing::ListedFile;

@@ -53,6 +53,7 @@ impl<'a> AdapterJob<'a> {
     /// It blocks.
     pub fn run(&self) -> Result<MadeAdapter> {
         let out = self.out.map(Store::open).transpose()?;
+        let _delay = crate::cache::locks::delay_pruning();
         let base = open_base(self.onto)?;
         let input = match stored_adapter(self.source)? {
             Some(stored) => Input::Stored(stored.into()),

@@ -9,6 +9,7 @@ use mkml_loader::{Checkpoint, Source};
 use mkml_quantizer::{CAPACITY, Job};
 
 use crate::backend::{Backend, Quantizes, with_device};
+use crate::cache::locks;
 use crate::progress::progress;
 
 const DEFAULT_MAX_SHARD_BYTES: u64 = 10_000_000_000;
@@ -62,6 +63,11 @@ impl<'a> Quantization<'a> {
     }
 
     pub fn run(&self, backend: &Backend) -> Result<Flywheel> {
+        let _delay = self.out.is_none().then(locks::delay_pruning);
+        self.find_or_make(backend).inspect(|flywheel| locks::hold(flywheel.folder()))
+    }
+
+    fn find_or_make(&self, backend: &Backend) -> Result<Flywheel> {
         let name = self.source.name();
         let profile = self.profile;
         let recipe = self.recipe()?;

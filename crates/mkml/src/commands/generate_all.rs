@@ -47,7 +47,8 @@ pub async fn run(
     Fingerprint(mut hasher): Fingerprint,
 ) -> Result<()> {
     Recording::hash(conversations).hash(&mut hasher);
-    let mut journal = Journal::open(folders::cache()?.join(format!("generations/{:016x}.jsonl", hasher.finish())))?;
+    let mut journal =
+        Journal::open(folders::cache()?.join(folders::GENERATIONS).join(format!("{:016x}.jsonl", hasher.finish())))?;
     let count = conversations.count();
     if journal.lines > 0 {
         tracing::info!("{} of {count} conversations were answered before", journal.lines);

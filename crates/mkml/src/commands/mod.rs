@@ -2,6 +2,7 @@
 
 mod adapter_summary;
 mod bench;
+mod cache;
 mod checks;
 mod compare;
 mod eval;
@@ -122,6 +123,9 @@ pub enum Command {
     /// Remove submissions from their cluster, and delete their weights
     #[command(after_help = examples!("teardown submission.json"))]
     Teardown(lifecycle::TeardownArgs),
+    /// List or prune the quantized models, copies and kernels in MKML_CACHE
+    #[command(subcommand, after_help = examples!("cache list", "cache prune --older-than 7d --dry-run"))]
+    Cache(cache::Command),
     /// Print a shell's completion script
     #[command(after_help = examples!("completions bash > ~/.local/share/bash-completion/completions/mkml"))]
     Completions {
@@ -165,6 +169,7 @@ impl Command {
             Self::Protect(args) => lifecycle::protect(args),
             Self::Deactivate(args) => lifecycle::deactivate(args),
             Self::Teardown(args) => lifecycle::teardown(args),
+            Self::Cache(command) => cache::run(command),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Self::command(), "mkml", &mut script);

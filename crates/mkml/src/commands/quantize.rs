@@ -98,7 +98,7 @@ fn quantize(args: Args) -> Result<()> {
     let there = if args.force { None } else { block_on(bucket.manifest())? };
     let (model, summary) = if there.map_or(Ok(false), |manifest| quantization.is_met_by(&manifest))? {
         tracing::info!("{} is already quantized to {}, in {bucket}", args.source, args.profile);
-        finish(block_on(bucket.download(&mkml_core::folders::models()?))?)?
+        finish(mkml_core::download(&bucket)?)?
     } else {
         block_on(bucket.check_vacant(args.force))?;
         finish(quantization.run(&backend)?)?

@@ -4,6 +4,7 @@ mod accuracy;
 mod adapters;
 mod assembly;
 mod battles;
+mod cache;
 mod chat;
 mod checkpoint;
 mod checkpoints;

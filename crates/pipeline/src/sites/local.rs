@@ -1,5 +1,7 @@
 //! A child process of the command.
 
+use std::fs::File;
+
 use mkml_flywheel::Flywheel;
 use mkml_store::Store;
 
@@ -20,6 +22,8 @@ impl Site for Local {
             Store::Folder(out) => run.quantize(local::quantize(&run.record, Some(&out), &variables)).await.map(drop),
             Store::Bucket(bucket) => {
                 let folder = run.quantize(local::quantize(&run.record, None, &variables)).await?;
+                // The folder is in the cache, where this lock keeps `mkml cache prune` from it.
+                let _lock = File::open(&folder).and_then(|folder| folder.lock_shared().map(|()| folder));
                 run.stages
                     .run(Stage::Upload, async { Ok(bucket.upload(&Flywheel::open(&folder)?, false).await?) })
                     .await
