@@ -19,6 +19,7 @@ COPY --from=nvrtc /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=nvrtc /wheel/nvidia/cuda_nvrtc/lib/*.so.* /usr/local/lib/
 COPY --from=nvrtc /wheel/*.dist-info/ /usr/local/share/doc/nvrtc/
 COPY --from=binary /source/target/release/mkml /usr/local/bin/
+COPY LICENSE-* THIRD-PARTY-NOTICES /usr/local/share/doc/mkml/
 RUN ldconfig && install --directory --owner 65532 --group 65532 /cache
 # GKE mounts the driver in /usr/local/nvidia.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
