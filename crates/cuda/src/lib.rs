@@ -16,6 +16,7 @@ mod graphs;
 mod host_cache;
 mod kv_splits;
 mod nvrtc;
+mod nvrtc_library;
 mod optimization;
 mod prefetch;
 mod quantizer;

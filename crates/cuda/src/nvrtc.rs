@@ -1,14 +1,13 @@
 //! NVRTC 12 or 13, whichever the machine has. cudarc's binding would look for only one of them.
 
-use std::env;
 use std::ffi::{CString, c_char, c_int, c_void};
-use std::path::PathBuf;
 use std::ptr;
 
 use libloading::Library;
 use mkml_kernels::INCLUDES;
 use mkml_model::{Error, Result};
 
+use crate::nvrtc_library;
 use crate::variant::Variant;
 
 type Program = *mut c_void;
@@ -44,27 +43,7 @@ macro_rules! call {
 
 impl Nvrtc {
     pub fn find() -> Result<Self> {
-        let chosen = env::var_os("MKML_NVRTC").map(PathBuf::from);
-        let toolkits = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(env::var_os).chain(["/usr/local/cuda".into()]);
-        let folders = [PathBuf::new()].into_iter().chain(toolkits.map(|root| PathBuf::from(root).join("lib64")));
-        let folders: Vec<_> = folders.collect();
-        // 12 comes first, since its code runs on the drivers of both.
-        let usual = ["libnvrtc.so.12", "libnvrtc.so.13"]
-            .iter()
-            .flat_map(|name| folders.iter().map(move |folder| folder.join(name)));
-        let paths: Vec<_> = chosen.clone().map_or_else(|| usual.collect(), |path| vec![path]);
-        // SAFETY: loading NVRTC has no other effect.
-        let library = paths.iter().find_map(|path| unsafe { Library::new(path) }.ok()).ok_or_else(|| {
-            Error::Device(match chosen {
-                Some(path) => format!("cannot load {}, which MKML_NVRTC names", path.display()),
-                None => {
-                    "NVRTC, which compiles the kernels, was not found. Install it with the CUDA toolkit (12 or 13) \
-                         or `pip install nvidia-cuda-nvrtc-cu12`, and put its folder on LD_LIBRARY_PATH or set \
-                         MKML_NVRTC to libnvrtc.so.12"
-                        .into()
-                }
-            })
-        })?;
+        let library = nvrtc_library::load()?;
         let (mut major, mut minor, mut count) = (0, 0, 0);
         // SAFETY: the types are those of nvrtc.h, and the list has the length that it asked for.
         unsafe {
