@@ -15,6 +15,7 @@ import numpy
 import pytest
 import safetensors.numpy
 
+pytest.register_assert_rewrite("cluster")
 ROOT = Path(__file__).resolve().parent.parent
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
 BINARY = os.environ.get("MKML_BINARY", str(TARGET / "debug/mkml"))

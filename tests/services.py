@@ -16,6 +16,7 @@ from pathlib import Path
 import boto3
 import botocore.config
 import botocore.exceptions
+import yaml
 from conftest import require, until
 
 KEY_ID, SECRET_KEY = "loopback-key-id", "loopback-secret-key"
@@ -91,6 +92,8 @@ class ControlPlane:
         "jobs": "apis/batch/v1",
         "mutatingwebhookconfigurations": "apis/admissionregistration.k8s.io/v1",
         "poddisruptionbudgets": "apis/policy/v1",
+        "podmonitors": "apis/monitoring.coreos.com/v1",
+        "servingruntimes": "apis/serving.kserve.io/v1alpha1",
         "rolebindings": "apis/rbac.authorization.k8s.io/v1",
         "roles": "apis/rbac.authorization.k8s.io/v1",
     }
@@ -144,9 +147,9 @@ class ControlPlane:
 
     def request(self, method, path, body=None, kind="json"):
         headers = {"Authorization": "Bearer admin-token", "Content-Type": f"application/{kind}"}
-        request = urllib.request.Request(
-            f"{self.url}/{path}", body and json.dumps(body).encode(), headers, method=method
-        )
+        # The server reads an applied object as YAML, which has no surrogate pairs.
+        text = yaml.safe_dump(body) if kind.endswith("yaml") else json.dumps(body)
+        request = urllib.request.Request(f"{self.url}/{path}", body and text.encode(), headers, method=method)
         try:
             return urllib.request.urlopen(request, context=self.tls).read()
         except urllib.error.HTTPError as error:

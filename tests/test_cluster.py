@@ -1,13 +1,11 @@
-"""The pipeline's cluster targets. MKML_KSERVE_CRD names KServe's own schema, in place of a bare one."""
+"""The pipeline's cluster targets."""
 
-import contextlib
 import json
 import os
 import re
 import shutil
 import socket
 import socketserver
-import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -15,114 +13,19 @@ from pathlib import Path
 import numpy
 import pytest
 import yaml
-from conftest import ROOT, SMOL, mkml, two_conversations, until, write_adapter
-from kserve import MODE, KServe
-from node import FLAKY_IMAGE, IMAGE, TAINT, Node, splice
+from cluster import AWKWARD, PLURALS, SHORT, example
+from conftest import SMOL, mkml, two_conversations, until, write_adapter
+from kserve import MODE
+from node import FLAKY_IMAGE, TAINT, splice
 from safetensors.numpy import save_file
-from services import S3, SECRET_KEY, ControlPlane
+from services import SECRET_KEY
 
+pytest_plugins = ["cluster"]
 TARGETS = ["kubernetes", "kserve"]
-PLURALS = ["inferenceservices", "deployments", "services", "horizontalpodautoscalers", "jobs", "configmaps", "pods"]
-PLURALS += ["poddisruptionbudgets"]
-AWKWARD = "$(HOME) $$ {{x}} \"q\" 'yes': #no\n---\n\t é\u2028\x85👩 \\n\r\n  {memory} "
 RAW = "RawDeployment"
 NO_SURGE = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}
 # Only a server that has its model can tell that this is too little.
 TINY_CACHE = "MKML_KV_CACHE_SIZE=1"
-SHORT = {"max_input_tokens": 256, "max_output_tokens": 8, "best_of": 2}
-
-
-def kserve_schema():
-    if path := os.environ.get("MKML_KSERVE_CRD"):
-        schema = yaml.load(Path(path).read_text(), yaml.CSafeLoader)
-        schema["spec"].pop("conversion", None)
-        return schema
-    anything = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    spec = {
-        "group": "serving.kserve.io",
-        "scope": "Namespaced",
-        "names": {"kind": "InferenceService", "plural": "inferenceservices"},
-    }
-    version = {"name": "v1beta1", "served": True, "storage": True}
-    spec["versions"] = [version | {"schema": anything, "subresources": {"status": {}}}]
-    return {"metadata": {"name": "inferenceservices.serving.kserve.io"}, "spec": spec}
-
-
-def example(words):
-    """The manual's YAML that has these."""
-    blocks = re.findall("```yaml\n(.*?)```", (ROOT / "docs/deploy.md").read_text(), re.S)
-    return next(block for block in blocks if words in block)
-
-
-class Cluster:
-    """mkml gets only the role that the manual gives it, in a namespace that admits only restricted pods."""
-
-    def __init__(self, folder, stack):
-        # A socket's path must be short.
-        egress = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "egress"
-        self.s3, self.api, self.folder = S3(folder, stack), ControlPlane(folder, egress, stack), folder
-        api, labels = self.api, {"pod-security.kubernetes.io/enforce": "restricted"}
-        api.call("POST", "namespaces", {"metadata": {"name": api.NAMESPACE, "labels": labels}})
-        api.call("POST", "secrets", {"metadata": {"name": "store"}, "stringData": self.s3.credentials})
-        api.apply(yaml.safe_load(example("kind: Role")))
-        binding = {"subjects": [{"kind": "User", "name": "operator"}], "roleRef": {"kind": "Role", "name": "mkml"}}
-        api.call("POST", "rolebindings", {"metadata": {"name": "mkml"}} | binding)
-        api.call("POST", "customresourcedefinitions", kserve_schema())
-        until(lambda: api.list("inferenceservices") == [], "the custom type")
-        api.start_controllers(stack)
-        self.kserve = KServe(api, stack)
-        self.node = Node(api, folder, egress, stack, {"inferenceservices": self.kserve.reconcile})
-        self.env = self.s3.env | {"KUBECONFIG": api.kubeconfig("operator"), "MKML_STORE": "s3://models/all"}
-        self.env |= {"MKML_NAMESPACE": api.NAMESPACE, "MKML_IMAGE": IMAGE}
-
-    def upload(self, folder):
-        """Pods cannot see this machine's folders."""
-        prefix = f"checkpoints/{folder.parent.name}/{folder.name}"
-        if not self.s3.keys(f"{prefix}/"):
-            for path in folder.iterdir():
-                self.s3.write(f"{prefix}/{path.name}", path.read_bytes())
-        return f"s3://models/{prefix}"
-
-    def file(self, repo, name, **settings):
-        path = self.folder / f"{name}.json"
-        path.write_text(
-            json.dumps({"model_repo": str(repo), "model_name": name, "generation_params": SHORT} | settings)
-        )
-        return path
-
-    def run(self, *arguments, succeeds=True):
-        result = mkml(*arguments, env=self.env, succeeds=succeeds)
-        assert SECRET_KEY not in result.stdout + result.stderr
-        return result
-
-    def json(self, *arguments):
-        return json.loads(self.run(*arguments, "--json").stdout)
-
-    def pods(self, name):
-        """The uids of those that are to stay."""
-        owns = [pod["metadata"] for pod in self.api.list("pods", name)]
-        return {own["uid"] for own in owns if "deletionTimestamp" not in own}
-
-    def is_clear_of(self, name):
-        return not any(self.api.list(plural, name) for plural in PLURALS)
-
-
-@pytest.fixture(scope="module")
-def shared_cluster(tmp_path_factory):
-    with contextlib.ExitStack() as stack:
-        yield Cluster(tmp_path_factory.mktemp("cluster"), stack)
-
-
-@pytest.fixture(scope="module")
-def stored(shared_cluster, checkpoint):
-    return shared_cluster.upload(checkpoint)
-
-
-@pytest.fixture
-def cluster(shared_cluster):
-    shared_cluster.kserve.release, shared_cluster.node.taints, shared_cluster.node.room = 16, [], None
-    shared_cluster.node.shortage = "memory"
-    return shared_cluster
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -566,7 +469,8 @@ def test_a_dry_run_needs_no_cluster_and_prints_gpu_pods_that_the_api_server_acce
     flags += ["--patch", cluster.folder / "patch.yaml"]
     s3 = {"AWS_VIRTUAL_HOSTED_STYLE_REQUEST": "true", "AWS_DISABLE_BULK_DELETE": "true"}
     s3 |= {"AWS_SERVER_SIDE_ENCRYPTION": "aws:kms", "AWS_SSE_KMS_KEY_ID": "alias/models"}
-    env |= s3
+    # The shell's threads and card are this machine's.
+    env |= s3 | {"MKML_THREADS": "2", "MKML_DEVICE": "cuda:1"}
     printed = mkml("submit", file, *flags, "--env", "A=on", "--env", "B=1e3", "--env", "C=$(A)", env=env).stdout
     objects = {item["kind"]: cluster.api.apply(item, "&dryRun=All") for item in yaml.safe_load_all(printed)}
     assert json.loads(objects["ConfigMap"]["data"]["submission.json"]) == json.loads(file.read_text())
@@ -583,7 +487,7 @@ def test_a_dry_run_needs_no_cluster_and_prints_gpu_pods_that_the_api_server_acce
         assert container["securityContext"]["readOnlyRootFilesystem"] and pod["securityContext"]["runAsNonRoot"]
         variables = {variable["name"]: variable["value"] for variable in container["env"]}
         assert [variables[name] for name in ("A", "B", "C", "MKML_DEVICE")] == ["on", "1e3", "$$(A)", "cuda"]
-        assert s3.items() <= variables.items()
+        assert s3.items() <= variables.items() and "MKML_THREADS" not in variables
         assert pod["tolerations"][1:] == [TAINT | {"operator": "Equal"}, {"key": "spot", "operator": "Exists"}]
         assert pod["runtimeClassName"] == "nvidia" and pod["priorityClassName"] == "inference"
         assert {"/cache", "/models"} <= {mount["mountPath"] for mount in container["volumeMounts"]}

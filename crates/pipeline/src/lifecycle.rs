@@ -23,6 +23,7 @@ pub async fn wait(registry: &Registry, api_key: Option<&str>, id: &str, timeout:
     let work = async {
         let start = Instant::now();
         let record = registry.get(id).await?;
+        record.check_is_not_helms()?;
         let is_running = matches!(record.state(), Status::Pending | Status::Deployed);
         let mut stages = Stages { registry, api_key, id: id.into(), cluster: None };
         if let Some(base) = ServingBase::of(registry, api_key, &record).await? {
@@ -145,7 +146,11 @@ async fn stop(
         await_servers(registry, &stopped).await?;
         let Some(placement) = stopped.placement.as_ref().filter(|_| !cluster_is_gone) else { return Ok(()) };
         let cluster = Cluster::holding(id, placement).await?;
-        if state == Status::Torndown { cluster.remove().await } else { cluster.scale_to_zero().await }
+        match state {
+            _ if stopped.registered => cluster.check_is_uninstalled().await,
+            Status::Torndown => cluster.remove().await,
+            _ => cluster.scale_to_zero().await,
+        }
     };
     if let Err(error) = stopping.await {
         let failure = redact(&format!("it could not be made {state}: {error}"));

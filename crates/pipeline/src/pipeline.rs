@@ -81,7 +81,9 @@ async fn pursue(
     let id = &version.submission_id;
     let attempt = async || {
         // Another command may have had its turn since the record was read.
-        let stored = registry.read(id).await?.filter(|stored| stored.has_settings_of(&version));
+        let stored = registry.read(id).await?;
+        stored.iter().try_for_each(Record::check_is_not_helms)?;
+        let stored = stored.filter(|stored| stored.has_settings_of(&version));
         stored.iter().try_for_each(|stored| stored.check(&version.sources))?;
         let is_new = stored.is_none();
         let mut fresh = stored.unwrap_or_else(|| version.clone());

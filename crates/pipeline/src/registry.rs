@@ -44,7 +44,7 @@ impl Registry {
 
     /// Returns the stored record, if these settings have one already.
     pub(crate) async fn enter(&self, fresh: &Record) -> Result<Record> {
-        self.check_is_ours(&fresh.submission_id).await?;
+        self.check_is_ours(&fresh.submission_id, &[]).await?;
         self.write(&fresh.submission_id, |stored| match stored {
             Some(stored) if stored.base_id() != fresh.base_id() => {
                 let how = stored.base_id().map_or("whole".into(), |base| format!("onto {base}"));
@@ -60,13 +60,25 @@ impl Registry {
         .await
     }
 
+    /// The record of a Helm release, as `found` describes it but for its weights.
+    pub(crate) async fn enter_release(&self, found: &Record) -> Result<Record> {
+        // Its pods, or its users, have written these already.
+        self.check_is_ours(&found.submission_id, &["battles", "fine-tunes"]).await?;
+        self.write(&found.submission_id, |stored| {
+            let is_new = stored.is_none();
+            let mut record = stored.unwrap_or_else(|| found.clone());
+            record.register(found, is_new).map(|()| record)
+        })
+        .await
+    }
+
     /// A folder that has things in it and no record is somebody else's, and a submission would write among those.
-    async fn check_is_ours(&self, id: &str) -> Result<()> {
+    async fn check_is_ours(&self, id: &str, expected: &[&str]) -> Result<()> {
         let folder = self.folder(id);
         let files = folder.files().await?.unwrap_or_default().into_iter().map(|file| file.name);
         let mut names = Vec::from_iter(files.chain(folder.children().await?));
         // Another command may be writing the record now. It is read after the listing, since it is written first.
-        names.retain(|name| *name != format!("{FILE}.partial"));
+        names.retain(|name| *name != format!("{FILE}.partial") && !expected.contains(&name.as_str()));
         match names.iter().min() {
             Some(name) if folder.read(FILE).await?.is_none() => fail(format!(
                 "{folder} holds {name}, and no submission's record, so mkml leaves it alone. Choose another --id or --store"

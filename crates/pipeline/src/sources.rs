@@ -39,7 +39,7 @@ pub(crate) struct Names {
     pub safety_model: Option<String>,
     /// It changes no reply, so it is not pinned.
     pub draft_model: Option<String>,
-    /// Then only the model is its own. The rest is pinned in its base's record.
+    /// A fine-tune pins only its model. Its base's record pins the rest.
     is_fine_tune: bool,
 }
 

@@ -62,10 +62,7 @@ async fn take_finished_weights(registry: &Registry, record: &mut Record) -> Resu
     {
         return fail(format!("{key} cannot take effect, since {repo} is quantized already. Leave it out"));
     }
-    let location = canonical(Store::open(Path::new(&repo))?);
-    let id = location.rsplit('/').nth(1).unwrap_or_default();
-    let is_ours = canonical(registry.own_weights(id)) == location && registry.read(id).await?.is_some();
-    record.weights = Some(if is_ours { Shared::Of(id.into()) } else { Shared::At(location) });
+    record.weights = Some(finished_weights(registry, &repo).await?);
     record.recipe = None;
     let profile = registry.manifest(record).await?.map(|manifest| manifest.profile);
     match record.settings()?.profile.zip(profile) {
@@ -74,6 +71,14 @@ async fn take_finished_weights(registry: &Registry, record: &mut Record) -> Resu
         }
         _ => Ok(()),
     }
+}
+
+/// Whose the weights in a folder or prefix are.
+pub(crate) async fn finished_weights(registry: &Registry, location: &str) -> Result<Shared> {
+    let location = canonical(Store::open(Path::new(location))?);
+    let id = location.rsplit('/').nth(1).unwrap_or_default();
+    let is_ours = canonical(registry.own_weights(id)) == location && registry.read(id).await?.is_some();
+    Ok(if is_ours { Shared::Of(id.into()) } else { Shared::At(location) })
 }
 
 /// Puts what [`find_weights`] decided in the stored record, and has the owner keep the weights.

@@ -81,6 +81,9 @@ pub enum Command {
     /// Start a submission, quantizing it first if need be
     #[command(after_help = examples!("deploy submission.json", "deploy submission.json --target kserve --image mkml:0.2.0 --dry-run"))]
     Deploy(submit::DeployArgs),
+    /// Give a release of the Helm chart a record, so that it takes fine-tunes and promotions
+    #[command(after_help = examples!("register chat --namespace chat --store s3://my-bucket/mkml"))]
+    Register(submit::RegisterArgs),
     /// Wait until a submission is ready on its cluster
     #[command(after_help = examples!("wait submission.json --timeout 600"))]
     Wait(submit::WaitArgs),
@@ -156,6 +159,7 @@ impl Command {
             Self::Submit(args) => submit::submit(args),
             Self::Upload(args) => upload::run(args),
             Self::Deploy(args) => submit::deploy(args),
+            Self::Register(args) => submit::register(args),
             Self::Wait(args) => submit::wait(args),
             Self::Stress(args) => checks::stress(args),
             Self::Profile(args) => checks::profile(args),

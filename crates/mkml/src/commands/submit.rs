@@ -177,3 +177,24 @@ pub fn wait(args: WaitArgs) -> Result<()> {
     let record = block_on(mkml_pipeline::wait(&lookup.registry, args.key.api_key().as_deref(), &id, args.timeout))?;
     args.format.print(&record.to_json(), &record)
 }
+
+#[derive(clap::Args)]
+pub struct RegisterArgs {
+    /// The release's name, which becomes the submission's id
+    release: String,
+    /// Its namespace [default: the context's]
+    #[arg(long, env = "MKML_NAMESPACE")]
+    namespace: Option<String>,
+    /// The kubeconfig's context [default: its current one]
+    #[arg(long)]
+    context: Option<String>,
+    #[command(flatten)]
+    store: StoreArgs,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub fn register(RegisterArgs { release, namespace, context, store, format }: RegisterArgs) -> Result<()> {
+    let record = block_on(mkml_pipeline::register(&store.open()?, &release, context, namespace))?;
+    format.print(&record.to_json(), &record)
+}

@@ -27,6 +27,9 @@ pub struct ServiceArgs {
     /// The id of its record. Answers and votes carry it, and requests may give it as the model's name
     #[arg(long, env = "MKML_SUBMISSION_ID", value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
     submission_id: Option<String>,
+    /// Refuse a template that loses text even with --submission-id, under which a stored record runs as it did
+    #[arg(long, env = "MKML_CHECK_TEMPLATES", value_parser = BoolishValueParser::new(), hide = true)]
+    check_templates: bool,
     /// Have /v1/chat/completions take the submission's parameters as its defaults, rank as /chat does, and give the scores
     #[arg(long, env = "MKML_OPENAI_USES_SUBMISSION", value_parser = BoolishValueParser::new())]
     openai_uses_submission: bool,
@@ -89,7 +92,7 @@ impl ServiceArgs {
         let file = self.submission.unwrap_or_default();
         match submission.iter().try_for_each(|submission| submission.check_slips(&Submission::default())) {
             // A record keeps its behaviour.
-            Err(slip) if self.submission_id.is_some() => tracing::warn!("{slip}"),
+            Err(slip) if self.submission_id.is_some() && !self.check_templates => tracing::warn!("{slip}"),
             checked => checked.with_context(|| file.display().to_string())?,
         }
         let Submission { model_repo, model_name, profile, reward_repo, draft_repo, .. } =

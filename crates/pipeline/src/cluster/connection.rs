@@ -13,15 +13,23 @@ const FINDING: &str = "find a cluster (set KUBECONFIG, or --context)";
 
 impl Cluster {
     pub async fn chosen(id: &str, target: &Target, manifests: &Manifests) -> Result<Self> {
-        let context = target.cluster.context.clone().or_else(|| Kubeconfig::read().ok()?.current_context);
+        let options = &target.cluster;
+        let mut cluster = Self::at(id, target.kind, options.context.clone(), options.namespace.clone()).await?;
+        cluster.placement.revision = manifests.revision.clone();
+        Ok(cluster)
+    }
+
+    /// By default, in the current context and its namespace.
+    pub async fn at(id: &str, target: Kind, context: Option<String>, namespace: Option<String>) -> Result<Self> {
+        let context = context.or_else(|| Kubeconfig::read().ok()?.current_context);
         let config = configuration(context.clone()).await?;
-        let namespace = target.cluster.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
-        let service = service_name(id, target.kind);
-        if target.kind == Kind::Kserve && service.len() + 1 + namespace.len() > MAX_LABEL_BYTES {
+        let namespace = namespace.unwrap_or_else(|| config.default_namespace.clone());
+        let service = service_name(id, target);
+        if target == Kind::Kserve && service.len() + 1 + namespace.len() > MAX_LABEL_BYTES {
             return fail(format!("{service}-{namespace} is too long a host name for KServe. Give a shorter --id"));
         }
-        let (url, revision) = (format!("http://{service}.{namespace}.svc"), manifests.revision.clone());
-        let placement = Placement { target: target.kind, context, server: server(&config), namespace, url, revision };
+        let url = format!("http://{service}.{namespace}.svc");
+        let placement = Placement { target, context, server: server(&config), namespace, url, revision: String::new() };
         Self::connect(id, config, placement)
     }
 

@@ -7,7 +7,7 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::manifests::{COMPONENT, job_spec, labels};
-use super::names::{DEPLOYMENT, JOB};
+use super::names::{DEPLOYMENT, JOB, service_name};
 use super::objects::{items, remove};
 use super::patch::{POD_KIND, Patches};
 use super::pod::{CONTAINER, DISK, GPU, PORT, REVISION, literal};
@@ -79,8 +79,8 @@ impl Cluster {
         gpu: GpuRequest,
         room: JobDisk,
     ) -> Result<()> {
-        // KServe's has the same labels.
-        let Some(deployment) = self.list(DEPLOYMENT, "").await?.pop() else {
+        // By name, since it may be KServe's or Helm's.
+        let Some(deployment) = self.get(DEPLOYMENT, &service_name(&self.id, self.placement.target)).await? else {
             return fail(format!("the Deployment of {} is gone", self.id));
         };
         let patches = Patches::read(&target.cluster.patches)?;

@@ -59,6 +59,7 @@ impl Manifests {
         let lora_flags =
             capacity.map(|capacity| capacity.flags(&registry.lora_store(record.home()))).unwrap_or_default();
         let mut server_variables = vec![("MKML_SUBMISSION_ID", id.clone())];
+        server_variables.extend(record.check_templates().ok().map(|()| ("MKML_CHECK_TEMPLATES", "true".into())));
         if let Store::Bucket(_) = registry.root() {
             server_variables.push(registry.name_store_variable(record));
         }

@@ -14,6 +14,7 @@ mod objects;
 mod patch;
 mod pod;
 mod preflight;
+mod release;
 mod status;
 mod tunnel;
 mod waiting;

@@ -49,6 +49,9 @@ impl fmt::Display for Record {
         }
         let host = self.addressed();
         host.placement.iter().try_for_each(|placement| write!(f, "\naddress    {}", placement.url))?;
+        if self.registered {
+            write!(f, "\nrun by     Helm")?;
+        }
         host.servers.iter().try_for_each(|lease| write!(f, "\naddress    {lease}"))?;
         for (stage, seconds) in &self.seconds {
             let result = match stage {

@@ -79,6 +79,9 @@ pub struct Record {
     pub(crate) heirs: Vec<String>,
     /// Present from the moment that a cluster may hold anything of it.
     pub(crate) placement: Option<Placement>,
+    /// Whether its objects are a Helm release's, which mkml leaves alone.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) registered: bool,
     /// While an update is under way.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) rollback: Option<Rollback>,
@@ -141,6 +144,7 @@ impl Record {
             home: None,
             heirs: Vec::new(),
             placement: None,
+            registered: false,
             rollback: None,
             servers: Vec::new(),
             seconds: BTreeMap::new(),
@@ -311,6 +315,14 @@ impl Record {
             self.submission_id,
             ids.join(" ")
         ))
+    }
+
+    /// Refuses to start or stop what Helm runs.
+    pub(crate) fn check_is_not_helms(&self) -> Result<()> {
+        if self.registered {
+            return fail(format!("{} is a Helm release. Change it with `helm upgrade`", self.submission_id));
+        }
+        Ok(())
     }
 
     /// Whether `model_repo` is no checkpoint, but weights that were quantized before.

@@ -50,6 +50,24 @@ impl Record {
         Ok(())
     }
 
+    /// A Helm release has been found to serve as `found` says. `is_new` says that the store had no record of this id.
+    pub(crate) fn register(&mut self, found: &Self, is_new: bool) -> Result<()> {
+        let id = &self.submission_id;
+        if !is_new && !self.registered {
+            return fail(format!("{id} is the id of a submission in this store. Give the release another name"));
+        }
+        if self.state == Status::Deployed && self.weights != found.weights {
+            self.check_has_no_fine_tunes().map_err(cannot("take the release's new weights"))?;
+        }
+        self.set_capacity(found.capacity)?;
+        self.registered = true;
+        self.state = Status::Deployed;
+        self.submission = found.submission.clone();
+        self.placement = found.placement.clone();
+        self.failure = None;
+        Ok(())
+    }
+
     /// A command begins to run a fine-tune.
     pub(crate) fn restart_on_base(&mut self) {
         if self.state == Status::Torndown {
@@ -136,6 +154,9 @@ impl Record {
         if state == Status::Inactive && !matches!(self.state, Status::Deployed | Status::Inactive) {
             return fail(format!("{id} is {}, and only what is deployed can be deactivated", self.state));
         }
+        if state == Status::Inactive {
+            self.check_is_not_helms()?;
+        }
         if self.protected {
             return fail(format!("{id} is protected. `mkml protect --off {id}` lifts that"));
         }
@@ -197,7 +218,7 @@ mod tests {
 
     type Change = fn(&mut Record) -> Result<()>;
 
-    /// With every stage finished. `traits` may have `cluster`, `fine-tune`, `protected`, `served` and `base`.
+    /// With every stage finished. `traits` may have `cluster`, `fine-tune`, `protected`, `served`, `base` and `helm`.
     fn record(state: Status, traits: &str) -> Record {
         let given = |name: &str, value| if traits.contains(name) { value } else { json!(null) };
         let placement = json!({ "target": "kubernetes", "server": "s", "namespace": "n", "url": "u", "revision": "r" });
@@ -207,6 +228,7 @@ mod tests {
             "placement": given("cluster", placement), "onto": given("fine-tune", json!({ "base": "b", "name": "m" })),
         }))
         .unwrap();
+        record.registered = traits.contains("helm");
         record.servers.extend(traits.contains("served").then(lease));
         record.fine_tunes.extend(traits.contains("base").then(|| ("a".into(), "a".into())));
         record
@@ -233,6 +255,7 @@ mod tests {
         let deactivate: Change = |record| record.stop(Inactive);
         let tear_down: Change = |record| record.stop(Torndown);
         let protect: Change = |record| record.protect(true);
+        let register: Change = |record| record.register(&record.clone(), false);
         // From Pending, Deployed, Inactive, Torndown and Failed, by initials. A dash is a refusal.
         let table = [
             (restart, "cluster", "PDPPP"),
@@ -260,6 +283,10 @@ mod tests {
             (tear_down, "protected", "-----"),
             (tear_down, "base", "---T-"),
             (protect, "", "PDI--"),
+            (register, "helm cluster", "DDDDD"),
+            (register, "cluster", "-----"),
+            (deactivate, "helm cluster", "-----"),
+            (tear_down, "helm cluster", "TTTTT"),
         ];
         for (row, (change, traits, expected)) in table.into_iter().enumerate() {
             let outcome = |state| {
