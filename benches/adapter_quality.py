@@ -18,7 +18,7 @@ import torch
 import transformers
 
 ROOT = Path(__file__).resolve().parent.parent
-TRAINING_TEXT = ROOT / "docs/deploy.md"
+TRAINING_TEXT = ROOT / "benches/chat-sample.txt"
 RANK, STEPS, TOKENS_A_STEP = 16, 30, 192
 
 

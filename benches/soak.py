@@ -129,7 +129,9 @@ def serving(command: list[Any], variables: dict[str, str]) -> Iterator[tuple[int
     """Gives a ready server's port and process id, and expects it to drain cleanly."""
     with (
         tempfile.NamedTemporaryFile() as log,
-        subprocess.Popen([*command, "--port=0"], stderr=log, env=os.environ | variables) as server,
+        subprocess.Popen(
+            [*command, "--port=0"], stderr=log, env=os.environ | {"MKML_LOG": "info"} | variables
+        ) as server,
     ):
         try:
             while " ready\n" not in (text := Path(log.name).read_text()):
