@@ -167,15 +167,18 @@ def test_a_decoder_with_a_generated_head_scores_as_in_transformers(torch, tmp_pa
         tokenizer.backend_tokenizer.model.save(str(tmp_path))
         (tmp_path / "tokenizer.json").unlink()
     # With a reward_formatter, a model's chat template is left aside.
-    (tmp_path / "submission.json").write_text(json.dumps({"model_repo": SMOL, "reward_formatter": {}}))
+    submission = {"model_repo": SMOL, "reward_formatter": {}}
+    # The range of only eight scores varies fivefold with the seed.
+    submission["generation_params"] = {"best_of": 24}
+    (tmp_path / "submission.json").write_text(json.dumps(submission))
     context, replies, scores = ranked(tmp_path, f"--submission={tmp_path / 'submission.json'}")
-    assert 250 <= len(tokenizer.encode(context)) <= 256 and context.endswith("(13)\nYsolde:")
+    assert len(replies) == 24 and 250 <= len(tokenizer.encode(context)) <= 256 and context.endswith("(13)\nYsolde:")
     expected = torch.stack(
         [reward(model(**tokenizer(f"{context} {reply}", return_tensors="pt")).logits[0]) for reply in replies]
     )
-    gap, spread = (expected - torch.tensor(scores)).abs().max(), expected.max() - expected.min()
-    print(f"largest gap {gap:.4f}, in scores that span {spread:.3f}")
-    assert gap < 0.05 * spread
+    gaps, spread = (expected - torch.tensor(scores)).abs(), expected.max() - expected.min()
+    print(f"gaps of {gaps.median():.4f} and at most {gaps.max():.4f}, in scores that span {spread:.3f}")
+    assert gaps.max() < 0.05 * spread and gaps.median() < 0.02 * spread
 
 
 def cross_encoder(family, tokenizer, folder):
