@@ -7,7 +7,7 @@ use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 
 #[derive(clap::Args)]
 pub struct AccessArgs {
-    /// Require `Authorization: Bearer KEY` on every route but the probes, metrics, schema and playground page
+    /// Require `Authorization: Bearer KEY` on every route but the probes, metrics, version, schema and playground page
     /// [default: VLLM_API_KEY]
     #[arg(long, env = "MKML_API_KEY", hide_env_values = true, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
     api_key: Option<String>,

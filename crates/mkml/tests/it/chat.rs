@@ -274,7 +274,7 @@ async fn a_key_guards_all_but_the_open_routes_and_logs_hold_no_text() {
             if methods["post"].is_object() { server.post(&path, "{}").await } else { server.get(&path).await };
         assert_eq!(
             response.status().as_u16(),
-            if path.starts_with("/health") || path == "/metrics" { 200 } else { 401 },
+            if path.starts_with("/health") || path == "/metrics" || path == "/version" { 200 } else { 401 },
             "{path}"
         );
     }
