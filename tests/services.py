@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import os
+import re
 import shutil
 import socket
 import ssl
@@ -16,7 +17,6 @@ from pathlib import Path
 import boto3
 import botocore.config
 import botocore.exceptions
-import yaml
 from conftest import require, until
 
 KEY_ID, SECRET_KEY = "loopback-key-id", "loopback-secret-key"
@@ -147,8 +147,10 @@ class ControlPlane:
 
     def request(self, method, path, body=None, kind="json"):
         headers = {"Authorization": "Bearer admin-token", "Content-Type": f"application/{kind}"}
-        # The server reads an applied object as YAML, which has no surrogate pairs.
-        text = yaml.safe_dump(body) if kind.endswith("yaml") else json.dumps(body)
+        # The server reads an applied object as YAML, which has no surrogate pairs, and more line ends than JSON.
+        text = re.sub(
+            r"[\x7f-\x9f\u2028\u2029]", lambda found: json.dumps(found[0])[1:-1], json.dumps(body, ensure_ascii=False)
+        )
         request = urllib.request.Request(f"{self.url}/{path}", body and text.encode(), headers, method=method)
         try:
             return urllib.request.urlopen(request, context=self.tls).read()
