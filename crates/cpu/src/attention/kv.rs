@@ -1,6 +1,6 @@
 //! The KV pool, in 16-bit integers. A block is made of 32 × 32 squares, so that one kernel serves both scores and values.
 
-use bytemuck::{Pod, Zeroable, cast_slice_mut};
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use mkml_flywheel::{Role, Shape};
 use mkml_model::{BLOCK_TOKENS, BlockId, Result, Step};
 
@@ -16,6 +16,7 @@ const LENGTH: f32 = 32_000.0;
 const LARGEST_VALUE: f32 = 16_383.0;
 /// Keys and values saturate here, as they do in a GPU's f16.
 const LIMIT: f32 = 65504.0;
+const SCALE_WORDS: usize = size_of::<Scales>() / size_of::<i32>();
 
 /// 32 numbers, with two neighbours in each lane.
 pub(super) type Pairs = [i32; SIDE / 2];
@@ -32,65 +33,74 @@ pub(super) struct Scales {
     pub inverse_of_values: [f32; SIDE],
 }
 
-/// By layer, head and block.
+/// By layer, head and block. Scales lie with their blocks, since each head touches a huge page of every array.
 pub(super) struct KvPool {
     shape: Shape,
     blocks: usize,
-    /// A block's key squares, and then its value squares.
-    squares: Pages<Square>,
-    scales: Pages<Scales>,
+    /// A block's key squares, its value squares, and then its scales.
+    words: Pages<i32>,
+}
+
+/// The words of a block's keys, or of its values.
+#[inline(always)]
+fn half_words(head_dim: usize) -> usize {
+    head_dim * SIDE / 2
+}
+
+#[inline(always)]
+fn block_words(head_dim: usize) -> usize {
+    2 * half_words(head_dim) + SCALE_WORDS
 }
 
 /// One head of one layer.
 #[derive(Clone, Copy)]
 pub(super) struct KvHead<'a> {
-    squares: &'a [Square],
-    scales: &'a [Scales],
-    depth: usize,
+    words: &'a [i32],
+    dim: usize,
 }
 
 impl<'a> KvHead<'a> {
     #[inline(always)]
     pub fn keys(self, block: BlockId) -> &'a [Square] {
-        &self.squares[2 * block.0 as usize * self.depth..][..self.depth]
+        cast_slice(&self.after(block, 0)[..half_words(self.dim)])
     }
 
     #[inline(always)]
     pub fn values(self, block: BlockId) -> &'a [Square] {
-        &self.squares[(2 * block.0 as usize + 1) * self.depth..][..self.depth]
+        cast_slice(&self.after(block, 1)[..half_words(self.dim)])
     }
 
     #[inline(always)]
     pub fn scales(self, block: BlockId) -> &'a Scales {
-        &self.scales[block.0 as usize]
+        &cast_slice(&self.after(block, 2)[..SCALE_WORDS])[0]
+    }
+
+    #[inline(always)]
+    fn after(self, block: BlockId, halves: usize) -> &'a [i32] {
+        &self.words[block.0 as usize * block_words(self.dim) + halves * half_words(self.dim)..]
     }
 }
 
 impl KvPool {
     pub fn new(shape: &Shape, blocks: usize) -> Result<Self> {
-        let count = shape.layers * shape.kv_heads * blocks;
-        let squares = Pages::zeroed(count * 2 * shape.head_dim / SIDE)?;
-        Ok(Self { shape: shape.clone(), blocks, squares, scales: Pages::zeroed(count)? })
+        let words = Pages::zeroed(shape.layers * shape.kv_heads * blocks * block_words(shape.head_dim))?;
+        Ok(Self { shape: shape.clone(), blocks, words })
     }
 
     pub fn head(&self, layer: usize, head: usize) -> KvHead<'_> {
-        let first = (layer * self.shape.kv_heads + head) * self.blocks;
-        let depth = self.shape.head_dim / SIDE;
-        let squares = &self.squares[2 * depth * first..][..2 * depth * self.blocks];
-        KvHead { squares, scales: &self.scales[first..][..self.blocks], depth }
+        let dim = self.shape.head_dim;
+        let head_words = self.blocks * block_words(dim);
+        KvHead { words: &self.words[(layer * self.shape.kv_heads + head) * head_words..][..head_words], dim }
     }
 
     pub fn store(&mut self, isa: Isa, pool: &mut Pool, step: &Step, layer: usize, qkv: &[f32], heads: Heads) {
-        let Self { shape, blocks, squares, scales } = self;
-        let squares = Disjoint::new(squares);
-        let scales = Disjoint::new(scales);
+        let Self { shape, blocks, words } = self;
+        let words = Disjoint::new(words);
         let dim = shape.head_dim;
-        let depth = dim / SIDE;
+        let head_words = *blocks * block_words(dim);
         pool.run(shape.kv_heads, |head| {
-            let first = (layer * shape.kv_heads + head) * *blocks;
             // SAFETY: each head belongs to one task.
-            let (squares, scales) =
-                unsafe { (squares.part(2 * depth * first, 2 * depth * *blocks), scales.part(first, *blocks)) };
+            let words = unsafe { words.part((layer * shape.kv_heads + head) * head_words, head_words) };
             let mut floats = [0.0; MAX_HEAD_DIM];
             let floats = &mut floats[..dim];
             let mut key = [Pairs::default(); MAX_HEAD_DIM / SIDE];
@@ -100,10 +110,11 @@ impl KvPool {
                 for part in [&from[..dim], &from[shape.kv_width()..][..dim]] {
                     prefetch(part, 4 * shape.rows(Role::Qkv) * size_of::<f32>());
                 }
-                let block = row.slot as usize / SIDE;
+                let block = &mut words[row.slot as usize / SIDE * block_words(dim)..][..block_words(dim)];
                 let token = row.slot as usize % SIDE;
-                let (keys, values) = squares[2 * block * depth..][..2 * depth].split_at_mut(depth);
-                let scales = &mut scales[block];
+                let (squares, scales) = block.split_at_mut(2 * half_words(dim));
+                let (keys, values) = cast_slice_mut::<_, Square>(squares).split_at_mut(dim / SIDE);
+                let scales: &mut Scales = &mut cast_slice_mut(scales)[0];
 
                 heads.key(index, from, floats);
                 saturate(simd, floats);
