@@ -74,7 +74,7 @@ fn the_tile_kernel_gives_vnnis_bits() {
         let bits = |kernel| Trial::of(isa, kernel).unwrap().bits;
         let expected = bits(Kernel::Vnni);
         assert!(2 * std::collections::HashSet::<_>::from_iter(&expected).len() > expected.len());
-        for kernel in [Kernel::ModelOfAmx].into_iter().chain(Amx::detect().map(Kernel::Amx)) {
+        for kernel in [Kernel::Amx(Amx::MODEL)].into_iter().chain(Amx::detect().map(Kernel::Amx)) {
             assert!(bits(kernel) == expected, "{kernel:?} on {}", isa.name());
         }
     }

@@ -189,6 +189,7 @@ mod tests {
     use mkml_model::selftest;
 
     use super::*;
+    use crate::simd::amx::Amx;
 
     /// Without VNNI, that kernel runs on an exact emulation of the instruction.
     #[test]
@@ -210,7 +211,7 @@ mod tests {
     #[test]
     fn so_does_the_tile_kernel() {
         let isa = Isa::available().next().unwrap();
-        for kernel in [Kernel::ModelOfAmx].into_iter().chain(isa.amx.map(Kernel::Amx)) {
+        for kernel in [Kernel::Amx(Amx::MODEL)].into_iter().chain(isa.amx.map(Kernel::Amx)) {
             let mut cpu =
                 Cpu::with_kernel(&selftest::model(selftest::SHAPE, None), selftest::CAPACITY, isa, 2, kernel).unwrap();
             for check in selftest::run(&mut cpu, selftest::Depth::Thorough).unwrap() {
@@ -227,8 +228,8 @@ mod tests {
                 (Kernel::Vnni, 14),
                 (Kernel::Vnni, 77),
                 (Kernel::Pmadd, 77),
-                (Kernel::ModelOfAmx, 14),
-                (Kernel::ModelOfAmx, 77),
+                (Kernel::Amx(Amx::MODEL), 14),
+                (Kernel::Amx(Amx::MODEL), 77),
             ] {
                 let mut cpu = Cpu::with_kernel(&model, selftest::CAPACITY, isa, 2, kernel).unwrap();
                 for check in selftest::adapters(&mut cpu, rows).unwrap() {

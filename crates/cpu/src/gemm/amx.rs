@@ -1,15 +1,13 @@
 //! The GEMM kernel for AMX: two tiles by up to 32 tokens. Sixteen stored quads are one tile register as they are.
 
-use bytemuck::{cast_slice, cast_slice_mut};
-
-use super::tokens::{Strip, Sums, Tokens};
+use super::tokens::{Sums, Tokens};
 use super::vnni::{expand_block, stream_distance};
 use super::weights::{Pair, Quad};
 use crate::memory::prefetch_to_l2;
 use crate::simd::Simd;
-use crate::simd::amx::{TileBytes, TileUnit};
+use crate::simd::amx::{self, Tiles};
 
-const TILE_TOKENS: usize = 16;
+const TILE_TOKENS: usize = amx::ROWS;
 pub(super) const GROUP_TOKENS: usize = 2 * TILE_TOKENS;
 /// A tile costs the same for one token as for sixteen, so fewer than these go to VNNI.
 pub(super) const FEWEST_TOKENS: usize = 5;
@@ -28,44 +26,20 @@ impl Default for Ring {
 
 /// `sums` has room for a whole group. Those past the tokens' get what follows them in memory, and mean nothing.
 #[inline(always)]
-pub(super) fn multiply<S: Simd>(
-    simd: S,
-    unit: impl TileUnit,
-    pair: Pair,
-    tokens: &Tokens,
-    ring: &mut Ring,
-    sums: &mut [Sums],
-) {
-    if tokens.len() <= TILE_TOKENS {
-        tiles::<S, 1>(simd, unit, pair, tokens, ring, sums)
-    } else {
-        tiles::<S, 2>(simd, unit, pair, tokens, ring, sums)
-    }
-}
-
-#[inline(always)]
-fn tiles<S: Simd, const N: usize>(
-    simd: S,
-    mut unit: impl TileUnit,
-    pair: Pair,
-    tokens: &Tokens,
-    ring: &mut Ring,
-    sums: &mut [Sums],
-) {
-    let inputs = |strip: usize| -> [&TileBytes; N] {
-        let tile = |half: usize| &tokens.strips[strip * tokens.len() + half * TILE_TOKENS..][..TILE_TOKENS];
-        std::array::from_fn(|half| as_tile::<Strip>(tile(half)))
-    };
-    unit.clear();
+pub(super) fn multiply<S: Simd>(simd: S, unit: Tiles, pair: Pair, tokens: &Tokens, ring: &mut Ring, sums: &mut [Sums]) {
+    unit.zero::<0>();
+    unit.zero::<1>();
+    unit.zero::<2>();
+    unit.zero::<3>();
     match pair {
         Pair::Bytes(tiles) => {
             for strip in 0..tiles[0].len() / 2 {
-                let weights = tiles.map(|blocks| as_tile(&blocks[2 * strip..][..2]));
+                let weights = tiles.map(|blocks| blocks[2 * strip..][..2].as_flattened());
                 // Only a panel's first group reads from main memory.
                 if tokens.first == 0 {
                     weights.into_iter().for_each(|tile| prefetch_to_l2(tile, stream_distance(tiles[0], 2 * strip)));
                 }
-                unit.multiply(inputs(strip), weights);
+                accumulate(unit, tokens, strip, weights);
             }
         }
         Pair::Nibbles(tiles) => {
@@ -80,15 +54,32 @@ fn tiles<S: Simd, const N: usize>(
                     }
                 }
                 if let Some(strip) = ahead.checked_sub(LEAD) {
-                    unit.multiply(inputs(strip), ring.0[strip % (2 * LEAD)].each_ref().map(|blocks| as_tile(blocks)));
+                    let weights = ring.0[strip % (2 * LEAD)].each_ref().map(|blocks| blocks.as_flattened());
+                    accumulate(unit, tokens, strip, weights);
                 }
             }
         }
     }
-    unit.store::<N>(cast_slice_mut(sums).first_chunk_mut().expect("it has room for a group"));
+    unit.store::<0>(sums, 0);
+    unit.store::<1>(sums, size_of::<Sums>() / 2);
+    if tokens.len() > TILE_TOKENS {
+        unit.store::<2>(&mut sums[TILE_TOKENS..], 0);
+        unit.store::<3>(&mut sums[TILE_TOKENS..], size_of::<Sums>() / 2);
+    }
 }
 
+/// Tiles 0 to 3 hold the sums, 4 and 5 the tokens, and 6 and 7 the weights.
 #[inline(always)]
-fn as_tile<T: bytemuck::Pod>(rows: &[T]) -> &TileBytes {
-    &cast_slice(rows)[0]
+fn accumulate(unit: Tiles, tokens: &Tokens, strip: usize, weights: [&[Quad]; 2]) {
+    let inputs = &tokens.strips[strip * tokens.len()..];
+    unit.load::<4>(inputs, 0);
+    unit.load::<6>(weights[0], 0);
+    unit.dot_signed_unsigned::<0, 4, 6>();
+    unit.load::<7>(weights[1], 0);
+    unit.dot_signed_unsigned::<1, 4, 7>();
+    if tokens.len() > TILE_TOKENS {
+        unit.load::<5>(&inputs[TILE_TOKENS..], 0);
+        unit.dot_signed_unsigned::<2, 5, 6>();
+        unit.dot_signed_unsigned::<3, 5, 7>();
+    }
 }

@@ -10,8 +10,6 @@ const EXPAND_FROM_TOKENS: usize = 24;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kernel {
     Amx(Amx),
-    #[cfg(test)]
-    ModelOfAmx,
     Vnni,
     /// `pmaddubsw`, for processors without VNNI.
     Pmadd,
@@ -31,7 +29,7 @@ impl Kernel {
     }
 
     pub fn has_tiles(self) -> bool {
-        !matches!(self, Self::Vnni | Self::Pmadd)
+        matches!(self, Self::Amx(_))
     }
 
     pub fn group_tokens(self, tokens: usize) -> usize {
@@ -39,7 +37,7 @@ impl Kernel {
             Self::Vnni if tokens < EXPAND_FROM_TOKENS => vnni::NIBBLE_GROUP_TOKENS,
             Self::Vnni => vnni::GROUP_TOKENS,
             Self::Pmadd => nibble::GROUP_TOKENS,
-            _ => amx::GROUP_TOKENS,
+            Self::Amx(_) => amx::GROUP_TOKENS,
         }
     }
 
@@ -48,7 +46,7 @@ impl Kernel {
         match self {
             Self::Vnni => tokens >= EXPAND_FROM_TOKENS,
             Self::Pmadd => false,
-            _ => tokens > amx::GROUP_TOKENS,
+            Self::Amx(_) => tokens > amx::GROUP_TOKENS,
         }
     }
 

@@ -104,10 +104,6 @@ impl GemmTask<'_> {
                 self.output.prefetch(index, &tokens);
                 match (self.kernel, pair) {
                     (Kernel::Amx(amx), _) => amx::multiply(simd, amx.tiles(), pair, &tokens, ring, &mut sums),
-                    #[cfg(test)]
-                    (Kernel::ModelOfAmx, _) => {
-                        amx::multiply(simd, crate::simd::amx::ModelTiles::default(), pair, &tokens, ring, &mut sums)
-                    }
                     (Kernel::Vnni, _) => vnni::multiply(simd, pair, &tokens, &mut sums[..tokens.len()]),
                     (Kernel::Pmadd, Pair::Nibbles(tiles)) => {
                         nibble::multiply(simd, tiles, &tokens, &mut sums[..tokens.len()])

@@ -1,40 +1,52 @@
-//! AMX's tile registers. Stable Rust has no intrinsics for them.
+//! AMX's eight tile registers, and the instructions on them. Stable Rust has no intrinsics for those.
+
+#[cfg(test)]
+mod model;
 
 use std::arch::asm;
 use std::arch::x86_64::{__cpuid, __cpuid_count};
 use std::cell::Cell;
 use std::marker::PhantomData;
 
-/// 16 rows of 64 bytes: 16 tokens of 64 columns, or 16 quads of weights.
-pub(crate) type TileBytes = [[u8; 64]; 16];
-/// For 16 tokens, the sums of two tiles of weights.
-pub(crate) type TileSums = [[[i32; 16]; 2]; 16];
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
-/// Sums for one or two tiles of tokens by two of weights.
-pub(crate) trait TileUnit {
-    fn clear(&mut self);
-    /// Adds the products of signed tokens and unsigned weights.
-    fn multiply<const N: usize>(&mut self, tokens: [&TileBytes; N], weights: [&TileBytes; 2]);
-    fn store<const N: usize>(&mut self, sums: &mut [TileSums; N]);
-}
+/// A tile has so many rows of [`ROW_BYTES`].
+pub(crate) const ROWS: usize = 16;
+const ROW_BYTES: usize = 64;
 
 /// Holding one proves that this process may use the tiles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Amx(());
+pub(crate) struct Amx {
+    #[cfg(test)]
+    is_model: bool,
+}
 
-/// Holding one proves that this thread has configured them.
-pub(crate) struct Tiles(PhantomData<*const ()>);
+/// Holding one proves that this thread has configured the tiles. The compiler uses none of them.
+#[derive(Clone, Copy)]
+pub(crate) struct Tiles {
+    #[cfg(test)]
+    is_model: bool,
+    thread: PhantomData<*const ()>,
+}
 
 impl Amx {
+    /// For testing the kernels on any processor.
+    #[cfg(test)]
+    pub const MODEL: Self = Self { is_model: true };
+
     /// Linux before 5.16 refuses, and so does gVisor.
     pub fn detect() -> Option<Self> {
-        const TILE_AND_INT8: u32 = 0b11 << 24;
+        const TILE_INT8_AND_BF16: u32 = 1 << 24 | 1 << 25 | 1 << 22;
         const REQUEST_PERMISSION: libc::c_long = 0x1023;
         const TILE_DATA: libc::c_long = 18;
-        let is_present = __cpuid(0).eax >= 7 && __cpuid_count(7, 0).edx & TILE_AND_INT8 == TILE_AND_INT8;
+        let is_present = __cpuid(0).eax >= 7 && __cpuid_count(7, 0).edx & TILE_INT8_AND_BF16 == TILE_INT8_AND_BF16;
         // SAFETY: it takes no pointers.
-        (is_present && unsafe { libc::syscall(libc::SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) } == 0)
-            .then_some(Self(()))
+        let is_allowed =
+            is_present && unsafe { libc::syscall(libc::SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) } == 0;
+        is_allowed.then_some(Self {
+            #[cfg(test)]
+            is_model: false,
+        })
     }
 
     #[inline(always)]
@@ -52,94 +64,82 @@ impl Amx {
             row_bytes: [64, 64, 64, 64, 64, 64, 64, 64, 0, 0, 0, 0, 0, 0, 0, 0],
             rows: [16, 16, 16, 16, 16, 16, 16, 16, 0, 0, 0, 0, 0, 0, 0, 0],
         };
+        #[cfg(test)]
+        if self.is_model {
+            return Tiles { is_model: true, thread: PhantomData };
+        }
         thread_local!(static IS_CONFIGURED: Cell<bool> = const { Cell::new(false) });
         if !IS_CONFIGURED.replace(true) {
             // SAFETY: the process has permission, and the configuration is valid.
             unsafe { asm!("ldtilecfg [{}]", in(reg) &EIGHT_WHOLE_TILES, options(nostack, readonly, preserves_flags)) };
         }
-        Tiles(PhantomData)
+        Tiles {
+            #[cfg(test)]
+            is_model: false,
+            thread: PhantomData,
+        }
     }
 }
 
-/// Tiles 0 to 3 hold the sums, 4 and 5 the tokens, and 6 and 7 the weights. The compiler uses none of them.
-impl TileUnit for Tiles {
+/// Defines `C += A × B`. A row of `B` has four bytes of depth for each of 16 columns.
+macro_rules! products {
+    ($($(#[$doc:meta])* $name:ident = $instruction:ident;)*) => {$(
+        $(#[$doc])*
+        #[inline(always)]
+        pub fn $name<const C: usize, const A: usize, const B: usize>(self) {
+            #[cfg(test)]
+            if self.is_model {
+                return model::$instruction(C, A, B);
+            }
+            // SAFETY: this thread has configured the tiles.
+            unsafe { asm!(concat!(stringify!($instruction), " tmm{}, tmm{}, tmm{}"), const C, const A, const B, options(nostack, nomem)) };
+        }
+    )*};
+}
+
+impl Tiles {
     #[inline(always)]
-    fn clear(&mut self) {
+    pub fn zero<const T: usize>(self) {
+        #[cfg(test)]
+        if self.is_model {
+            return model::tilezero(T);
+        }
         // SAFETY: this thread has configured the tiles.
-        unsafe { asm!("tilezero tmm0", "tilezero tmm1", "tilezero tmm2", "tilezero tmm3", options(nostack, nomem)) };
+        unsafe { asm!("tilezero tmm{}", const T, options(nostack, nomem)) };
     }
 
+    /// Reads the 64 bytes at `offset` of each of the first 16 rows.
     #[inline(always)]
-    fn multiply<const N: usize>(&mut self, tokens: [&TileBytes; N], weights: [&TileBytes; 2]) {
-        // SAFETY: as above, and each load reads one `TileBytes`.
-        unsafe {
-            asm!(
-                "tileloadd tmm4, [{tokens} + {stride}]",
-                "tileloadd tmm6, [{first} + {stride}]",
-                "tdpbsud tmm0, tmm4, tmm6",
-                "tileloadd tmm7, [{second} + {stride}]",
-                "tdpbsud tmm1, tmm4, tmm7",
-                tokens = in(reg) tokens[0], first = in(reg) weights[0], second = in(reg) weights[1], stride = in(reg) 64usize,
-                options(nostack, readonly),
-            );
-            if let Some(&tokens) = tokens.get(1) {
-                asm!(
-                    "tileloadd tmm5, [{tokens} + {stride}]",
-                    "tdpbsud tmm2, tmm5, tmm6",
-                    "tdpbsud tmm3, tmm5, tmm7",
-                    tokens = in(reg) tokens, stride = in(reg) 64usize,
-                    options(nostack, readonly),
-                );
-            }
+    pub fn load<const T: usize>(self, rows: &[impl Pod], offset: usize) {
+        let stride = size_of_val(&rows[0]);
+        let bytes: &[u8] = &cast_slice(rows)[offset..][..(ROWS - 1) * stride + ROW_BYTES];
+        #[cfg(test)]
+        if self.is_model {
+            return model::tileloadd(T, bytes, stride);
         }
+        // SAFETY: as above, and the slice is cut to the last row's end.
+        unsafe {
+            asm!("tileloadd tmm{}, [{} + {}]", const T, in(reg) bytes.as_ptr(), in(reg) stride, options(nostack, readonly))
+        };
     }
 
+    /// Writes where [`load`](Self::load) reads.
     #[inline(always)]
-    fn store<const N: usize>(&mut self, sums: &mut [TileSums; N]) {
-        // SAFETY: as above, and each pair of stores fills one `TileSums`.
+    pub fn store<const T: usize>(self, rows: &mut [impl Pod], offset: usize) {
+        let stride = size_of_val(&rows[0]);
+        let bytes: &mut [u8] = &mut cast_slice_mut(rows)[offset..][..(ROWS - 1) * stride + ROW_BYTES];
+        #[cfg(test)]
+        if self.is_model {
+            return model::tilestored(T, bytes, stride);
+        }
+        // SAFETY: as above.
         unsafe {
-            asm!(
-                "tilestored [{sums} + {stride}], tmm0",
-                "tilestored [{sums} + {stride} + 64], tmm1",
-                sums = in(reg) &raw mut sums[0], stride = in(reg) 128usize,
-                options(nostack),
-            );
-            if let Some(sums) = sums.get_mut(1) {
-                asm!(
-                    "tilestored [{sums} + {stride}], tmm2",
-                    "tilestored [{sums} + {stride} + 64], tmm3",
-                    sums = in(reg) sums, stride = in(reg) 128usize,
-                    options(nostack),
-                );
-            }
-        }
-    }
-}
-
-/// `tdpbsud` as Intel's manual defines it, for testing the kernel on any processor.
-#[cfg(test)]
-#[derive(Default)]
-pub(crate) struct ModelTiles([TileSums; 2]);
-
-#[cfg(test)]
-impl TileUnit for ModelTiles {
-    fn clear(&mut self) {
-        *self = Self::default();
+            asm!("tilestored [{} + {}], tmm{}", in(reg) bytes.as_mut_ptr(), in(reg) stride, const T, options(nostack))
+        };
     }
 
-    fn multiply<const N: usize>(&mut self, tokens: [&TileBytes; N], weights: [&TileBytes; 2]) {
-        for (sums, token) in self.0.as_flattened_mut().iter_mut().zip(tokens.into_iter().flatten()) {
-            for (sums, weights) in sums.iter_mut().zip(weights) {
-                for (inputs, quad) in token.as_chunks::<4>().0.iter().zip(weights) {
-                    for (sum, row) in sums.iter_mut().zip(quad.as_chunks::<4>().0) {
-                        *sum += (0..4).map(|at| i32::from(inputs[at].cast_signed()) * i32::from(row[at])).sum::<i32>();
-                    }
-                }
-            }
-        }
-    }
-
-    fn store<const N: usize>(&mut self, sums: &mut [TileSums; N]) {
-        sums.copy_from_slice(&self.0[..N]);
+    products! {
+        /// Signed bytes by unsigned ones, into i32.
+        dot_signed_unsigned = tdpbsud;
     }
 }
