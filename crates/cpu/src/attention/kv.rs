@@ -5,15 +5,15 @@ use mkml_flywheel::{Role, Shape};
 use mkml_model::{BLOCK_TOKENS, BlockId, Result, Step};
 
 use super::heads::{Heads, MAX_HEAD_DIM};
-use crate::memory::{Disjoint, Pages, prefetch};
+use crate::memory::{Disjoint, Pages, prefetch_to_l2};
 use crate::pool::Pool;
 use crate::simd::{Isa, Simd, vectorized};
 
 pub(super) const SIDE: usize = BLOCK_TOKENS;
 /// Of a key's or a query's integers. Their product then fits in 32 bits.
 const LENGTH: f32 = 32_000.0;
-/// Of a value's integers. A block's sum of them, under its weights, then fits in 32 bits.
-const LARGEST_VALUE: f32 = 16_383.0;
+/// Of a value's integers. It leaves a span's weights 18 of the 31 bits.
+pub(super) const LARGEST_VALUE: f32 = 8191.0;
 /// Keys and values saturate here, as they do in a GPU's f16.
 const LIMIT: f32 = 65504.0;
 const SCALE_WORDS: usize = size_of::<Scales>() / size_of::<i32>();
@@ -108,7 +108,14 @@ impl KvPool {
                 let from = &qkv[index * shape.rows(Role::Qkv) + shape.query_width() + head * dim..];
                 // Rows lie too far apart for the processor to foresee the next.
                 for part in [&from[..dim], &from[shape.kv_width()..][..dim]] {
-                    prefetch(part, 4 * shape.rows(Role::Qkv) * size_of::<f32>());
+                    prefetch_to_l2(part, 8 * shape.rows(Role::Qkv) * size_of::<f32>());
+                }
+                // A prompt's rows each fetch their share of its next block.
+                if let Some(later) = step.rows.get(index + SIDE) {
+                    prefetch_to_l2(
+                        &words[later.slot as usize * (block_words(dim) / SIDE)..][..block_words(dim) / SIDE],
+                        0,
+                    );
                 }
                 let block = &mut words[row.slot as usize / SIDE * block_words(dim)..][..block_words(dim)];
                 let token = row.slot as usize % SIDE;
@@ -118,7 +125,7 @@ impl KvPool {
 
                 heads.key(index, from, floats);
                 saturate(simd, floats);
-                scales.keys[token] = to_pairs(simd, floats, &mut key);
+                scales.keys[token] = to_pairs(simd, floats, key.iter_mut());
                 keys.as_flattened_mut().iter_mut().zip(key.as_flattened()).for_each(|(row, &pair)| row[token] = pair);
 
                 floats.copy_from_slice(&from[shape.kv_width()..][..dim]);
@@ -135,14 +142,17 @@ impl KvPool {
 
 /// Rounds a key or a query, and returns its scale.
 #[inline(always)]
-pub(super) fn to_pairs<S: Simd>(simd: S, head: &[f32], out: &mut [Pairs]) -> f32 {
+pub(super) fn to_pairs<'a, S: Simd>(simd: S, head: &[f32], out: impl Iterator<Item = &'a mut Pairs>) -> f32 {
     let mut squares = simd.splat(1e-30);
     for values in head.chunks_exact(S::LANES) {
         squares = simd.fma(simd.load(values), simd.load(values), squares);
     }
     let scale = simd.sum_lanes(squares).sqrt() / LENGTH;
-    for (values, out) in head.chunks_exact(S::LANES).zip(cast_slice_mut(out).chunks_exact_mut(S::LANES)) {
-        simd.store_i16(simd.round(simd.mul(simd.load(values), simd.splat(scale.recip()))), out);
+    for (values, out) in head.as_chunks::<SIDE>().0.iter().zip(out) {
+        for lane in (0..SIDE).step_by(S::LANES) {
+            let rounded = simd.round(simd.mul(simd.load(&values[lane..]), simd.splat(scale.recip())));
+            simd.store_i16(rounded, &mut cast_slice_mut(out)[lane..]);
+        }
     }
     scale
 }

@@ -4,21 +4,23 @@ mod heads;
 mod kv;
 mod products;
 mod rope;
+mod softmax;
 mod tile;
 
 use std::ops::Range;
 
+use bytemuck::Zeroable;
 use mkml_flywheel::{Architecture, Shape};
-use mkml_model::{AttentionParams, BLOCK_TOKENS, Capacity, Result, Step};
+use mkml_model::{AttentionParams, Capacity, Result, Step};
 
 use self::heads::Heads;
 use self::kv::KvPool;
-use self::products::MAX_QUERIES;
+use self::products::most_queries;
 use self::rope::Rope;
 use self::tile::{Scratch, Tile};
-use crate::memory::{Disjoint, Pages};
+use crate::memory::Disjoint;
 use crate::pool::Pool;
-use crate::simd::{Isa, Level, Simd, vectorized};
+use crate::simd::{Isa, Simd, vectorized};
 
 /// A run of one group's queries for a KV head, numbered by row and then by head.
 struct Queries {
@@ -41,8 +43,6 @@ pub(crate) struct Attention {
 impl Attention {
     pub fn new(isa: Isa, architecture: &Architecture, capacity: Capacity, threads: usize) -> Result<Self> {
         let shape = architecture.shape();
-        // The prompt and the tail each end in a partial block.
-        let scores = (capacity.context.div_ceil(BLOCK_TOKENS) + 2) * MAX_QUERIES;
         let mut attention = Self {
             isa,
             shape: shape.clone(),
@@ -51,7 +51,7 @@ impl Attention {
             layers: AttentionParams::of_layers(architecture),
             max_rows: capacity.rows,
             queries: Vec::with_capacity(capacity.rows * shape.heads_per_kv()),
-            scratch: (0..threads).map(|_| Pages::zeroed(scores).map(Scratch::new)).collect::<Result<_>>()?,
+            scratch: vec![Scratch::zeroed(); threads],
         };
         attention.find_ropes();
         Ok(attention)
@@ -79,8 +79,7 @@ impl Attention {
     /// The work that all layers share.
     pub fn plan(&mut self, step: &Step) {
         self.ropes.iter_mut().for_each(|rope| rope.turn_to(&step.rows));
-        // As many as leave registers for two vectors of sums each.
-        let most = if matches!(self.isa.level, Level::Avx2(_)) { MAX_QUERIES / 2 } else { MAX_QUERIES };
+        let most = most_queries(self.isa.lanes());
         self.queries.clear();
         for (index, group) in step.groups.iter().enumerate() {
             let [start, end] = [group.rows.start, group.rows.end].map(|row| row as usize * self.shape.heads_per_kv());
@@ -99,12 +98,20 @@ impl Attention {
         let heads = Heads { shape, params, rope };
         self.kv.store(self.isa, pool, step, layer, qkv, heads);
         let out = Disjoint::new(out);
-        pool.run_with(&mut self.scratch, shape.kv_heads * self.queries.len(), |task, scratch| {
-            let kv_head = task / self.queries.len();
-            let Queries { group, range } = &self.queries[task % self.queries.len()];
+        let tiles_per_head = self.queries.len();
+        let tile = |index: usize| {
+            let kv_head = index / tiles_per_head;
+            let Queries { group, range } = &self.queries[index % tiles_per_head];
             let kv = self.kv.head(layer, kv_head);
-            let tile = Tile { shape, heads, step, group: &step.groups[*group], queries: range.clone(), kv_head, kv };
-            vectorized!(self.isa, |simd| tile.attend(simd, qkv, scratch, &out));
+            Tile { shape, heads, step, group: &step.groups[*group], queries: range.clone(), kv_head, kv }
+        };
+        // A thread keeps to one head where it can, whose keys then stay in its cache.
+        pool.run_ranges(&mut self.scratch, shape.kv_heads * tiles_per_head, tiles_per_head.max(1), |tiles, scratch| {
+            let mut tiles = tiles.map(tile).peekable();
+            while let Some(tile) = tiles.next() {
+                tiles.peek().inspect(|next| next.prefetch_queries(qkv));
+                vectorized!(self.isa, |simd| tile.attend(simd, qkv, scratch, &out));
+            }
         });
     }
 }

@@ -36,6 +36,10 @@ impl Isa {
         levels.into_iter().flatten().map(|level| Self { level, amx: None })
     }
 
+    pub(crate) fn lanes(self) -> usize {
+        if matches!(self.level, Level::Avx2(_)) { Avx2::LANES } else { Avx512::<true>::LANES }
+    }
+
     pub fn name(self) -> &'static str {
         match self.level {
             _ if self.amx.is_some() => "amx",
