@@ -1,20 +1,20 @@
-//! Which instruction sets to offer. AMX is offered only once it has given VNNI's bits, and in less time.
+//! Which instruction sets to offer. Each use of AMX must first pass a trial against the vectors.
 
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use mkml_flywheel::{Role, Shape};
-use mkml_model::{Epilogue, Result, random, selftest};
+use mkml_flywheel::{MatrixId, Role, Shape};
+use mkml_model::{BLOCK_TOKENS, BlockId, Buffer, Capacity, Device, Result, Step, random, selftest};
 
-use crate::gemm::kernel::Kernel;
-use crate::gemm::{CpuMatrix, Gemm};
-use crate::pool::Pool;
+use crate::Cpu;
 use crate::simd::amx::Amx;
-use crate::simd::{Isa, Level};
+use crate::simd::{AmxUses, Isa, Level};
 
-/// One for each path of the kernel: half a group, a whole one, and several with a short last one.
-const TOKENS: [usize; 3] = [8, 32, 110];
+/// One for each path of the GEMM: half a group, a whole one, and several with a short last one.
+const GEMM_TOKENS: [usize; 3] = [8, 32, 110];
+const PROMPT_TOKENS: usize = 300;
+const CANDIDATES: usize = 8;
 const ROUNDS: usize = 3;
 
 impl Isa {
@@ -26,56 +26,100 @@ impl Isa {
 }
 
 fn with_tiles() -> Option<Isa> {
-    let isa = Isa::of_vectors().find(|isa| matches!(isa.level, Level::Avx512Vnni(_)))?;
+    let vectors = Isa::of_vectors().find(|isa| matches!(isa.level, Level::Avx512Vnni(_)))?;
     let amx = Amx::detect()?;
-    let tiles = Trial::of(isa, Kernel::Amx(amx)).ok()?;
-    let vectors = Trial::of(isa, Kernel::Vnni).ok()?;
-    if tiles.bits != vectors.bits {
-        tracing::warn!("AMX is not used, since its sums differ from VNNI's on this processor");
-        return None;
-    }
-    tracing::debug!("a trial took {:?} with AMX, and {:?} with VNNI", tiles.time, vectors.time);
-    (tiles.time < vectors.time).then_some(Isa { amx: Some(amx), ..isa })
+    let tiles = Isa { amx: AmxUses::all(amx), ..vectors };
+    let wins = |name: &str, trial: fn(Isa) -> Result<Trial>| {
+        let (tiles, vectors) = (trial(tiles).ok()?, trial(vectors).ok()?);
+        tracing::debug!("a trial of {name} took {:?} with AMX, and {:?} with VNNI", tiles.time, vectors.time);
+        if tiles.bits != vectors.bits {
+            tracing::warn!("AMX is not used for {name}, since its sums differ from VNNI's on this processor");
+            return None;
+        }
+        (tiles.time < vectors.time).then_some(amx)
+    };
+    let amx = AmxUses { gemm: wins("GEMMs", Trial::of_gemms), attention: wins("attention", Trial::of_attention) };
+    (amx != AmxUses::default()).then_some(Isa { amx, ..vectors })
 }
 
-/// Products with a matrix that has rows of both widths.
+#[derive(Default)]
 struct Trial {
     bits: Vec<u32>,
     time: Duration,
 }
 
 impl Trial {
-    fn of(isa: Isa, kernel: Kernel) -> Result<Self> {
+    /// With a matrix that has rows of both widths.
+    fn of_gemms(isa: Isa) -> Result<Self> {
         let shape = Shape { hidden: 256, intermediate: 1024, ..selftest::SHAPE };
-        let [rows, columns] = [shape.rows(Role::Down), shape.columns(Role::Down)];
         let mut rng = Rng::with_seed(1);
-        let matrix = CpuMatrix::new(&random::matrix(&mut rng, &shape, Role::Down, rows / 2))?;
-        let mut pool = Pool::new(1)?;
-        let mut gemm = Gemm::new(isa, kernel, 1, TOKENS[2], columns)?;
-        let mut trial = Self { bits: Vec::new(), time: Duration::ZERO };
-        for tokens in TOKENS {
-            let mut out = vec![0.0; tokens * rows];
-            gemm.quantize(&mut pool, &random::floats(&mut rng, tokens * columns, 1.0), &matrix, None);
-            let time = |_| {
-                let start = Instant::now();
-                gemm.multiply(&mut pool, &matrix, None, Epilogue::Add, &mut out);
-                start.elapsed()
-            };
-            trial.time += (0..ROUNDS).map(time).min().unwrap_or_default();
-            trial.bits.extend(out.into_iter().map(f32::to_bits));
+        let mut cpu = device(isa, &shape)?;
+        let matrix = cpu.load(&random::matrix(&mut rng, &shape, Role::Down, shape.hidden / 2))?;
+        let mut trial = Self::default();
+        for tokens in GEMM_TOKENS {
+            cpu.write(Buffer::Gated, &random::floats(&mut rng, tokens * shape.intermediate, 1.0))?;
+            let product = |cpu: &mut Cpu| cpu.linear(MatrixId::Layer(0, Role::Down), &matrix);
+            trial.run(&mut cpu, &prefill(tokens), Buffer::Residual, product)?;
         }
         Ok(trial)
     }
+
+    /// A prompt, and a step of its candidates.
+    fn of_attention(isa: Isa) -> Result<Self> {
+        let shape = Shape { layers: 1, heads: 4, kv_heads: 1, ..selftest::SHAPE };
+        let mut rng = Rng::with_seed(1);
+        let mut cpu = device(isa, &shape)?;
+        let blocks = blocks(PROMPT_TOKENS + CANDIDATES * BLOCK_TOKENS);
+        let (prompt, tails) = blocks.split_at(blocks.len() - CANDIDATES);
+        let mut decode = Step::default();
+        decode.push_decode(PROMPT_TOKENS, prompt, tails.chunks(1).map(|tail| (&[0][..], tail)));
+        cpu.allocate_kv(blocks.len())?;
+        let mut trial = Self::default();
+        for step in [prefill(PROMPT_TOKENS), decode] {
+            cpu.write(Buffer::Qkv, &random::floats(&mut rng, step.rows.len() * shape.rows(Role::Qkv), 2.0))?;
+            trial.run(&mut cpu, &step, Buffer::Attended, |cpu| cpu.attend(&step, 0))?;
+        }
+        Ok(trial)
+    }
+
+    fn run(&mut self, cpu: &mut Cpu, step: &Step, out: Buffer, work: impl Fn(&mut Cpu) -> Result<()>) -> Result<()> {
+        let mut least = Duration::MAX;
+        for _ in 0..ROUNDS {
+            let start = Instant::now();
+            cpu.execute(step, false, &work)?;
+            least = least.min(start.elapsed());
+        }
+        self.time += least;
+        self.bits.extend(cpu.read(out, step.rows.len())?.into_iter().map(f32::to_bits));
+        Ok(())
+    }
+}
+
+fn device(isa: Isa, shape: &Shape) -> Result<Cpu> {
+    let capacity = Capacity { rows: PROMPT_TOKENS, outputs: 1, ..selftest::CAPACITY };
+    Cpu::new(&selftest::model(shape.clone(), None), capacity, isa, 1)
+}
+
+fn blocks(tokens: usize) -> Vec<BlockId> {
+    (0..tokens.div_ceil(BLOCK_TOKENS) as u32).map(BlockId).collect()
+}
+
+fn prefill(tokens: usize) -> Step {
+    let mut step = Step::default();
+    step.push_prefill(&vec![0; tokens], 0..tokens, &blocks(tokens));
+    step
 }
 
 #[test]
-fn the_tile_kernel_gives_vnnis_bits() {
-    for isa in Isa::available() {
-        let bits = |kernel| Trial::of(isa, kernel).unwrap().bits;
-        let expected = bits(Kernel::Vnni);
-        assert!(2 * std::collections::HashSet::<_>::from_iter(&expected).len() > expected.len());
-        for kernel in [Kernel::Amx(Amx::MODEL)].into_iter().chain(Amx::detect().map(Kernel::Amx)) {
-            assert!(bits(kernel) == expected, "{kernel:?} on {}", isa.name());
+fn gemms_and_attention_on_tiles_give_the_vectors_bits() {
+    for vectors in Isa::of_vectors() {
+        for trial in [Trial::of_gemms, Trial::of_attention] {
+            let expected = trial(vectors).unwrap().bits;
+            assert!(2 * std::collections::HashSet::<_>::from_iter(&expected).len() > expected.len());
+            for amx in Amx::model_and_own() {
+                let bits = trial(Isa { amx: AmxUses::all(amx), ..vectors }).unwrap().bits;
+                assert!(bits == expected, "{amx:?} on {}", vectors.name());
+            }
         }
     }
 }

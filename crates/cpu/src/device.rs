@@ -186,9 +186,11 @@ impl Device for Cpu {
 
 #[cfg(test)]
 mod tests {
+    use mkml_flywheel::Shape;
     use mkml_model::selftest;
 
     use super::*;
+    use crate::simd::AmxUses;
     use crate::simd::amx::Amx;
 
     /// Without VNNI, that kernel runs on an exact emulation of the instruction.
@@ -209,13 +211,16 @@ mod tests {
 
     /// On the processor's own tiles if it has any, and on a model of them.
     #[test]
-    fn so_does_the_tile_kernel() {
-        let isa = Isa::available().next().unwrap();
-        for kernel in [Kernel::Amx(Amx::MODEL)].into_iter().chain(isa.amx.map(Kernel::Amx)) {
-            let mut cpu =
-                Cpu::with_kernel(&selftest::model(selftest::SHAPE, None), selftest::CAPACITY, isa, 2, kernel).unwrap();
-            for check in selftest::run(&mut cpu, selftest::Depth::Thorough).unwrap() {
-                assert!(check.passed(), "{kernel:?}: {check:?}");
+    fn so_do_the_tile_kernels() {
+        let [narrow, _, wide, _] = selftest::models().try_into().unwrap();
+        let wide = wide.resized(|shape| Shape { intermediate: 128, heads: 4, kv_heads: 2, ..shape });
+        for amx in Amx::model_and_own() {
+            let isa = Isa { amx: AmxUses::all(amx), ..Isa::available().next().unwrap() };
+            for model in [&narrow, &wide] {
+                let mut cpu = Cpu::new(model, selftest::CAPACITY, isa, 2).unwrap();
+                for check in selftest::run(&mut cpu, selftest::Depth::Thorough).unwrap() {
+                    assert!(check.passed(), "{amx:?}: {check:?} on {model:?}");
+                }
             }
         }
     }

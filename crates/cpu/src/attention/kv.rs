@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use mkml_flywheel::{Role, Shape};
 use mkml_model::{BLOCK_TOKENS, BlockId, Result, Step};
 
+use super::amx::to_digits;
 use super::heads::{Heads, MAX_HEAD_DIM};
 use crate::memory::{Disjoint, Pages, prefetch_to_l2};
 use crate::pool::Pool;
@@ -98,6 +99,7 @@ impl KvPool {
         let words = Disjoint::new(words);
         let dim = shape.head_dim;
         let head_words = *blocks * block_words(dim);
+        let as_digits = isa.amx.attention.is_some();
         pool.run(shape.kv_heads, |head| {
             // SAFETY: each head belongs to one task.
             let words = unsafe { words.part((layer * shape.kv_heads + head) * head_words, head_words) };
@@ -126,6 +128,11 @@ impl KvPool {
                 heads.key(index, from, floats);
                 saturate(simd, floats);
                 scales.keys[token] = to_pairs(simd, floats, key.iter_mut());
+                if as_digits {
+                    for pairs in key.as_flattened_mut().chunks_exact_mut(isa.lanes()) {
+                        simd.store_int(to_digits(simd, simd.load_int(pairs)), pairs);
+                    }
+                }
                 keys.as_flattened_mut().iter_mut().zip(key.as_flattened()).for_each(|(row, &pair)| row[token] = pair);
 
                 floats.copy_from_slice(&from[shape.kv_width()..][..dim]);
@@ -133,7 +140,7 @@ impl KvPool {
                 scales.inverse_of_values[token] = inverse;
                 scales.log2_of_values[token] = -inverse.log2();
                 for (square, floats) in values.iter_mut().zip(floats.as_chunks().0) {
-                    store_value(simd, floats, inverse, &mut square[token / 2], token % 2 == 1);
+                    store_value(simd, floats, inverse, &mut square[token / 2], token % 2 == 1, as_digits);
                 }
             });
         });
@@ -171,10 +178,18 @@ fn saturate<S: Simd>(simd: S, values: &mut [f32]) -> f32 {
 
 /// Into one half of each lane of a row.
 #[inline(always)]
-fn store_value<S: Simd>(simd: S, value: &[f32; SIDE], inverse_scale: f32, row: &mut [i32; SIDE], is_upper: bool) {
+fn store_value<S: Simd>(
+    simd: S,
+    value: &[f32; SIDE],
+    inverse_scale: f32,
+    row: &mut [i32; SIDE],
+    is_upper: bool,
+    as_digits: bool,
+) {
     let (own, shift) = if is_upper { (!0xffff, 16) } else { (0xffff, 0) };
     for lane in (0..SIDE).step_by(S::LANES) {
         let rounded = simd.round(simd.mul(simd.load(&value[lane..]), simd.splat(inverse_scale)));
+        let rounded = if as_digits { to_digits(simd, rounded) } else { rounded };
         let new = simd.and(simd.shift_left_i32(rounded, shift), simd.splat_i32(own));
         let neighbour = simd.and(simd.load_int(&row[lane..]), simd.splat_i32(!own));
         simd.store_int(simd.add_i32(new, neighbour), &mut row[lane..]);

@@ -1,5 +1,6 @@
 //! Paged attention. The queries that share a prompt and a KV head meet its keys as one matrix product.
 
+mod amx;
 mod heads;
 mod kv;
 mod products;
@@ -15,7 +16,7 @@ use mkml_model::{AttentionParams, Capacity, Result, Step};
 
 use self::heads::Heads;
 use self::kv::KvPool;
-use self::products::most_queries;
+use self::products::{MAX_QUERIES, most_queries};
 use self::rope::Rope;
 use self::tile::{Scratch, Tile};
 use crate::memory::Disjoint;
@@ -79,7 +80,7 @@ impl Attention {
     /// The work that all layers share.
     pub fn plan(&mut self, step: &Step) {
         self.ropes.iter_mut().for_each(|rope| rope.turn_to(&step.rows));
-        let most = most_queries(self.isa.lanes());
+        let most = if self.isa.amx.attention.is_some() { MAX_QUERIES } else { most_queries(self.isa.lanes()) };
         self.queries.clear();
         for (index, group) in step.groups.iter().enumerate() {
             let [start, end] = [group.rows.start, group.rows.end].map(|row| row as usize * self.shape.heads_per_kv());
@@ -103,7 +104,8 @@ impl Attention {
             let kv_head = index / tiles_per_head;
             let Queries { group, range } = &self.queries[index % tiles_per_head];
             let kv = self.kv.head(layer, kv_head);
-            Tile { shape, heads, step, group: &step.groups[*group], queries: range.clone(), kv_head, kv }
+            let (amx, group) = (self.isa.amx.attention, &step.groups[*group]);
+            Tile { amx, shape, heads, step, group, queries: range.clone(), kv_head, kv }
         };
         // A thread keeps to one head where it can, whose keys then stay in its cache.
         pool.run_ranges(&mut self.scratch, shape.kv_heads * tiles_per_head, tiles_per_head.max(1), |tiles, scratch| {

@@ -11,25 +11,36 @@ use bytemuck::{Pod, Zeroable};
 use mkml_flywheel::{Role, Shape};
 use mkml_model::{BlockId, Group, Step};
 
+use super::amx::Digits;
 use super::heads::{Heads, MAX_HEAD_DIM};
 use super::kv::{KvHead, SIDE, to_pairs};
 use super::products::{MAX_DEPTH, MAX_QUERIES, Operand, Squares, Sums, multiply};
 use super::softmax::{Line, SPAN_BLOCKS, Softmax};
 use crate::memory::{Disjoint, prefetch, prefetch_to_l2};
 use crate::simd::Simd;
+use crate::simd::amx::Amx;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 pub(super) struct Scratch {
-    queries: Operand,
-    weights: Operand,
+    queries: Left,
+    weights: Left,
     products: [Sums; SPAN_BLOCKS],
     softmax: Softmax,
     /// For each 32 dimensions, a line for each query.
     sums: [[Line; MAX_QUERIES]; MAX_DEPTH],
 }
 
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Left {
+    integers: Operand,
+    /// Only with AMX.
+    digits: Digits,
+}
+
 pub(super) struct Tile<'a> {
+    pub amx: Option<Amx>,
     pub shape: &'a Shape,
     pub heads: Heads<'a>,
     pub step: &'a Step,
@@ -107,11 +118,13 @@ impl<'a> Tile<'a> {
         for query in 0..self.queries.len() {
             let (row, column) = self.locate(query);
             self.heads.query(row, &qkv[row * self.shape.rows(Role::Qkv) + column..], &mut rotated);
-            let scale = to_pairs(simd, &rotated[..dim], scratch.queries.iter_mut().map(|lines| &mut lines[query]));
+            let lines = scratch.queries.integers.iter_mut().map(|lines| &mut lines[query]);
+            let scale = to_pairs(simd, &rotated[..dim], lines);
             let multiplier = self.heads.params.query_multiplier(self.step.rows[row].position);
             scratch.softmax.query_scales[query] = softmax_scale * multiplier * scale;
             scratch.sums[..dim / SIDE].iter_mut().for_each(|sums| sums[query] = [0.0; SIDE]);
         }
+        self.prepare(simd, &mut scratch.queries, dim / SIDE, 0..self.queries.len());
     }
 
     /// The span's values are fetched during its scores, and the next span's keys during its values.
@@ -123,7 +136,7 @@ impl<'a> Tile<'a> {
         for ((&block, values), products) in span.blocks.iter().zip(values).zip(products.iter_mut()) {
             prefetch(self.kv.scales(block), 0);
             let [squares, next] = [self.kv.keys(block), values].map(|of| array::from_fn(|at| &of[at.min(depth - 1)]));
-            multiply(simd, queries, span.queries.clone(), &Squares { depth, squares, next }, products);
+            self.multiply(simd, queries, span.queries.clone(), &Squares { depth, squares, next }, products);
         }
 
         let scales: [_; SPAN_BLOCKS] = array::from_fn(|index| self.kv.scales(span.block(index)));
@@ -132,14 +145,31 @@ impl<'a> Tile<'a> {
             let keys = &visible[query][usize::from(span.is_tail)];
             within(keys.start)..within(keys.end)
         };
-        softmax.weigh(simd, span.queries.clone(), products, &scales[..span.blocks.len()], visible, weights);
+        let scales = &scales[..span.blocks.len()];
+        softmax.weigh(simd, span.queries.clone(), products, scales, visible, &mut weights.integers);
+        self.prepare(simd, weights, span.blocks.len(), span.queries.clone());
 
         let next_keys = array::from_fn(|index| self.kv.keys(next.block(index)));
         for (square, sums) in sums[..depth].iter_mut().enumerate() {
             let [squares, next] = [values, next_keys].map(|blocks| blocks.map(|block| &block[square]));
             let right = Squares { depth: span.blocks.len(), squares, next };
-            multiply(simd, weights, span.queries.clone(), &right, &mut products[0]);
+            self.multiply(simd, weights, span.queries.clone(), &right, &mut products[0]);
             softmax.add_values(simd, span.queries.clone(), &products[0], sums);
+        }
+    }
+
+    #[inline(always)]
+    fn prepare<S: Simd>(&self, simd: S, left: &mut Left, depth: usize, queries: Range<usize>) {
+        if self.amx.is_some() {
+            left.digits.split(simd, &left.integers, depth, queries);
+        }
+    }
+
+    #[inline(always)]
+    fn multiply<S: Simd>(&self, simd: S, left: &mut Left, queries: Range<usize>, right: &Squares, sums: &mut Sums) {
+        match self.amx {
+            Some(amx) => left.digits.multiply(simd, amx.tiles(), queries, right, sums),
+            None => multiply(simd, &left.integers, queries, right, sums),
         }
     }
 

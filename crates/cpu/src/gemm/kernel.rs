@@ -17,7 +17,7 @@ pub(crate) enum Kernel {
 
 impl Kernel {
     pub fn fastest(isa: Isa) -> Self {
-        match (isa.amx, isa.level) {
+        match (isa.amx.gemm, isa.level) {
             (Some(amx), _) => Self::Amx(amx),
             (None, Level::Avx512Vnni(_)) => Self::Vnni,
             _ => Self::Pmadd,

@@ -34,6 +34,11 @@ impl Amx {
     #[cfg(test)]
     pub const MODEL: Self = Self { is_model: true };
 
+    #[cfg(test)]
+    pub fn model_and_own() -> impl Iterator<Item = Self> {
+        [Self::MODEL].into_iter().chain(Self::detect())
+    }
+
     /// Linux before 5.16 refuses, and so does gVisor.
     pub fn detect() -> Option<Self> {
         const TILE_INT8_AND_BF16: u32 = 1 << 24 | 1 << 25 | 1 << 22;
@@ -141,5 +146,7 @@ impl Tiles {
     products! {
         /// Signed bytes by unsigned ones, into i32.
         dot_signed_unsigned = tdpbsud;
+        /// Signed bytes, into i32.
+        dot_signed = tdpbssd;
     }
 }

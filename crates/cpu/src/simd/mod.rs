@@ -14,8 +14,20 @@ pub(crate) use self::operations::Simd;
 #[derive(Clone, Copy)]
 pub struct Isa {
     pub(crate) level: Level,
-    /// Only GEMMs use the tiles.
-    pub(crate) amx: Option<Amx>,
+    pub(crate) amx: AmxUses,
+}
+
+/// The kernels that run on the tiles.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct AmxUses {
+    pub gemm: Option<Amx>,
+    pub attention: Option<Amx>,
+}
+
+impl AmxUses {
+    pub fn all(amx: Amx) -> Self {
+        Self { gemm: Some(amx), attention: Some(amx) }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -33,7 +45,7 @@ impl Isa {
             Avx512::detect().map(Level::Avx512),
             Avx2::detect().map(Level::Avx2),
         ];
-        levels.into_iter().flatten().map(|level| Self { level, amx: None })
+        levels.into_iter().flatten().map(|level| Self { level, amx: AmxUses::default() })
     }
 
     pub(crate) fn lanes(self) -> usize {
@@ -42,7 +54,7 @@ impl Isa {
 
     pub fn name(self) -> &'static str {
         match self.level {
-            _ if self.amx.is_some() => "amx",
+            _ if self.amx != AmxUses::default() => "amx",
             Level::Avx512Vnni(_) => "avx512-vnni",
             Level::Avx512(_) => "avx512",
             Level::Avx2(_) => "avx2",

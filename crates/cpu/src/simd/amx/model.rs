@@ -30,6 +30,10 @@ pub fn tdpbsud(c: usize, a: usize, b: usize) {
     dot_bytes([c, a, b], i32::from);
 }
 
+pub fn tdpbssd(c: usize, a: usize, b: usize) {
+    dot_bytes([c, a, b], |byte| byte.cast_signed().into());
+}
+
 fn dot_bytes(tiles: [usize; 3], widen_b: impl Fn(u8) -> i32) {
     dot(tiles, |sum, lanes| {
         let bytes = lanes.into_iter().flat_map(|[a, b]| a.into_iter().zip(b));
