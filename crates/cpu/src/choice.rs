@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use mkml_flywheel::{MatrixId, Role, Shape};
+use mkml_model::selftest::Check;
 use mkml_model::{BLOCK_TOKENS, BlockId, Buffer, Capacity, Device, Result, Step, random, selftest};
 
 use crate::Cpu;
@@ -38,8 +39,23 @@ fn with_tiles() -> Option<Isa> {
         }
         (tiles.time < vectors.time).then_some(amx)
     };
-    let amx = AmxUses { gemm: wins("GEMMs", Trial::of_gemms), attention: wins("attention", Trial::of_attention) };
+    let amx = AmxUses {
+        gemm: wins("GEMMs", Trial::of_gemms),
+        attention: wins("attention", Trial::of_attention),
+        adapters: adapters_are_right(tiles).then_some(amx),
+    };
     (amx != AmxUses::default()).then_some(Isa { amx, ..vectors })
+}
+
+/// Their bits differ from the vectors', so a choice by time would let a busy host change a seed's reply.
+fn adapters_are_right(isa: Isa) -> bool {
+    let cpu = Cpu::new(&selftest::adapter_model(), selftest::CAPACITY, isa, 1);
+    let checks = cpu.and_then(|mut cpu| selftest::adapters(&mut cpu, GEMM_TOKENS[1]));
+    let are_right = checks.is_ok_and(|checks| checks.iter().all(Check::passed));
+    if !are_right {
+        tracing::warn!("AMX is not used for adapters, since they differ from the scalar reference on this processor");
+    }
+    are_right
 }
 
 #[derive(Default)]

@@ -87,7 +87,7 @@ impl Device for Cpu {
     }
 
     fn allocate_adapters(&mut self, slots: usize, max_rank: usize) -> Result<()> {
-        self.adapters = Adapters::new(slots, max_rank, self.max_rows)?;
+        self.adapters = Adapters::new(self.isa, slots, max_rank, self.max_rows)?;
         Ok(())
     }
 
@@ -113,7 +113,7 @@ impl Device for Cpu {
 
     fn linear(&mut self, id: MatrixId, matrix: &CpuMatrix) -> Result<()> {
         let role = id.role();
-        let Self { isa, architecture, pool, rows, buffers, gemm, adapters, .. } = self;
+        let Self { architecture, pool, rows, buffers, gemm, adapters, .. } = self;
         let shape = architecture.shape();
         if *rows == 0 {
             return Ok(());
@@ -126,7 +126,7 @@ impl Device for Cpu {
         let epsilon = role.is_normed().then_some(shape.norm_epsilon);
         gemm.quantize(pool, input, matrix, epsilon);
         let expansion =
-            id.layer().and_then(|layer| adapters.shrink(*isa, pool, AdapterSite { shape, layer, role }, input));
+            id.layer().and_then(|layer| adapters.shrink(gemm, pool, AdapterSite { shape, layer, role }, input));
         gemm.multiply(pool, matrix, expansion.as_ref(), Epilogue::of(role, shape), out);
         if let Some(second) = matrix.second_pass() {
             gemm.quantize(pool, input, second, epsilon);
@@ -190,6 +190,7 @@ mod tests {
     use mkml_model::selftest;
 
     use super::*;
+    use crate::gemm::low_rank::Arithmetic;
     use crate::simd::AmxUses;
     use crate::simd::amx::Amx;
 
@@ -228,18 +229,17 @@ mod tests {
     #[test]
     fn adapters_match_the_scalar_reference_with_every_kernel_on_every_instruction_set() {
         let model = selftest::adapter_model();
-        for isa in Isa::available() {
-            for (kernel, rows) in [
-                (Kernel::Vnni, 14),
-                (Kernel::Vnni, 77),
-                (Kernel::Pmadd, 77),
-                (Kernel::Amx(Amx::MODEL), 14),
-                (Kernel::Amx(Amx::MODEL), 77),
-            ] {
+        let on_tiles = Isa { amx: AmxUses::all(Amx::MODEL), ..Isa::available().next().unwrap() };
+        for isa in Isa::available().chain([on_tiles]) {
+            let tiles = Kernel::Amx(Amx::MODEL);
+            for (kernel, rows) in
+                [(Kernel::Vnni, 14), (Kernel::Vnni, 77), (Kernel::Pmadd, 77), (tiles, 14), (tiles, 77)]
+            {
                 let mut cpu = Cpu::with_kernel(&model, selftest::CAPACITY, isa, 2, kernel).unwrap();
+                // The checks' tokens are bf16 already, so only the rounding of B's input shows.
+                let bound = if matches!(Arithmetic::of(isa), Arithmetic::Bf16(_)) { 5e-3 } else { 2e-5 };
                 for check in selftest::adapters(&mut cpu, rows).unwrap() {
-                    // Nothing is rounded to bf16 here.
-                    assert!(check.passed() && check.error < 2e-5, "{} {kernel:?}: {check:?}", isa.name());
+                    assert!(check.passed() && check.error < bound, "{} {kernel:?}: {check:?}", isa.name());
                 }
             }
         }

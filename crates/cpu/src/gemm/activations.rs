@@ -120,7 +120,12 @@ impl Activations {
                 let norm = epsilon.map_or(1.0, |epsilon| (squares / columns as f32 + epsilon).sqrt());
                 // SAFETY: as above.
                 let summary = unsafe { summaries.part(token, 1) };
-                summary[0] = TokenHeader { scale: scale / norm * share, sum, large_quads: listed as u32 };
+                summary[0] = TokenHeader {
+                    scale: scale / norm * share,
+                    inverse_norm: norm.recip(),
+                    sum,
+                    large_quads: listed as u32,
+                };
             });
         });
     }

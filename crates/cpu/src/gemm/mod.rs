@@ -7,7 +7,7 @@ mod amx;
 mod byte;
 mod epilogue;
 pub(crate) mod kernel;
-mod low_rank;
+pub(crate) mod low_rank;
 mod nibble;
 mod tokens;
 mod vnni;

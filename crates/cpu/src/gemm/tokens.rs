@@ -11,6 +11,8 @@ pub(super) const STRIP_QUADS: usize = 16;
 #[repr(C)]
 pub(super) struct TokenHeader {
     pub scale: f32,
+    /// Of RMSNorm, or one. The scale includes it already.
+    pub inverse_norm: f32,
     pub sum: i32,
     pub large_quads: u32,
 }

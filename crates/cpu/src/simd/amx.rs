@@ -148,5 +148,7 @@ impl Tiles {
         dot_signed_unsigned = tdpbsud;
         /// Signed bytes, into i32.
         dot_signed = tdpbssd;
+        /// bf16, into f32.
+        dot_bf16 = tdpbf16ps;
     }
 }

@@ -22,11 +22,12 @@ pub struct Isa {
 pub(crate) struct AmxUses {
     pub gemm: Option<Amx>,
     pub attention: Option<Amx>,
+    pub adapters: Option<Amx>,
 }
 
 impl AmxUses {
     pub fn all(amx: Amx) -> Self {
-        Self { gemm: Some(amx), attention: Some(amx) }
+        Self { gemm: Some(amx), attention: Some(amx), adapters: Some(amx) }
     }
 }
 

@@ -34,6 +34,15 @@ pub fn tdpbssd(c: usize, a: usize, b: usize) {
     dot_bytes([c, a, b], |byte| byte.cast_signed().into());
 }
 
+/// Even and odd products have sums of their own. The processor also flushes subnormals to zero.
+pub fn tdpbf16ps(c: usize, a: usize, b: usize) {
+    dot([c, a, b], |sum, lanes| {
+        let float = |lane: Lane, at: usize| f32::from_le_bytes([0, 0, lane[at], lane[at + 1]]);
+        let [even, odd] = [0, 2].map(|at| lanes.iter().fold(0.0, |sum, &[a, b]| sum + float(a, at) * float(b, at)));
+        (f32::from_le_bytes(sum) + (even + odd)).to_le_bytes()
+    });
+}
+
 fn dot_bytes(tiles: [usize; 3], widen_b: impl Fn(u8) -> i32) {
     dot(tiles, |sum, lanes| {
         let bytes = lanes.into_iter().flat_map(|[a, b]| a.into_iter().zip(b));
