@@ -109,9 +109,7 @@ impl Attention {
         };
         // A thread keeps to one head where it can, whose keys then stay in its cache.
         pool.run_ranges(&mut self.scratch, shape.kv_heads * tiles_per_head, tiles_per_head.max(1), |tiles, scratch| {
-            let mut tiles = tiles.map(tile).peekable();
-            while let Some(tile) = tiles.next() {
-                tiles.peek().inspect(|next| next.prefetch_queries(qkv));
+            for tile in tiles.map(tile) {
                 vectorized!(self.isa, |simd| tile.attend(simd, qkv, scratch, &out));
             }
         });

@@ -23,9 +23,14 @@ impl Rope {
     }
 
     #[inline(always)]
+    pub fn angles(&self, row: usize) -> &[f32] {
+        &self.angles[row * 2 * self.frequencies.len()..][..2 * self.frequencies.len()]
+    }
+
+    #[inline(always)]
     pub fn apply(&self, row: usize, head: &[f32], out: &mut [f32]) {
         let half = self.frequencies.len();
-        let (cosines, sines) = self.angles[row * 2 * half..][..2 * half].split_at(half);
+        let (cosines, sines) = self.angles(row).split_at(half);
         let ((xs, ys), (low, high)) = (head[..2 * half].split_at(half), out[..2 * half].split_at_mut(half));
         for i in 0..half {
             low[i] = xs[i] * cosines[i] - ys[i] * sines[i];

@@ -16,7 +16,7 @@ use super::heads::{Heads, MAX_HEAD_DIM};
 use super::kv::{KvHead, SIDE, to_pairs};
 use super::products::{MAX_DEPTH, MAX_QUERIES, Operand, Squares, Sums, multiply};
 use super::softmax::{Line, SPAN_BLOCKS, Softmax};
-use crate::memory::{Disjoint, prefetch, prefetch_to_l2};
+use crate::memory::{Disjoint, prefetch};
 use crate::simd::Simd;
 use crate::simd::amx::Amx;
 
@@ -71,12 +71,6 @@ impl Span<'_> {
 type Visible = [[Range<usize>; 2]; MAX_QUERIES];
 
 impl<'a> Tile<'a> {
-    pub fn prefetch_queries(&self, qkv: &[f32]) {
-        for (row, column) in (0..self.queries.len()).map(|query| self.locate(query)) {
-            prefetch_to_l2(&qkv[row * self.shape.rows(Role::Qkv) + column..][..self.shape.head_dim], 0);
-        }
-    }
-
     #[inline(always)]
     pub fn attend<S: Simd>(&self, simd: S, qkv: &[f32], scratch: &mut Scratch, out: &Disjoint<f32>) {
         let shape = self.shape;
@@ -86,6 +80,8 @@ impl<'a> Tile<'a> {
         for (query, visible) in visible[..count].iter_mut().enumerate() {
             let (row, column) = self.locate(query);
             let start = row * shape.query_width() + column;
+            prefetch(&qkv[row * shape.rows(Role::Qkv) + column..][..dim], 0);
+            self.heads.rope.inspect(|rope| prefetch(rope.angles(row), 0));
             out.prefetch(start..start + dim);
             *visible = self.group.visible(&self.step.rows[row], self.heads.params.window());
         }
