@@ -29,16 +29,20 @@ pub struct Update {
 
 /// A directory of an [`Update`] for each matrix, then the factors. It holds no pointers, so a copy of it serves too.
 pub struct Adapter {
-    content: Vec<Pairs>,
+    content: Vec<CacheLine>,
     max_rank: usize,
 }
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct CacheLine(Pairs);
 
 impl Adapter {
     /// `norm` gives the weights of the norm before a layer's matrix. They are folded into A, as the base's are into its
     /// gains.
     pub fn new(lora: &Lora, shape: &Shape, norm: impl Fn(usize, Role) -> Result<Vec<f32>>) -> Result<Self> {
         lora.validate(shape).map_err(Error::Device)?;
-        let mut content = vec![Pairs::zeroed(); directory_len(shape)];
+        let mut content = vec![CacheLine::zeroed(); directory_len(shape)];
         let mut directory = Vec::new();
         for layer in 0..shape.layers {
             for role in Role::LAYER {
@@ -95,7 +99,7 @@ impl Adapter {
     pub fn factors<'a>(&'a self, shape: &'a Shape, layer: usize, role: Role) -> Factors<'a> {
         let at = Self::index(layer, role) * size_of::<Update>();
         let update = bytemuck::pod_read_unaligned(&self.bytes()[at..][..size_of::<Update>()]);
-        Factors { content: &self.content, update, shape, role }
+        Factors { content: cast_slice(&self.content), update, shape, role }
     }
 }
 
@@ -104,15 +108,15 @@ fn directory_len(shape: &Shape) -> usize {
 }
 
 /// Appends a matrix by tiles.
-fn push_tiles(content: &mut Vec<Pairs>, rows: usize, columns: usize, value: impl Fn(usize, usize) -> bf16) {
+fn push_tiles(content: &mut Vec<CacheLine>, rows: usize, columns: usize, value: impl Fn(usize, usize) -> bf16) {
     for first in (0..rows).step_by(TILE_ROWS) {
         let pairs = |column| std::array::from_fn(|row| [value(first + row, column), value(first + row, column + 1)]);
-        content.extend((0..columns).step_by(2).map(pairs));
+        content.extend((0..columns).step_by(2).map(pairs).map(CacheLine));
     }
 }
 
 /// Returns the number of bands.
-fn push_a(content: &mut Vec<Pairs>, factors: &LowRank, norm: &[f32]) -> usize {
+fn push_a(content: &mut Vec<CacheLine>, factors: &LowRank, norm: &[f32]) -> usize {
     push_tiles(content, factors.rank(), norm.len(), |row, column| {
         let value = factors.a().get(row * norm.len() + column).map_or(0.0, |value| value.to_f32());
         bf16::from_f32(value * norm[column])
@@ -120,7 +124,7 @@ fn push_a(content: &mut Vec<Pairs>, factors: &LowRank, norm: &[f32]) -> usize {
     factors.rank().div_ceil(TILE_ROWS)
 }
 
-fn push_b(content: &mut Vec<Pairs>, factors: &LowRank) {
+fn push_b(content: &mut Vec<CacheLine>, factors: &LowRank) {
     let rank = factors.rank();
     push_tiles(content, factors.b().len() / rank, rank.next_multiple_of(TILE_ROWS), |row, column| {
         if column < rank { factors.b()[row * rank + column] } else { bf16::ZERO }
