@@ -21,7 +21,14 @@ const SPIN: Duration = Duration::from_millis(1);
 pub(crate) struct Pool {
     board: Arc<Board>,
     workers: Vec<JoinHandle<()>>,
+    /// One for each thread.
+    cursors: Arc<[Cursor]>,
 }
+
+/// The next index of a share. It has its cache lines to itself.
+#[derive(Default)]
+#[repr(align(128))]
+struct Cursor(AtomicUsize);
 
 struct Job<'a> {
     tasks: usize,
@@ -41,7 +48,8 @@ struct Board {
 impl Pool {
     /// The calling thread counts as one.
     pub fn new(threads: usize) -> Result<Self> {
-        let mut pool = Self { board: Arc::default(), workers: Vec::new() };
+        let cursors = (0..threads.max(1)).map(|_| Cursor::default()).collect();
+        let mut pool = Self { board: Arc::default(), workers: Vec::new(), cursors };
         for thread in 1..threads {
             let board = Arc::clone(&pool.board);
             let worker = thread::Builder::new().name(format!("mkml-cpu-{thread}")).spawn(move || board.serve(thread));
@@ -66,8 +74,8 @@ impl Pool {
         self.post(&Job { tasks, run: &|index, thread| task(index, &mut unsafe { scratch.part(thread, 1) }[0]) });
     }
 
-    /// Shares out `0..len` by guided scheduling. The first ranges are long, so that a thread streams through memory, and
-    /// the last are short, so that the threads finish together.
+    /// Shares out `0..len`. Each thread goes through a share of its own, so that it streams through memory, and then
+    /// helps with the others'. A share's last ranges are short, so that the threads finish together.
     pub fn run_ranges<S: Send>(
         &mut self,
         scratch: &mut [S],
@@ -75,12 +83,19 @@ impl Pool {
         longest: usize,
         task: impl Fn(Range<usize>, &mut S) + Sync,
     ) {
-        let threads = self.threads();
-        let end_of = |start: usize| start + ((len - start) / (2 * threads)).clamp(1, longest);
-        let next = AtomicUsize::new(0);
-        self.run_with(scratch, threads.min(len), |_, scratch| {
-            while let Ok(start) = next.fetch_update(Relaxed, Relaxed, |start| (start < len).then(|| end_of(start))) {
-                task(start..end_of(start), scratch);
+        let cursors = Arc::clone(&self.cursors);
+        let shares = cursors.len().min(len);
+        let start_of = |share: usize| len * share / shares;
+        cursors[..shares].iter().enumerate().for_each(|(share, cursor)| cursor.0.store(start_of(share), Relaxed));
+        self.run_with(scratch, shares, |own, scratch| {
+            for share in (own..shares).chain(0..own) {
+                let end = start_of(share + 1);
+                let after = |start: usize| start + ((end - start) / 2).clamp(1, longest);
+                let claim =
+                    || cursors[share].0.fetch_update(Relaxed, Relaxed, |start| (start < end).then(|| after(start)));
+                while let Ok(start) = claim() {
+                    task(start..after(start), scratch);
+                }
             }
         });
     }
@@ -174,7 +189,10 @@ mod tests {
             let mut ranges = ranges.concat();
             ranges.sort_by_key(|range| range.start);
             let lengths = Vec::from_iter(ranges.iter().map(Range::len));
-            assert!(lengths.is_sorted_by(|a, b| a >= b) && lengths.last().is_none_or(|&last| last == 1));
+            // Only the start of a share follows a shorter range, which ends the share before.
+            let rises = Vec::from_iter(lengths.windows(2).filter(|pair| pair[0] < pair[1]));
+            assert!(rises.len() < 3 && rises.iter().all(|pair| pair[0] == 1), "{lengths:?}");
+            assert!(lengths.last().is_none_or(|&last| last == 1));
             assert!(len < 42 || lengths[0] == 7, "{lengths:?}");
             assert!(ranges.into_iter().flatten().eq(0..len));
         }
