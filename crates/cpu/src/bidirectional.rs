@@ -52,8 +52,8 @@ impl Bidirectional {
         Ok(Self { isa, heads: (0..pool.threads()).map(|_| Head::default()).collect(), pool, gemm })
     }
 
-    pub fn load(matrix: &Matrix) -> Result<CpuMatrix> {
-        CpuMatrix::new(matrix)
+    pub fn load(&mut self, matrix: &Matrix) -> Result<CpuMatrix> {
+        self.gemm.load(matrix)
     }
 
     pub fn linear(&mut self, input: &[f32], weights: &CpuMatrix, epilogue: Epilogue, out: &mut [f32]) {

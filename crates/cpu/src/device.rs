@@ -74,7 +74,7 @@ impl Device for Cpu {
     }
 
     fn load(&mut self, matrix: &Matrix) -> Result<CpuMatrix> {
-        CpuMatrix::new(matrix)
+        self.gemm.load(matrix)
     }
 
     fn configure_attention(&mut self, layer: usize, params: &AttentionParams) -> Result<()> {

@@ -3,6 +3,7 @@
 //! Other processors use [`mkml_model::Scalar`].
 #![cfg(target_arch = "x86_64")]
 
+mod arena;
 mod attention;
 mod bidirectional;
 mod choice;

@@ -9,7 +9,18 @@ use bytemuck::Pod;
 use memmap2::MmapMut;
 use mkml_model::{Error, Result};
 
+pub(crate) const CACHE_LINE: usize = 64;
+
 /// Zeroed memory that is backed as it is touched, by huge pages where the system has them.
+pub(crate) fn huge_pages(bytes: usize) -> Result<MmapMut> {
+    let map = MmapMut::map_anon(bytes).map_err(|e| Error::Device(format!("cannot allocate {bytes} bytes: {e}")))?;
+    // Only a hint: small pages work too.
+    #[cfg(target_os = "linux")]
+    let _ = map.advise(memmap2::Advice::HugePage);
+    Ok(map)
+}
+
+/// A buffer in [`huge_pages`].
 pub(crate) struct Pages<T> {
     map: MmapMut,
     len: usize,
@@ -18,18 +29,7 @@ pub(crate) struct Pages<T> {
 
 impl<T: Pod> Pages<T> {
     pub fn zeroed(len: usize) -> Result<Self> {
-        let bytes = len.saturating_mul(size_of::<T>()).max(1);
-        let map = MmapMut::map_anon(bytes).map_err(|e| Error::Device(format!("cannot allocate {bytes} bytes: {e}")))?;
-        // Only a hint: small pages work too.
-        #[cfg(target_os = "linux")]
-        let _ = map.advise(memmap2::Advice::HugePage);
-        Ok(Self { map, len, element: PhantomData })
-    }
-
-    pub fn copied(values: &[T]) -> Result<Self> {
-        let mut pages = Self::zeroed(values.len())?;
-        pages.copy_from_slice(values);
-        Ok(pages)
+        Ok(Self { map: huge_pages(len.saturating_mul(size_of::<T>()).max(1))?, len, element: PhantomData })
     }
 }
 
@@ -93,8 +93,8 @@ pub(crate) fn prefetch_to_l2<T: ?Sized>(value: &T, distance: usize) {
 
 #[inline(always)]
 fn prefetch_bytes<const HINT: i32>(start: *const i8, bytes: usize) {
-    for line in 0..bytes.div_ceil(64) {
+    for line in 0..bytes.div_ceil(CACHE_LINE) {
         // SAFETY: a prefetch cannot fault, whatever the address.
-        unsafe { _mm_prefetch::<HINT>(start.wrapping_add(64 * line)) }
+        unsafe { _mm_prefetch::<HINT>(start.wrapping_add(CACHE_LINE * line)) }
     }
 }

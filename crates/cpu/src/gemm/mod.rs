@@ -15,6 +15,7 @@ mod weights;
 
 use std::ops::Range;
 
+use mkml_flywheel::Matrix;
 use mkml_model::{Epilogue, Result};
 
 use self::activations::Activations;
@@ -25,6 +26,7 @@ pub(crate) use self::low_rank::{AdapterSite, Adapters, Expansion};
 use self::tokens::Sums;
 pub use self::weights::CpuMatrix;
 use self::weights::{PAIR_ROWS, Pair};
+use crate::arena::Arena;
 use crate::memory::{Disjoint, Pages};
 use crate::pool::Pool;
 use crate::simd::{Isa, Simd, vectorized};
@@ -32,6 +34,7 @@ use crate::simd::{Isa, Simd, vectorized};
 pub(crate) struct Gemm {
     isa: Isa,
     kernel: Kernel,
+    arena: Arena,
     activations: Activations,
     /// For each thread, a panel of expanded weights, and the same for a few strips.
     panels: Vec<(Pages<u8>, Box<amx::Ring>)>,
@@ -42,7 +45,11 @@ impl Gemm {
         let panel_bytes = kernel.panel_bytes().max(PAIR_ROWS * max_columns);
         let panels = (0..threads).map(|_| Ok((Pages::zeroed(panel_bytes)?, Box::default())));
         let activations = Activations::new(kernel, threads, max_tokens, max_columns)?;
-        Ok(Self { isa, kernel, activations, panels: panels.collect::<Result<_>>()? })
+        Ok(Self { isa, kernel, arena: Arena::default(), activations, panels: panels.collect::<Result<_>>()? })
+    }
+
+    pub fn load(&mut self, matrix: &Matrix) -> Result<CpuMatrix> {
+        CpuMatrix::new(&mut self.arena, matrix)
     }
 
     /// Prepares the input of the next GEMM. With an `epsilon`, it is RMS-normalized.

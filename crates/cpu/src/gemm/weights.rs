@@ -5,7 +5,7 @@ use mkml_flywheel::layout::{BIAS, BLOCK_COLUMNS, Header, TILE_ROWS};
 use mkml_flywheel::{Matrix, layout};
 use mkml_model::{Result, TokenId};
 
-use crate::memory::Pages;
+use crate::arena::{Arena, Part};
 use crate::simd::Simd;
 
 /// Kernels take tiles two at a time, which puts each gate row beside its up row.
@@ -24,9 +24,9 @@ pub struct CpuMatrix {
     pub(super) pass: Pass,
     lookup_gains: Vec<f32>,
     four_bit_rows: usize,
-    nibbles: Pages<u8>,
-    headers: Vec<u8>,
-    bytes: Pages<u8>,
+    nibbles: Part,
+    headers: Part,
+    bytes: Part,
 }
 
 pub(super) enum Pass {
@@ -56,9 +56,9 @@ fn halves<T: bytemuck::Pod>(bytes: &[u8]) -> [&[T]; 2] {
 }
 
 impl CpuMatrix {
-    pub(crate) fn new(matrix: &Matrix) -> Result<Self> {
+    pub(super) fn new(arena: &mut Arena, matrix: &Matrix) -> Result<Self> {
         let pass = match matrix.second_matrix() {
-            Some(second) => Pass::First { second: Self { pass: Pass::Second, ..Self::new(&second)? }.into() },
+            Some(second) => Pass::First { second: Self { pass: Pass::Second, ..Self::new(arena, &second)? }.into() },
             None => Pass::Only,
         };
         Ok(Self {
@@ -68,9 +68,9 @@ impl CpuMatrix {
             pass,
             lookup_gains: matrix.lookup_gains.to_vec(),
             four_bit_rows: matrix.four_bit_rows(),
-            nibbles: Pages::copied(&matrix.nibbles)?,
-            headers: matrix.headers.to_vec(),
-            bytes: Pages::copied(&matrix.bytes)?,
+            nibbles: arena.copy(&matrix.nibbles)?,
+            headers: arena.copy(&matrix.headers)?,
+            bytes: arena.copy(&matrix.bytes)?,
         })
     }
 

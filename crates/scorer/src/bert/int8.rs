@@ -184,7 +184,7 @@ impl Int8Bert {
                 let floats = Stacked::of(linears[product as usize])?;
                 let mut matrix = HostQuantizer::encode_bytes(&floats, input);
                 matrix.biases = floats.biases.into();
-                matrices.push(Bidirectional::load(&matrix)?);
+                matrices.push(kernels.load(&matrix)?);
                 kernels.linear(input, &matrices[product as usize], epilogue, out);
                 Ok(())
             })?;
