@@ -1,7 +1,8 @@
 //! The GEMM kernel for AMX: two tiles by up to 32 tokens. Sixteen stored quads are one tile register as they are.
 
+use super::stream::{NextPanel, STREAM_BYTES, distance};
 use super::tokens::{Sums, Tokens};
-use super::vnni::{expand_block, stream_distance};
+use super::vnni::expand_block;
 use super::weights::{Pair, Quad};
 use crate::memory::prefetch_to_l2;
 use crate::simd::Simd;
@@ -26,7 +27,15 @@ impl Default for Ring {
 
 /// `sums` has room for a whole group. Those past the tokens' get what follows them in memory, and mean nothing.
 #[inline(always)]
-pub(super) fn multiply<S: Simd>(simd: S, unit: Tiles, pair: Pair, tokens: &Tokens, ring: &mut Ring, sums: &mut [Sums]) {
+pub(super) fn multiply<S: Simd>(
+    simd: S,
+    unit: Tiles,
+    pair: Pair,
+    tokens: &Tokens,
+    mut next: NextPanel,
+    ring: &mut Ring,
+    sums: &mut [Sums],
+) {
     unit.zero::<0>();
     unit.zero::<1>();
     unit.zero::<2>();
@@ -35,9 +44,11 @@ pub(super) fn multiply<S: Simd>(simd: S, unit: Tiles, pair: Pair, tokens: &Token
         Pair::Bytes(tiles) => {
             for strip in 0..tiles[0].len() / 2 {
                 let weights = tiles.map(|blocks| blocks[2 * strip..][..2].as_flattened());
-                // Only a panel's first group reads from main memory.
-                if tokens.first == 0 {
-                    weights.into_iter().for_each(|tile| prefetch_to_l2(tile, stream_distance(tiles[0], 2 * strip)));
+                next.fetch(weights[0].len());
+                if next.is_for_single_group() {
+                    weights
+                        .into_iter()
+                        .for_each(|tile| prefetch_to_l2(tile, distance(tiles[0], 2 * strip, STREAM_BYTES)));
                 }
                 accumulate(unit, tokens, strip, weights);
             }
@@ -48,7 +59,7 @@ pub(super) fn multiply<S: Simd>(simd: S, unit: Tiles, pair: Pair, tokens: &Token
                 if ahead < strips {
                     for ((blocks, headers), expanded) in tiles.into_iter().zip(&mut ring.0[ahead % (2 * LEAD)]) {
                         for (block, expanded) in (2 * ahead..).zip(expanded) {
-                            prefetch_to_l2(&blocks[block], stream_distance(blocks, block));
+                            prefetch_to_l2(&blocks[block], distance(blocks, block, STREAM_BYTES));
                             expand_block(simd, &blocks[block], &headers[block], expanded);
                         }
                     }

@@ -9,6 +9,7 @@ mod epilogue;
 pub(crate) mod kernel;
 pub(crate) mod low_rank;
 mod nibble;
+mod stream;
 mod tokens;
 mod vnni;
 mod weights;
@@ -23,6 +24,7 @@ use self::epilogue::Output;
 use self::kernel::Kernel;
 use self::low_rank::Addends;
 pub(crate) use self::low_rank::{AdapterSite, Adapters, Expansion};
+use self::stream::NextPanel;
 use self::tokens::Sums;
 pub use self::weights::CpuMatrix;
 use self::weights::{PAIR_ROWS, Pair};
@@ -66,7 +68,10 @@ impl Gemm {
         out: &mut [f32],
     ) {
         let pairs = weights.scales.len() / PAIR_ROWS;
-        let panel_pairs = (self.kernel.panel_bytes() / (PAIR_ROWS * weights.gains.len())).max(1);
+        let rows_in_l2 = self.kernel.panel_bytes() / weights.gains.len();
+        // A panel saves reading the tokens again for each pair. While they fit in L2, a pair that fits in L1 saves more.
+        let is_by_pairs = self.activations.groups() > 1 && self.activations.tokens() <= rows_in_l2;
+        let panel_pairs = if is_by_pairs { 1 } else { (rows_in_l2 / PAIR_ROWS).max(1) };
         let gemm = GemmTask {
             kernel: self.kernel.for_tokens(self.activations.tokens()),
             activations: &self.activations,
@@ -104,14 +109,13 @@ impl GemmTask<'_> {
             let tokens = self.activations.group(group);
             let addends = &mut addends[..if self.expansion.is_some() { tokens.len() } else { 0 }];
             for (index, expanded) in pairs.clone().zip(scratch.chunks_exact(pair_bytes)) {
-                let pair = match self.weights.pair(index) {
-                    Pair::Nibbles(_) if expand => Pair::of_bytes(expanded),
-                    stored => stored,
-                };
+                let stored = self.weights.pair(index);
+                let pair = if expand && matches!(stored, Pair::Nibbles(_)) { Pair::of_bytes(expanded) } else { stored };
+                let next = NextPanel::new(stored, pair, pairs.len(), group, self.activations.groups());
                 self.output.prefetch(index, &tokens);
                 match (self.kernel, pair) {
-                    (Kernel::Amx(amx), _) => amx::multiply(simd, amx.tiles(), pair, &tokens, ring, &mut sums),
-                    (Kernel::Vnni, _) => vnni::multiply(simd, pair, &tokens, &mut sums[..tokens.len()]),
+                    (Kernel::Amx(amx), _) => amx::multiply(simd, amx.tiles(), pair, &tokens, next, ring, &mut sums),
+                    (Kernel::Vnni, _) => vnni::multiply(simd, pair, &tokens, next, &mut sums[..tokens.len()]),
                     (Kernel::Pmadd, Pair::Nibbles(tiles)) => {
                         nibble::multiply(simd, tiles, &tokens, &mut sums[..tokens.len()])
                     }

@@ -3,6 +3,7 @@
 use bytemuck::cast_slice_mut;
 use mkml_flywheel::layout::TILE_ROWS;
 
+use super::stream::{NextPanel, STREAM_BYTES, distance};
 use super::tokens::{Strip, Sums, Tokens};
 use super::weights::{Headers, PREFETCH_BYTES, Pair, Quad, decode_headers, split_nibbles};
 use crate::memory::{prefetch, prefetch_to_l2};
@@ -11,15 +12,13 @@ use crate::simd::Simd;
 pub(super) const GROUP_TOKENS: usize = 12;
 /// Expanding nibbles on the way takes registers too.
 pub(super) const NIBBLE_GROUP_TOKENS: usize = 8;
-/// How far ahead weights are fetched from main memory.
-const STREAM_BYTES: usize = 4096;
 
 #[inline(always)]
-pub(super) fn multiply<S: Simd>(simd: S, pair: Pair, tokens: &Tokens, sums: &mut [Sums]) {
+pub(super) fn multiply<S: Simd>(simd: S, pair: Pair, tokens: &Tokens, next: NextPanel, sums: &mut [Sums]) {
     macro_rules! with_token_count {
         ($($count:literal)*) => {
             match tokens.len() {
-                $($count => simd.enter(#[inline(always)] || tile::<S, $count>(simd, pair, tokens.strips, sums)),)*
+                $($count => simd.enter(#[inline(always)] || tile::<S, $count>(simd, pair, tokens.strips, next, sums)),)*
                 _ => unreachable!("a group has at most {GROUP_TOKENS} tokens"),
             }
         };
@@ -28,14 +27,15 @@ pub(super) fn multiply<S: Simd>(simd: S, pair: Pair, tokens: &Tokens, sums: &mut
 }
 
 #[inline(always)]
-fn tile<S: Simd, const TOKENS: usize>(simd: S, pair: Pair, strips: &[Strip], out: &mut [Sums]) {
+fn tile<S: Simd, const TOKENS: usize>(simd: S, pair: Pair, strips: &[Strip], mut next: NextPanel, out: &mut [Sums]) {
     let strips = strips.as_chunks::<TOKENS>().0;
     for row in (0..TILE_ROWS).step_by(S::LANES) {
         let mut sums = [[simd.splat_i32(0); 2]; TOKENS];
         match pair {
             Pair::Bytes([first_tile, second_tile]) => {
                 for (block, (first, second)) in first_tile.iter().zip(second_tile).enumerate() {
-                    let distance = stream_distance(first_tile, block);
+                    let distance = distance(first_tile, block, STREAM_BYTES);
+                    next.fetch(first.len());
                     for quad in 0..8 {
                         prefetch_weights::<TOKENS>([&first[quad], &second[quad]], distance);
                         // A prompt's activations outgrow L2.
@@ -53,13 +53,17 @@ fn tile<S: Simd, const TOKENS: usize>(simd: S, pair: Pair, strips: &[Strip], out
             Pair::Nibbles(_) if TOKENS > NIBBLE_GROUP_TOKENS => unreachable!("these would have been expanded"),
             Pair::Nibbles([(first_tile, first_headers), (second_tile, second_headers)]) => {
                 for (block, (first, second)) in first_tile.iter().zip(second_tile).enumerate() {
-                    let distance = stream_distance(first_tile, block);
+                    let [far, near] = [STREAM_BYTES, PREFETCH_BYTES].map(|lead| distance(first_tile, block, lead));
+                    next.fetch(first.len());
                     let expanders = [
                         Expander::new(simd, &first_headers[block][row..]),
                         Expander::new(simd, &second_headers[block][row..]),
                     ];
                     for quad in 0..4 {
-                        prefetch_weights::<TOKENS>([&first[quad], &second[quad]], distance);
+                        prefetch_weights::<TOKENS>([&first[quad], &second[quad]], far);
+                        // Expanding leaves no time to wait for L2.
+                        prefetch(&first[quad], near);
+                        prefetch(&second[quad], near);
                         let a = expanders[0].expand(&first[quad][4 * row..]);
                         let b = expanders[1].expand(&second[quad][4 * row..]);
                         accumulate(simd, &mut sums, [a[0], b[0]], &strips[block / 2], block % 2, quad);
@@ -74,13 +78,6 @@ fn tile<S: Simd, const TOKENS: usize>(simd: S, pair: Pair, strips: &[Strip], out
             simd.store_int(sums[token][1], &mut out[token].0[1][row..]);
         }
     }
-}
-
-/// Bytes from a block to the one that is read [`STREAM_BYTES`] later. Past its tile's end, that is in the next pair.
-#[inline(always)]
-pub(super) fn stream_distance<Block>(tile: &[Block], block: usize) -> usize {
-    let is_within = STREAM_BYTES < size_of_val(&tile[block..]);
-    if is_within { STREAM_BYTES } else { STREAM_BYTES + size_of_val(tile) }
 }
 
 /// A decode step's weights come from main memory, and a prompt's from the panel in L2.
@@ -117,7 +114,7 @@ pub(super) fn expand<S: Simd>(simd: S, pair: Pair, to: &mut [u8]) {
     let to: &mut [[Quad; 8]] = cast_slice_mut(to);
     for ((blocks, headers), to) in tiles.into_iter().zip(to.chunks_exact_mut(tiles[0].0.len())) {
         for ((block, headers), to) in blocks.iter().zip(headers).zip(to) {
-            prefetch_to_l2(block, STREAM_BYTES);
+            prefetch(block, PREFETCH_BYTES);
             expand_block(simd, block, headers, to);
         }
     }
@@ -145,6 +142,7 @@ struct Expander<S: Simd> {
 impl<S: Simd> Expander<S> {
     #[inline(always)]
     fn new(simd: S, headers: &[u8]) -> Self {
+        prefetch(&headers[0], PREFETCH_BYTES);
         let (step, base) = decode_headers(simd, headers);
         Self { simd, step, base: simd.mul_i16(base, simd.splat_i16(0x0101)) }
     }

@@ -47,6 +47,15 @@ impl<'a> Pair<'a> {
     pub fn of_bytes(bytes: &'a [u8]) -> Self {
         Self::Bytes(halves(bytes))
     }
+
+    /// Without its headers.
+    #[inline(always)]
+    pub fn first_tile(self) -> &'a [Quad] {
+        match self {
+            Self::Nibbles([(blocks, _), _]) => blocks.as_flattened(),
+            Self::Bytes([blocks, _]) => blocks.as_flattened(),
+        }
+    }
 }
 
 #[inline(always)]
