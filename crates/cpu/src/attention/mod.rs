@@ -115,3 +115,29 @@ impl Attention {
         });
     }
 }
+
+/// Equal weights on equal values make the largest sum that a span can have.
+#[test]
+fn a_span_of_the_largest_values_does_not_overflow() {
+    use mkml_flywheel::Role;
+    use mkml_model::{BLOCK_TOKENS, BlockId, selftest};
+
+    use crate::simd::AmxUses;
+    use crate::simd::amx::Amx;
+
+    let shape = Shape { heads: 1, kv_heads: 1, ..selftest::SHAPE };
+    let [width, tokens] = [shape.head_dim, softmax::SPAN_BLOCKS * BLOCK_TOKENS + 1];
+    let value = Vec::from_iter((0..width).map(|index| if index % 2 == 0 { 3.0 } else { -3.0 }));
+    let qkv = [vec![0.0; shape.rows(Role::Qkv) - width], value.clone()].concat().repeat(tokens);
+    let blocks = Vec::from_iter((0..=softmax::SPAN_BLOCKS as u32).map(BlockId));
+    let mut step = Step::default();
+    step.push_prefill(&vec![0; tokens], 0..tokens, &blocks);
+    for isa in Isa::available().flat_map(|isa| [isa, Isa { amx: AmxUses::all(Amx::MODEL), ..isa }]) {
+        let mut attention = Attention::new(isa, &selftest::model(shape.clone(), None), selftest::CAPACITY, 1).unwrap();
+        let mut out = vec![0.0; tokens * width];
+        attention.allocate_kv(blocks.len()).unwrap();
+        attention.plan(&step);
+        attention.attend(&mut Pool::new(1).unwrap(), &step, 0, &qkv, &mut out);
+        assert!(out.iter().zip(value.iter().cycle()).all(|(out, value)| (out - value).abs() < 1e-3), "{}", isa.name());
+    }
+}
