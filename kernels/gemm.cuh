@@ -6,6 +6,7 @@
 // Macros: WARP_TILES (of 16 rows; even), WARP_GROUPS (of 8 tokens), ROW_WARPS, TOKEN_WARPS, ADAPTS (whether some tokens have
 // adapters).
 #pragma once
+#include "activation.cuh"
 #include "expand.cuh"
 
 constexpr int WARPS = ROW_WARPS * TOKEN_WARPS;
@@ -157,10 +158,6 @@ struct SplitSums {
     }
   }
 };
-
-INLINE float times_sigmoid(float value, float of) { return value * fast_reciprocal(1.0f + fast_exp2(-LOG2_E * of)); }
-INLINE float gated(float gate, float up) { return times_sigmoid(gate, gate) * up; }
-INLINE float gelu(float x) { return times_sigmoid(x, x * fmaf(x * x, 0.071354816f, 1.5957692f)); }
 
 // Removes the weights' bias of 128, applies both scales, and puts a warp's results where they belong. It writes whole
 // groups of tokens, for which the buffers are padded.

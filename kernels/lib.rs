@@ -15,6 +15,7 @@ macro_rules! source {
 
 /// Every header that a source may include.
 pub const INCLUDES: &[Source] = &[
+    source!("activation.cuh"),
     source!("adapter.cuh"),
     source!("expand.cuh"),
     source!("floats.cuh" in "encode"),
@@ -31,8 +32,10 @@ pub const INCLUDES: &[Source] = &[
 ];
 
 /// Every kernel that a step may launch.
-pub const DECODER: &[Source] = &[ATTEND, EMBED, KEEP_OUTPUTS, MERGE, MULTIPLY, MULTIPLY_WGMMA, QUANTIZE, ROPE, SAMPLE];
+pub const DECODER: &[Source] =
+    &[ACTIVATE, ATTEND, EMBED, KEEP_OUTPUTS, MERGE, MULTIPLY, MULTIPLY_WGMMA, QUANTIZE, ROPE, SAMPLE];
 
+pub const ACTIVATE: Source = source!("activate.cu");
 pub const ATTEND: Source = source!("attend.cu");
 pub const EMBED: Source = source!("embed.cu");
 pub const KEEP_OUTPUTS: Source = source!("keep_outputs.cu");

@@ -1,12 +1,12 @@
 //! Holds the buffers, and hands each operation to its kernel.
 
 use bytemuck::Zeroable;
-use mkml_flywheel::{Architecture, Matrix, MatrixId};
+use mkml_flywheel::{Architecture, Matrix, MatrixId, Role};
 use mkml_model::{AdapterSlots, AttentionParams, Buffer, Capacity, Device, Epilogue, Result, Sample, Step};
 
 use crate::attention::Attention;
 use crate::gemm::kernel::Kernel;
-use crate::gemm::{AdapterSite, Adapters, CpuMatrix, Gemm};
+use crate::gemm::{AdapterSite, Adapters, Addend, CpuMatrix, Gemm};
 use crate::memory::{Disjoint, Pages};
 use crate::pool::Pool;
 use crate::sampling::Sampler;
@@ -20,6 +20,8 @@ pub struct Cpu {
     rows: usize,
     /// Indexed by [`Buffer`].
     buffers: Vec<Pages<f32>>,
+    /// Products that wait for a second pass before their activation. Most models never touch it.
+    first_pass: Pages<f32>,
     gemm: Gemm,
     adapters: Adapters,
     attention: Attention,
@@ -53,6 +55,7 @@ impl Cpu {
                 .iter()
                 .map(|buffer| Pages::zeroed(buffer.len(shape, capacity)))
                 .collect::<Result<_>>()?,
+            first_pass: Pages::zeroed(capacity.rows * shape.rows(Role::GateUp))?,
             gemm: Gemm::new(isa, kernel, threads, capacity.rows, max_columns)?,
             adapters: Adapters::default(),
             attention: Attention::new(isa, architecture, capacity, threads)?,
@@ -113,7 +116,7 @@ impl Device for Cpu {
 
     fn linear(&mut self, id: MatrixId, matrix: &CpuMatrix) -> Result<()> {
         let role = id.role();
-        let Self { architecture, pool, rows, buffers, gemm, adapters, .. } = self;
+        let Self { architecture, pool, rows, buffers, first_pass, gemm, adapters, .. } = self;
         let shape = architecture.shape();
         if *rows == 0 {
             return Ok(());
@@ -127,10 +130,19 @@ impl Device for Cpu {
         gemm.quantize(pool, input, matrix, epsilon);
         let expansion =
             id.layer().and_then(|layer| adapters.shrink(gemm, pool, AdapterSite { shape, layer, role }, input));
-        gemm.multiply(pool, matrix, expansion.as_ref(), Epilogue::of(role, shape), out);
-        if let Some(second) = matrix.second_pass() {
-            gemm.quantize(pool, input, second, epsilon);
-            gemm.multiply(pool, second, None, Epilogue::Add, out);
+        let (addend, epilogue) = (expansion.as_ref().map(Addend::Adapters), Epilogue::of(role, shape));
+        let Some(second) = matrix.second_pass() else {
+            gemm.multiply(pool, matrix, addend, epilogue, out);
+            return Ok(());
+        };
+        let is_activated = role == Role::GateUp;
+        let (first_epilogue, first_out) =
+            if is_activated { (Epilogue::Store, &mut *first_pass) } else { (epilogue, &mut *out) };
+        gemm.multiply(pool, matrix, addend, first_epilogue, first_out);
+        gemm.quantize(pool, input, second, epsilon);
+        match is_activated {
+            true => gemm.multiply(pool, second, Some(Addend::Products(first_pass)), epilogue, out),
+            false => gemm.multiply(pool, second, None, Epilogue::Add, out),
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use mkml_flywheel::{Architecture, Role, Shape};
+use mkml_flywheel::{Activation, Architecture, Role, Shape};
 use mkml_kernels::{self as kernels, Source};
 use mkml_model::{AttentionParams, Buffer};
 
@@ -68,6 +68,10 @@ impl Variant {
 
     pub fn embed(shape: &Shape) -> Self {
         Self::new(kernels::EMBED, threads_for(shape.hidden, 16, 512), &[("HIDDEN", shape.hidden)])
+    }
+
+    pub fn activate(shape: &Shape) -> Self {
+        Self::new(kernels::ACTIVATE, 256, &[("IS_GATED", (shape.activation == Activation::Swiglu).into())])
     }
 
     pub fn keep_outputs() -> Self {

@@ -145,7 +145,7 @@ impl Matrix<'_> {
             && (!self.biases.is_empty() || !needs_biases)
             && [0, self.columns()].contains(&self.input_norm.len())
             && qk_norm_lengths == needs_qk_norm.then_some([shape.head_dim; 2])
-            && self.second_matrix().is_none_or(|second| role.allows_second_pass() && has_dimensions(&second))
+            && self.second_matrix().is_none_or(|second| role.may_store_second_pass() && has_dimensions(&second))
     }
 
     /// Whether the fields' lengths agree with each other.

@@ -26,8 +26,8 @@ impl Role {
         matches!(self, Self::Qkv | Self::GateUp | Self::Head)
     }
 
-    /// Whether a second product can be added to its results, since nothing has been applied to them yet.
-    pub fn allows_second_pass(self) -> bool {
+    /// In a flywheel folder. Only reward models, which are quantized as they load, have one in the other roles.
+    pub fn may_store_second_pass(self) -> bool {
         matches!(self, Self::AttentionOut | Self::Down | Self::Head)
     }
 }

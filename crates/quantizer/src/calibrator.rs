@@ -105,7 +105,7 @@ impl<D: Device> Calibrator<D> {
     pub(crate) fn wants_second_pass(&mut self, id: MatrixId, matrix: &Matrix) -> Result<bool> {
         let Some(chooser) = &mut self.chooser else { return Ok(false) };
         match id {
-            MatrixId::Layer(_, role) if role.allows_second_pass() => {
+            MatrixId::Layer(_, role) if role.may_store_second_pass() => {
                 let tokens = self.step.rows.len().min(SAMPLE_TOKENS);
                 let inputs = self.device.read(Buffer::input_of(role), tokens)?;
                 Ok(chooser.accepts(matrix, &inputs, &self.device.read(Buffer::Residual, tokens)?))

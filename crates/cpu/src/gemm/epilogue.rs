@@ -20,7 +20,7 @@ pub(super) struct Output<'a> {
 impl Output<'_> {
     /// Where a pair's results for a token go, if the pair gives `width` of them.
     #[inline(always)]
-    fn place(&self, pair: usize, token: usize, width: usize) -> Range<usize> {
+    pub fn place(&self, pair: usize, token: usize, width: usize) -> Range<usize> {
         let start = (token * (self.weights.scales.len() / PAIR_ROWS) + pair) * width;
         start..start + width
     }
@@ -35,7 +35,7 @@ impl Output<'_> {
         }
     }
 
-    /// `addends` is empty if no token has an adapter.
+    /// `addends` is empty if there is nothing to add.
     #[inline(always)]
     pub fn write<S: Simd>(&self, simd: S, pair: usize, tokens: &Tokens, sums: &[Sums], addends: &[Addends]) {
         // With a constant in each arm, the loop over the tokens has no branch on it.

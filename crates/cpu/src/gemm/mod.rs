@@ -22,8 +22,8 @@ use mkml_model::{Epilogue, Result};
 use self::activations::Activations;
 use self::epilogue::Output;
 use self::kernel::Kernel;
-use self::low_rank::Addends;
-pub(crate) use self::low_rank::{AdapterSite, Adapters, Expansion};
+pub(crate) use self::low_rank::{AdapterSite, Adapters};
+use self::low_rank::{Addends, Expansion};
 use self::stream::NextPanel;
 use self::tokens::Sums;
 pub use self::weights::CpuMatrix;
@@ -32,6 +32,14 @@ use crate::arena::Arena;
 use crate::memory::{Disjoint, Pages};
 use crate::pool::Pool;
 use crate::simd::{Isa, Simd, vectorized};
+
+/// What joins a GEMM's products before their epilogue.
+#[derive(Clone, Copy)]
+pub(crate) enum Addend<'a> {
+    Adapters(&'a Expansion<'a>),
+    /// An earlier pass's, as [`Epilogue::Store`] left them.
+    Products(&'a [f32]),
+}
 
 pub(crate) struct Gemm {
     isa: Isa,
@@ -63,7 +71,7 @@ impl Gemm {
         &mut self,
         pool: &mut Pool,
         weights: &CpuMatrix,
-        expansion: Option<&Expansion>,
+        addend: Option<Addend>,
         epilogue: Epilogue,
         out: &mut [f32],
     ) {
@@ -76,7 +84,7 @@ impl Gemm {
             kernel: self.kernel.for_tokens(self.activations.tokens()),
             activations: &self.activations,
             weights,
-            expansion,
+            addend,
             output: Output { weights, epilogue, out: Disjoint::new(out) },
         };
         pool.run_ranges(&mut self.panels, pairs, panel_pairs, |pairs, (panel, ring)| {
@@ -89,7 +97,7 @@ struct GemmTask<'a> {
     kernel: Kernel,
     activations: &'a Activations,
     weights: &'a CpuMatrix,
-    expansion: Option<&'a Expansion<'a>>,
+    addend: Option<Addend<'a>>,
     output: Output<'a>,
 }
 
@@ -107,7 +115,7 @@ impl GemmTask<'_> {
         let mut addends = [Addends::default(); nibble::GROUP_TOKENS];
         for group in 0..self.activations.groups() {
             let tokens = self.activations.group(group);
-            let addends = &mut addends[..if self.expansion.is_some() { tokens.len() } else { 0 }];
+            let addends = &mut addends[..if self.addend.is_some() { tokens.len() } else { 0 }];
             for (index, expanded) in pairs.clone().zip(scratch.chunks_exact(pair_bytes)) {
                 let stored = self.weights.pair(index);
                 let pair = if expand && matches!(stored, Pair::Nibbles(_)) { Pair::of_bytes(expanded) } else { stored };
@@ -123,8 +131,18 @@ impl GemmTask<'_> {
                         byte::multiply(simd, tiles, &tokens, &mut sums[..tokens.len()])
                     }
                 }
-                if let Some(expansion) = self.expansion {
-                    expansion.expand(simd, index, tokens.first..tokens.first + tokens.len(), addends);
+                let range = tokens.first..tokens.first + tokens.len();
+                match self.addend {
+                    Some(Addend::Adapters(expansion)) => expansion.expand(simd, index, range, addends),
+                    Some(Addend::Products(products)) => {
+                        for (addends, token) in addends.iter_mut().zip(range) {
+                            addends
+                                .0
+                                .as_flattened_mut()
+                                .copy_from_slice(&products[self.output.place(index, token, PAIR_ROWS)]);
+                        }
+                    }
+                    None => {}
                 }
                 self.output.write(simd, index, &tokens, &sums, addends);
             }

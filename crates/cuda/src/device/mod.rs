@@ -168,7 +168,7 @@ impl Device for Cuda {
     fn load(&mut self, matrix: &Matrix) -> Result<GpuMatrix> {
         let mut weights = GpuMatrix::upload(matrix, &self.frame.stream, &mut self.uploader)?;
         if let Some(second) = matrix.second_matrix() {
-            self.gemm.prepare_for_second_passes(self.gpu.card.context, self.capacity.rows)?;
+            self.gemm.prepare_for_second_pass(&self.gpu, &weights, self.capacity.rows)?;
             weights.second_pass = Some(self.load(&second)?.into());
         }
         Ok(weights)

@@ -1,5 +1,6 @@
 //! Quantizes a linear layer's input, and multiplies.
 
+mod activation;
 pub(crate) mod arguments;
 pub(crate) mod input;
 mod plan;
@@ -12,12 +13,13 @@ use bytemuck::Zeroable;
 use mkml_flywheel::{Role, Shape};
 use mkml_model::{Buffer, Capacity, Epilogue, Result};
 
+use self::activation::LateActivation;
 use self::arguments::{GemmArguments, TensorMaps};
 use self::input::{InputBuffers, Inputs, Quantized};
 pub(crate) use self::plan::by_rule;
 use self::plan::{BUCKETS, GemmPlan, GemmPlans, Partition, bucket};
 use crate::adapters::{Expand, Shrink};
-use crate::driver::{Context, Kernel, Memory, Stream};
+use crate::driver::{Address, Kernel, Memory, Stream};
 use crate::frame::Frame;
 use crate::prefetch::Prefetch;
 use crate::tiling::{BASELINE, Tiling};
@@ -30,6 +32,7 @@ struct Pass<'a> {
     weights: &'a GpuMatrix,
     input: Quantized,
     epilogue: Epilogue,
+    out: Address,
     expand: Option<Expand>,
 }
 
@@ -94,6 +97,8 @@ pub(crate) struct Gemm {
     input: InputBuffers,
     /// Once a matrix has a second pass.
     second_input: Option<InputBuffers>,
+    /// Once the matrix before the activation has one.
+    late_activation: Option<LateActivation>,
     /// Tells apart the matrices that have been tuned for.
     pub tuned_for: String,
 }
@@ -111,6 +116,7 @@ impl Gemm {
             kernels,
             input: InputBuffers::new(stream.context, shape, capacity.rows)?,
             second_input: None,
+            late_activation: None,
             tuned_for: String::new(),
         })
     }
@@ -148,9 +154,14 @@ impl Gemm {
         Ok(())
     }
 
-    pub fn prepare_for_second_passes(&mut self, context: Context, most_rows: usize) -> Result<()> {
+    pub fn prepare_for_second_pass(&mut self, gpu: &Gpu, weights: &GpuMatrix, most_rows: usize) -> Result<()> {
+        let shape = &self.shape;
         if self.second_input.is_none() {
-            self.second_input = Some(InputBuffers::new(context, &self.shape, most_rows)?);
+            self.second_input = Some(InputBuffers::new(gpu.card.context, shape, most_rows)?);
+        }
+        let is_activated = [weights.rows, weights.columns] == [shape.rows(Role::GateUp), shape.columns(Role::GateUp)];
+        if is_activated && self.late_activation.is_none() {
+            self.late_activation = Some(LateActivation::new(gpu, shape, most_rows)?);
         }
         Ok(())
     }
@@ -208,25 +219,34 @@ impl Gemm {
         if !self.tiling_of(plan).is_within(frame.optimizations()) {
             plan = self.kernels.plan_by_rule(bucket(frame.rows));
         }
-        self.multiply_by(plan, frame, role, Pass { expand, ..self.first_pass(role, weights) })?;
-        let Some(second) = &weights.second_pass else { return Ok(()) };
+        let mut first = Pass { expand, ..self.first_pass(frame, role, weights) };
+        let Some(second) = &weights.second_pass else { return self.multiply_by(plan, frame, first) };
+        let activation = self.late_activation.as_ref().filter(|_| role == Role::GateUp && frame.rows > 0);
+        if let Some(activation) = activation {
+            assert!(expand.is_none(), "adapters are for stored matrices, which have no second pass here");
+            first = Pass { epilogue: Epilogue::Store, out: activation.products.address, ..first };
+        }
         let input = self.inputs(weights).second;
-        self.multiply_by(plan, frame, role, Pass { weights: second, input, epilogue: Epilogue::Add, expand: None })
+        let second = Pass { weights: second, input, epilogue: Epilogue::Add, out: first.out, expand: None };
+        self.multiply_by(plan, frame, first)?;
+        self.multiply_by(plan, frame, second)?;
+        activation.map_or(Ok(()), |activation| activation.apply(frame))
     }
 
     fn tiling_of(&self, plan: GemmPlan) -> Tiling {
         self.kernels.all[plan.tiling].tiling
     }
 
-    fn first_pass<'a>(&self, role: Role, weights: &'a GpuMatrix) -> Pass<'a> {
-        Pass { weights, input: self.input.addresses(), epilogue: Epilogue::of(role, &self.shape), expand: None }
+    fn first_pass<'a>(&self, frame: &Frame, role: Role, weights: &'a GpuMatrix) -> Pass<'a> {
+        let (epilogue, out) = (Epilogue::of(role, &self.shape), frame.buffer(Buffer::output_of(role)));
+        Pass { weights, input: self.input.addresses(), epilogue, out, expand: None }
     }
 
-    fn multiply_by(&self, plan: GemmPlan, frame: &Frame, role: Role, pass: Pass) -> Result<()> {
+    fn multiply_by(&self, plan: GemmPlan, frame: &Frame, pass: Pass) -> Result<()> {
         if frame.rows == 0 {
             return Ok(());
         }
-        let Pass { weights, input, epilogue, expand } = pass;
+        let Pass { weights, input, epilogue, out, expand } = pass;
         let TiledKernel { tiling, kernel, adapting, wave } = &self.kernels.all[plan.tiling];
         let kernel = if expand.is_some() { adapting.as_ref().expect("adapters come after tuning") } else { kernel };
         let partition = Partition::new(*tiling, plan.wave, weights, frame.rows);
@@ -239,7 +259,7 @@ impl Gemm {
             biases: weights.biases,
             activations: input.activations,
             summaries: input.summaries,
-            out: frame.buffer(Buffer::output_of(role)),
+            out,
             partial_sums: self.kernels.partial_sums.address,
             arrivals: self.kernels.arrivals.address,
             rows: weights.rows as u32,

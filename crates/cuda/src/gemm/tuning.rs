@@ -197,7 +197,7 @@ impl Contest<'_> {
     fn take_turn(&self, plan: GemmPlan, turn: u32) -> Result<()> {
         let weights = self.matrices[turn as usize % self.matrices.len()];
         self.gemm.quantize(self.frame, self.role, weights, Prefetch::NONE)?;
-        self.gemm.multiply_by(plan, self.frame, self.role, self.gemm.first_pass(self.role, weights))
+        self.gemm.multiply_by(plan, self.frame, self.gemm.first_pass(self.frame, self.role, weights))
     }
 
     fn describe(&self, plan: GemmPlan) -> String {

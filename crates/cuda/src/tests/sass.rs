@@ -180,6 +180,7 @@ fn every_other_kernel_assembles_without_spills_and_attention_uses_tensor_cores()
     variants.extend(crate::bench::variants());
     let large = Architecture::mistral_small();
     variants.extend(selftest::models().iter().chain([&large]).flat_map(Variant::for_model));
+    variants.extend(selftest::models().iter().map(|model| Variant::activate(model.shape())));
     // Wide heads leave attention the fewest registers.
     for layer in selftest::varied_layers(&large) {
         variants.extend(Variant::for_model(&Architecture::uniform(large.shape().clone(), layer)));

@@ -8,7 +8,7 @@ mod sampling;
 
 use std::mem;
 
-use mkml_flywheel::{Architecture, Matrix, MatrixId};
+use mkml_flywheel::{Architecture, Matrix, MatrixId, Role};
 use rayon::prelude::*;
 
 use self::attention::AttentionLayer;
@@ -100,10 +100,13 @@ impl Device for Scalar {
                     let factors = self.adapters.adapter(run).factors(self.architecture.shape(), layer, role);
                     adapter::add_update(factors, input, epsilon, &mut products);
                 }
-                linear::epilogue(&products, Epilogue::of(role, self.architecture.shape()), out);
-                if let Some(products) = matrix.multiply_again(input, epsilon) {
-                    linear::epilogue(&products, Epilogue::Add, out);
+                let epilogue = Epilogue::of(role, self.architecture.shape());
+                let mut again = matrix.multiply_again(input, epsilon);
+                if let Some(again) = again.take_if(|_| role == Role::GateUp) {
+                    linear::epilogue(&again, Epilogue::Add, &mut products);
                 }
+                linear::epilogue(&products, epilogue, out);
+                again.inspect(|again| linear::epilogue(again, Epilogue::Add, out));
             },
         );
         self.buffers[to as usize] = outputs;

@@ -28,8 +28,9 @@ pub(super) fn products_at<D: Device>(pair: &mut Pair<D>, row_counts: &[usize]) -
 
 pub(super) fn second_passes<D: Device>(pair: &mut Pair<D>) -> Result<Vec<Check>> {
     let mut checks = Vec::new();
-    for role in Role::ALL.into_iter().filter(|role| role.allows_second_pass()) {
-        let matrix = with_second_pass(pair, role);
+    for role in Role::ALL {
+        let mut matrix = mixed_matrix(pair, role);
+        matrix.second_pass = Some(random::second_pass(&mut pair.rng, &matrix));
         let row_counts: &[usize] = if pair.is_quick { &[5] } else { &[5, 45, 131] };
         checks.push(compare(pair, role, &matrix, row_counts, ", with a second pass")?);
     }
@@ -48,10 +49,10 @@ fn mixed_matrix<D>(pair: &mut Pair<D>, role: Role) -> Matrix<'static> {
     random::matrix(&mut pair.rng, &pair.shape, role, four_bit_rows)
 }
 
-/// A [`mixed_matrix`], with a second pass if its role allows one.
+/// A [`mixed_matrix`], with a second pass if a stored one may have that.
 pub(super) fn with_second_pass<D>(pair: &mut Pair<D>, role: Role) -> Matrix<'static> {
     let mut matrix = mixed_matrix(pair, role);
-    matrix.second_pass = role.allows_second_pass().then(|| random::second_pass(&mut pair.rng, &matrix));
+    matrix.second_pass = role.may_store_second_pass().then(|| random::second_pass(&mut pair.rng, &matrix));
     matrix
 }
 
