@@ -167,18 +167,34 @@ def test_a_decoder_with_a_generated_head_scores_as_in_transformers(torch, tmp_pa
         tokenizer.backend_tokenizer.model.save(str(tmp_path))
         (tmp_path / "tokenizer.json").unlink()
     # With a reward_formatter, a model's chat template is left aside.
-    submission = {"model_repo": SMOL, "reward_formatter": {}}
-    # The range of only eight scores varies fivefold with the seed.
-    submission["generation_params"] = {"best_of": 24}
-    (tmp_path / "submission.json").write_text(json.dumps(submission))
+    (tmp_path / "submission.json").write_text(json.dumps({"model_repo": SMOL, "reward_formatter": {}}))
     context, replies, scores = ranked(tmp_path, f"--submission={tmp_path / 'submission.json'}")
-    assert len(replies) == 24 and 250 <= len(tokenizer.encode(context)) <= 256 and context.endswith("(13)\nYsolde:")
+    assert 250 <= len(tokenizer.encode(context)) <= 256 and context.endswith("(13)\nYsolde:")
     expected = torch.stack(
         [reward(model(**tokenizer(f"{context} {reply}", return_tensors="pt")).logits[0]) for reply in replies]
     )
-    gaps, spread = (expected - torch.tensor(scores)).abs(), expected.max() - expected.min()
+    gap, spread = (expected - torch.tensor(scores)).abs().max(), expected.max() - expected.min()
+    print(f"largest gap {gap:.4f}, in scores that span {spread:.3f}")
+    assert gap < 0.05 * spread
+
+
+def test_gpt2s_second_passes_keep_a_typical_score_within_a_hundredth(torch, tmp_path):
+    repo = "openai-community/gpt2"
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(repo, num_labels=2, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(repo)
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    words = "The storm is getting worse , so we should light the lamp and wait for the boats to come home .".split()
+    replies = [" ".join(words[start : start + length]) for start in range(0, 12, 2) for length in range(4, 10)]
+    chat = {key: value for key, value in CONVERSATION.items() if key not in ("seed", "generation_params")}
+    chat["chat_history"] = chat["chat_history"][-1:]
+    with serving(SMOL, "--profile=s0", f"--reward-model={tmp_path}") as server:
+        answer = server.post("/score", **chat, replies=replies)
+    inputs = [tokenizer(f"{answer['reward_input']} {reply}", return_tensors="pt") for reply in replies]
+    expected = torch.stack([reward(model(**each).logits[0]) for each in inputs])
+    gaps, spread = (expected - torch.tensor(answer["scores"])).abs(), expected.max() - expected.min()
     print(f"gaps of {gaps.median():.4f} and at most {gaps.max():.4f}, in scores that span {spread:.3f}")
-    assert gaps.max() < 0.05 * spread and gaps.median() < 0.02 * spread
+    assert gaps.median() < 0.01 and gaps.max() < 0.03 * spread
 
 
 def cross_encoder(family, tokenizer, folder):

@@ -23,5 +23,5 @@ pub use self::job::Job;
 pub use self::layout::four_bit_rows;
 pub use self::recipe::{adapter_recipe, format_1_recipe, recipe};
 pub use self::rows::Rows;
-pub use self::second_pass::expects_second_pass;
+pub use self::second_pass::{encode as encode_second_pass, expects_second_pass};
 pub use self::sizes::{expected_bytes, most_bytes};

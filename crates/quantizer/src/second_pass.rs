@@ -74,7 +74,7 @@ fn sum_of_squares(values: &[f32]) -> f64 {
 }
 
 /// `first` is `weights` as encoded, and still has its lookup gains.
-pub(crate) fn encode(weights: &dyn FloatRows, first: &Matrix) -> SecondPass<'static> {
+pub fn encode(weights: &dyn FloatRows, first: &Matrix) -> SecondPass<'static> {
     let mut second = encode_matrix(&Corrected { weights, first }, &weight_gains_for(&first.lookup_gains), None, 0);
     second.scales.to_mut().iter_mut().for_each(|scale| *scale /= (OVERSHOOT + 1.0) * HEADROOM);
     SecondPass { scales: second.scales, bytes: second.bytes }

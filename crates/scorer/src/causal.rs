@@ -6,7 +6,7 @@ use mkml_flywheel::{Architecture, MatrixId, QkNorm, Role, Shape};
 use mkml_loader::{PromptText, TextEncoder};
 use mkml_model::encode::{FloatRows, MatrixQuantizer};
 use mkml_model::{BLOCK_TOKENS, BlockId, Buffer, Capacity, Device, Layers, Row, Step, configure_layer};
-use mkml_quantizer::{Calibrator, Windows};
+use mkml_quantizer::{Calibrator, Windows, encode_second_pass};
 
 use crate::classifier::{Classifier, Reading};
 use crate::scorer::Duty;
@@ -28,6 +28,11 @@ pub(crate) trait Network: Send {
 
     /// From the RMS-normalized residual stream to the labels.
     fn head(&self) -> Result<Vec<Label>>;
+
+    /// Whether every matrix gets a second pass, which doubles its bytes and its time.
+    fn needs_second_passes(&self) -> bool {
+        false
+    }
 }
 
 pub(crate) struct FloatLinear<'a> {
@@ -74,6 +79,7 @@ impl Blueprint {
             }
             let mut matrix = calibrator.encode(MatrixId::Layer(layer, role), &*weights, &norm, 0)?;
             matrix.biases = biases.into();
+            matrix.second_pass = network.needs_second_passes().then(|| encode_second_pass(&*weights, &matrix));
             Ok(calibrator.advance(role, &matrix)?)
         })?;
         let mut device = calibrator.into_device();

@@ -165,6 +165,11 @@ impl<Read: Fn(&str) -> Vec<f32> + Send> Network for Gpt2<Read> {
         let label = |row| Label { weights: times(row, &gains), bias: times(row, &shifts).iter().sum() };
         Ok((self.read)(SCORE).chunks(self.shape.hidden).map(label).collect())
     }
+
+    /// With one pass, a score is now and then off by much of the scores' range. No one matrix is the cause.
+    fn needs_second_passes(&self) -> bool {
+        true
+    }
 }
 
 /// GPT-2 stores its matrices transposed.
