@@ -13,8 +13,8 @@ use crate::simd::{Isa, Simd, vectorized};
 pub(super) const SIDE: usize = BLOCK_TOKENS;
 /// Of a key's or a query's integers. Their product then fits in 32 bits.
 const LENGTH: f32 = 32_000.0;
-/// Of a value's integers. It leaves a span's weights 18 of the 31 bits.
-pub(super) const LARGEST_VALUE: f32 = 8191.0;
+/// Of a value's integers. It leaves a span's weights 17 of the 31 bits.
+pub(super) const LARGEST_VALUE: f32 = 16_383.0;
 /// Keys and values saturate here, as they do in a GPU's f16.
 const LIMIT: f32 = 65504.0;
 const SCALE_WORDS: usize = size_of::<Scales>() / size_of::<i32>();
@@ -126,7 +126,7 @@ impl KvPool {
                 let scales: &mut Scales = &mut cast_slice_mut(scales)[0];
 
                 heads.key(index, from, floats);
-                saturate(simd, floats);
+                round_as_f16(simd, floats);
                 scales.keys[token] = to_pairs(simd, floats, key.iter_mut());
                 if as_digits {
                     for pairs in key.as_flattened_mut().chunks_exact_mut(isa.lanes()) {
@@ -136,7 +136,7 @@ impl KvPool {
                 keys.as_flattened_mut().iter_mut().zip(key.as_flattened()).for_each(|(row, &pair)| row[token] = pair);
 
                 floats.copy_from_slice(&from[shape.kv_width()..][..dim]);
-                let inverse = LARGEST_VALUE / saturate(simd, floats).max(1e-10);
+                let inverse = LARGEST_VALUE / round_as_f16(simd, floats).max(1e-10);
                 scales.inverse_of_values[token] = inverse;
                 scales.log2_of_values[token] = -inverse.log2();
                 for (square, floats) in values.iter_mut().zip(floats.as_chunks().0) {
@@ -164,14 +164,18 @@ pub(super) fn to_pairs<'a, S: Simd>(simd: S, head: &[f32], out: impl Iterator<It
     scale
 }
 
-/// Makes every value finite, and returns the largest magnitude.
+/// Gives each value f16's range and digits, which other devices store, so that devices agree more closely. Returns the
+/// largest magnitude.
 #[inline(always)]
-fn saturate<S: Simd>(simd: S, values: &mut [f32]) -> f32 {
+fn round_as_f16<S: Simd>(simd: S, values: &mut [f32]) -> f32 {
     let mut largest = simd.splat(0.0);
     for values in values.chunks_exact_mut(S::LANES) {
         let finite = simd.min(simd.max(simd.load(values), simd.splat(-LIMIT)), simd.splat(LIMIT));
-        largest = simd.max(largest, simd.abs(finite));
-        simd.store(finite, values);
+        // Veltkamp's split, which leaves 11 of the 24 bits.
+        let scaled = simd.mul(finite, simd.splat(8193.0));
+        let rounded = simd.sub(scaled, simd.sub(scaled, finite));
+        largest = simd.max(largest, simd.abs(rounded));
+        simd.store(rounded, values);
     }
     simd.max_lane(largest)
 }

@@ -136,7 +136,8 @@ impl Softmax {
             let largest = simd.max(earlier, span);
             let share = simd.exp2(simd.sub(span, largest));
             let step = simd.div(simd.splat(LARGEST_SUM), simd.load(&self.span_sums[lane..]));
-            let step = simd.min(step, simd.splat(LARGEST_WEIGHT));
+            // Rounded down to a whole number, so that the largest weights are exact.
+            let step = simd.to_float(simd.round(simd.sub(simd.min(step, simd.splat(LARGEST_WEIGHT)), simd.splat(0.5))));
             simd.store(largest, &mut self.largest[lane..]);
             simd.store(simd.exp2(simd.sub(earlier, largest)), &mut self.earlier_factors[lane..]);
             simd.store(simd.div(share, step), &mut self.span_factors[lane..]);
