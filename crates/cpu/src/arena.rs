@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, Range};
 use std::slice;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use memmap2::MmapRaw;
 use mkml_model::Result;
@@ -13,7 +13,7 @@ const MAPPING_BYTES: usize = 32 << 20;
 
 #[derive(Default)]
 pub(crate) struct Arena {
-    mapping: Option<Arc<MmapRaw>>,
+    mapping: Weak<MmapRaw>,
     used: usize,
 }
 
@@ -25,13 +25,14 @@ pub(crate) struct Part {
 
 impl Arena {
     pub fn copy(&mut self, bytes: &[u8]) -> Result<Part> {
-        let mapping = match self.mapping.clone().filter(|mapping| self.used + bytes.len() <= mapping.len()) {
+        let mapping = match self.mapping.upgrade().filter(|mapping| self.used + bytes.len() <= mapping.len()) {
             Some(mapping) => mapping,
             None => {
                 self.used = 0;
-                self.mapping.insert(Arc::new(huge_pages(bytes.len().max(MAPPING_BYTES))?.into())).clone()
+                Arc::new(huge_pages(bytes.len().max(MAPPING_BYTES))?.into())
             }
         };
+        self.mapping = Arc::downgrade(&mapping);
         let range = self.used..self.used + bytes.len();
         self.used = range.end.next_multiple_of(CACHE_LINE);
         // SAFETY: the range lies within the mapping, and after those of all earlier parts.
@@ -51,13 +52,14 @@ impl Deref for Part {
 }
 
 #[test]
-fn parts_are_aligned_and_outlive_the_arena() {
+fn parts_are_aligned_and_alone_keep_their_mapping() {
     let mut arena = Arena::default();
     let lengths = [3, 0, 100, MAPPING_BYTES - 192, 1, MAPPING_BYTES + 1, 0, 5];
     let parts = lengths.map(|len| arena.copy(&vec![len as u8; len]).unwrap());
-    drop(arena);
     for (part, len) in parts.iter().zip(lengths) {
         assert!(part.as_ptr().addr() % CACHE_LINE == 0 && **part == vec![len as u8; len]);
     }
     assert!(Arc::ptr_eq(&parts[0].mapping, &parts[3].mapping));
+    drop(parts);
+    assert!(arena.mapping.upgrade().is_none());
 }
