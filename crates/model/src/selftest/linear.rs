@@ -2,7 +2,7 @@
 
 use half::bf16;
 use mkml_flywheel::layout::ROW_MULTIPLE;
-use mkml_flywheel::{Matrix, MatrixId, Role};
+use mkml_flywheel::{Activation, Matrix, MatrixId, Role};
 
 use super::harness::{CAPACITY, Check, Pair, plain_step, relative_error};
 use crate::{Buffer, Device, Result, Step, random};
@@ -28,7 +28,9 @@ pub(super) fn products_at<D: Device>(pair: &mut Pair<D>, row_counts: &[usize]) -
 
 pub(super) fn second_passes<D: Device>(pair: &mut Pair<D>) -> Result<Vec<Check>> {
     let mut checks = Vec::new();
-    for role in Role::ALL {
+    // A start checks what its model can use. Only GPT-2, the one model with GELU, has second passes in every role.
+    let checks_every_role = !pair.is_quick || pair.shape.activation == Activation::Gelu;
+    for role in Role::ALL.into_iter().filter(|role| checks_every_role || role.may_store_second_pass()) {
         let mut matrix = mixed_matrix(pair, role);
         matrix.second_pass = Some(random::second_pass(&mut pair.rng, &matrix));
         let row_counts: &[usize] = if pair.is_quick { &[5] } else { &[5, 45, 131] };
