@@ -69,7 +69,7 @@ impl Device for Cpu {
     type Matrix = CpuMatrix;
 
     fn describe(&self) -> String {
-        format!("CPU, {}, {} threads", self.isa.name(), self.pool.threads())
+        format!("CPU, {}, {} threads", self.isa, self.pool.threads())
     }
 
     fn architecture(&self) -> &Architecture {

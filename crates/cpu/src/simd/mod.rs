@@ -5,6 +5,8 @@ mod avx2;
 mod avx512;
 mod operations;
 
+use std::fmt;
+
 use self::amx::Amx;
 pub(crate) use self::avx2::Avx2;
 pub(crate) use self::avx512::Avx512;
@@ -59,6 +61,18 @@ impl Isa {
             Level::Avx512Vnni(_) => "avx512-vnni",
             Level::Avx512(_) => "avx512",
             Level::Avx2(_) => "avx2",
+        }
+    }
+}
+
+/// The name, and what AMX is used for.
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let AmxUses { gemm, attention, adapters } = self.amx;
+        let uses = [gemm.and(Some("GEMMs")), attention.and(Some("attention")), adapters.and(Some("adapters"))];
+        match Vec::from_iter(uses.into_iter().flatten()).join(" and ") {
+            uses if uses.is_empty() => f.write_str(self.name()),
+            uses => write!(f, "{} for {uses}", self.name()),
         }
     }
 }
