@@ -239,6 +239,17 @@ mod tests {
     }
 
     #[test]
+    fn long_prompts_and_tails_match_the_scalar_reference_on_vectors_and_on_tiles() {
+        let on_tiles = Isa { amx: AmxUses::all(Amx::MODEL), ..Isa::available().next().unwrap() };
+        for isa in Isa::available().chain([on_tiles]) {
+            let mut cpu = Cpu::new(&selftest::long_model(), selftest::LONG_CAPACITY, isa, 2).unwrap();
+            for check in selftest::long_attention(&mut cpu).unwrap() {
+                assert!(check.passed(), "{isa}: {check:?}");
+            }
+        }
+    }
+
+    #[test]
     fn adapters_match_the_scalar_reference_with_every_kernel_on_every_instruction_set() {
         let model = selftest::adapter_model();
         let on_tiles = Isa { amx: AmxUses::all(Amx::MODEL), ..Isa::available().next().unwrap() };

@@ -13,11 +13,20 @@ use crate::memory::prefetch;
 use crate::simd::Simd;
 use crate::simd::amx::Tiles;
 
+/// A tile register costs the same for one query as for sixteen, so fewer than these go to the vectors.
+pub(super) const FEWEST_QUERIES: usize = 7;
+
 /// Turns each 16-bit integer of at most 32,639 into its digits. A negative low digit borrows from the high one.
 #[inline(always)]
 pub(super) fn to_digits<S: Simd>(simd: S, integers: S::I) -> S::I {
     let borrowed = simd.and(integers, simd.splat_i16(0x80));
     simd.add_i16(integers, simd.add_i16(borrowed, borrowed))
+}
+
+#[inline(always)]
+pub(super) fn from_digits<S: Simd>(simd: S, digits: S::I) -> S::I {
+    let borrowed = simd.and(digits, simd.splat_i16(0x80));
+    simd.sub_i16(digits, simd.add_i16(borrowed, borrowed))
 }
 
 /// A product's left side.

@@ -1,4 +1,6 @@
 //! The KV pool, in 16-bit integers. A block is made of 32 × 32 squares, so that one kernel serves both scores and values.
+//!
+//! With AMX, each integer is stored as its two [digits](super::amx).
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use mkml_flywheel::{Role, Shape};

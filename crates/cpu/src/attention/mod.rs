@@ -86,7 +86,7 @@ impl Attention {
             let [start, end] = [group.rows.start, group.rows.end].map(|row| row as usize * self.shape.heads_per_kv());
             // A short last run would wait on its own sums, so eight queries go as four and four.
             let size = (end - start).div_ceil((end - start).div_ceil(most).max(1)).max(1);
-            // Later rows see more keys, and long tasks should start first.
+            // Later rows see more keys, so a head ends in its shortest tiles.
             let runs = (start..end).step_by(size).rev().map(|first| first..end.min(first + size));
             self.queries.extend(runs.map(|range| Queries { group: index, range }));
         }
@@ -107,8 +107,8 @@ impl Attention {
             let (amx, group) = (self.isa.amx.attention, &step.groups[*group]);
             Tile { amx, shape, heads, step, group, queries: range.clone(), kv_head, kv }
         };
-        // A thread keeps to one head where it can, whose keys then stay in its cache.
-        pool.run_ranges(&mut self.scratch, shape.kv_heads * tiles_per_head, tiles_per_head.max(1), |tiles, scratch| {
+        // A thread's share is a few heads, whose keys then stay in its cache.
+        pool.run_ranges(&mut self.scratch, shape.kv_heads * tiles_per_head, 1, |tiles, scratch| {
             for tile in tiles.map(tile) {
                 vectorized!(self.isa, |simd| tile.attend(simd, qkv, scratch, &out));
             }

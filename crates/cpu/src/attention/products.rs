@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::amx::{FEWEST_QUERIES, from_digits};
 use super::kv::{Pairs, SIDE, Square};
 use crate::memory::prefetch;
 use crate::simd::Simd;
@@ -19,6 +20,8 @@ pub(super) type Sums = [[i32; SIDE]; MAX_QUERIES];
 #[derive(Clone, Copy)]
 pub(super) struct Squares<'a> {
     pub depth: usize,
+    /// Whether the squares hold [digits](super::amx), in place of 16-bit integers.
+    pub are_digits: bool,
     pub squares: [&'a Square; MAX_DEPTH],
     /// Fetched meanwhile.
     pub next: [&'a Square; MAX_DEPTH],
@@ -34,8 +37,11 @@ pub(super) fn multiply<S: Simd>(simd: S, left: &Operand, queries: Range<usize>, 
     macro_rules! with_query_count {
         ($($count:literal)*) => {
             match queries.len() {
+                $($count if const { $count < FEWEST_QUERIES } && right.are_digits => {
+                    simd.enter(#[inline(always)] || multiply_exactly::<S, $count>(simd, left, queries.start, right, true, sums))
+                })*
                 $($count if const { $count <= most_queries(S::LANES) } => {
-                    simd.enter(#[inline(always)] || multiply_exactly::<S, $count>(simd, left, queries.start, right, sums))
+                    simd.enter(#[inline(always)] || multiply_exactly::<S, $count>(simd, left, queries.start, right, false, sums))
                 })*
                 _ => unreachable!("more queries than registers"),
             }
@@ -45,7 +51,14 @@ pub(super) fn multiply<S: Simd>(simd: S, left: &Operand, queries: Range<usize>, 
 }
 
 #[inline(always)]
-fn multiply_exactly<S: Simd, const N: usize>(simd: S, left: &Operand, first: usize, right: &Squares, out: &mut Sums) {
+fn multiply_exactly<S: Simd, const N: usize>(
+    simd: S,
+    left: &Operand,
+    first: usize,
+    right: &Squares,
+    are_digits: bool,
+    out: &mut Sums,
+) {
     for column in (0..SIDE).step_by(2 * S::LANES) {
         let mut sums = [[simd.splat_i32(0); 2]; N];
         for ((lines, square), next) in left.iter().zip(right.squares).zip(right.next).take(right.depth) {
@@ -53,6 +66,8 @@ fn multiply_exactly<S: Simd, const N: usize>(simd: S, left: &Operand, first: usi
             for (index, row) in square.iter().enumerate() {
                 prefetch(&next[index][column..][..2 * S::LANES], 0);
                 let columns = [simd.load_int(&row[column..]), simd.load_int(&row[column + S::LANES..])];
+                let columns =
+                    if are_digits { [from_digits(simd, columns[0]), from_digits(simd, columns[1])] } else { columns };
                 for (sums, line) in sums.iter_mut().zip(lines) {
                     let pair = simd.splat_i32(line[index]);
                     *sums = [simd.dot_i16(sums[0], pair, columns[0]), simd.dot_i16(sums[1], pair, columns[1])];

@@ -14,7 +14,7 @@ use crate::simd::Simd;
 pub(super) const SPAN_BLOCKS: usize = MAX_DEPTH;
 const SPAN_KEYS: usize = SPAN_BLOCKS * SIDE;
 const LARGEST_WEIGHT: f32 = 32_000.0;
-/// Of a span's weights, before each is rounded. Their product with the values then fits in 32 bits.
+/// The most that a span's weights add up to before rounding, so that their product with the values fits in 32 bits.
 const LARGEST_SUM: f32 = i32::MAX as f32 / LARGEST_VALUE - SPAN_KEYS as f32;
 /// Stands for the largest of no scores. Unlike infinity, it can be subtracted from itself.
 const NO_SCORE: f32 = -1e30;
@@ -35,8 +35,9 @@ pub(super) struct Softmax {
     span_largest: ByQuery,
     /// Each query's largest score or its sum, before the lanes are reduced to one.
     unreduced: [Lanes; MAX_QUERIES],
-    /// Of the span's powers as they are, and in parts without their values' scales.
+    /// The sum of the span's powers, which include their values' scales.
     span_sums: ByQuery,
+    /// The span's part of the softmax's denominator, which leaves those scales out.
     span_totals: [Lanes; MAX_QUERIES],
     largest: ByQuery,
     totals: [Lanes; MAX_QUERIES],
@@ -127,7 +128,8 @@ impl Softmax {
         simd.store(total, &mut self.span_totals[query]);
     }
 
-    /// Returns what a power of one counts among all keys so far, and the integer that stands for it. A lane is a query.
+    /// Updates the running maxima, with a query in each lane. Returns each query's share, which is the span's largest
+    /// weight relative to the largest so far, and its step, which is the integer that stands for that weight.
     #[inline(always)]
     fn merge<S: Simd>(&mut self, simd: S) -> [ByQuery; 2] {
         let [mut shares, mut steps] = [ByQuery::default(); 2];
@@ -170,7 +172,7 @@ impl Softmax {
 /// Hides the keys that a query must not see. Returns each lane's largest score among the rest.
 #[inline(always)]
 fn mask<S: Simd>(simd: S, scores: &mut [f32], visible: Range<usize>) -> S::F {
-    /// The least of a score and one of these is the score, or nothing.
+    /// Upper bounds for scores. A key is visible where both of its bounds are positive.
     static BOUNDS: [[f32; SPAN_KEYS]; 3] =
         [[f32::NEG_INFINITY; SPAN_KEYS], [f32::INFINITY; SPAN_KEYS], [f32::NEG_INFINITY; SPAN_KEYS]];
     let from_start = &BOUNDS.as_flattened()[SPAN_KEYS - visible.start..];

@@ -11,7 +11,7 @@ use bytemuck::{Pod, Zeroable};
 use mkml_flywheel::{Role, Shape};
 use mkml_model::{BlockId, Group, Step};
 
-use super::amx::Digits;
+use super::amx::{Digits, FEWEST_QUERIES};
 use super::heads::{Heads, MAX_HEAD_DIM};
 use super::kv::{KvHead, SIDE, to_pairs};
 use super::products::{MAX_DEPTH, MAX_QUERIES, Operand, Squares, Sums, multiply};
@@ -51,7 +51,7 @@ pub(super) struct Tile<'a> {
 }
 
 /// A few blocks that some of the tile's queries attend to: the prompt's, or one candidate's own.
-struct Span<'a> {
+struct KvSpan<'a> {
     queries: Range<usize>,
     blocks: &'a [BlockId],
     is_tail: bool,
@@ -59,7 +59,7 @@ struct Span<'a> {
     first_key: usize,
 }
 
-impl Span<'_> {
+impl KvSpan<'_> {
     /// The last block stands in for those that a short span lacks.
     #[inline(always)]
     fn block(&self, index: usize) -> BlockId {
@@ -125,14 +125,15 @@ impl<'a> Tile<'a> {
 
     /// The span's values are fetched during its scores, and the next span's keys during its values.
     #[inline(always)]
-    fn attend_to<S: Simd>(&self, simd: S, span: &Span, next: &Span, visible: &Visible, scratch: &mut Scratch) {
+    fn attend_to<S: Simd>(&self, simd: S, span: &KvSpan, next: &KvSpan, visible: &Visible, scratch: &mut Scratch) {
         let Scratch { queries, weights, products, softmax, sums } = scratch;
         let depth = self.shape.head_dim / SIDE;
+        let are_digits = self.amx.is_some();
         let values: [_; SPAN_BLOCKS] = array::from_fn(|index| self.kv.values(span.block(index)));
         for ((&block, values), products) in span.blocks.iter().zip(values).zip(products.iter_mut()) {
             prefetch(self.kv.scales(block), 0);
             let [squares, next] = [self.kv.keys(block), values].map(|of| array::from_fn(|at| &of[at.min(depth - 1)]));
-            self.multiply(simd, queries, span.queries.clone(), &Squares { depth, squares, next }, products);
+            self.multiply(simd, queries, span.queries.clone(), &Squares { depth, are_digits, squares, next }, products);
         }
 
         let scales: [_; SPAN_BLOCKS] = array::from_fn(|index| self.kv.scales(span.block(index)));
@@ -148,7 +149,7 @@ impl<'a> Tile<'a> {
         let next_keys = array::from_fn(|index| self.kv.keys(next.block(index)));
         for (square, sums) in sums[..depth].iter_mut().enumerate() {
             let [squares, next] = [values, next_keys].map(|blocks| blocks.map(|block| &block[square]));
-            let right = Squares { depth: span.blocks.len(), squares, next };
+            let right = Squares { depth: span.blocks.len(), are_digits, squares, next };
             self.multiply(simd, weights, span.queries.clone(), &right, &mut products[0]);
             softmax.add_values(simd, span.queries.clone(), &products[0], sums);
         }
@@ -156,14 +157,14 @@ impl<'a> Tile<'a> {
 
     #[inline(always)]
     fn prepare<S: Simd>(&self, simd: S, left: &mut Left, depth: usize, queries: Range<usize>) {
-        if self.amx.is_some() {
+        if self.amx.is_some() && queries.len() >= FEWEST_QUERIES {
             left.digits.split(simd, &left.integers, depth, queries);
         }
     }
 
     #[inline(always)]
     fn multiply<S: Simd>(&self, simd: S, left: &mut Left, queries: Range<usize>, right: &Squares, sums: &mut Sums) {
-        match self.amx {
+        match self.amx.filter(|_| queries.len() >= FEWEST_QUERIES) {
             Some(amx) => left.digits.multiply(simd, amx.tiles(), queries, right, sums),
             None => multiply(simd, &left.integers, queries, right, sums),
         }
@@ -178,7 +179,7 @@ impl<'a> Tile<'a> {
     }
 
     /// Those of the prompt that any query sees, and then those of each row's tail.
-    fn spans(&self, visible: &Visible) -> impl Iterator<Item = Span<'a>> {
+    fn spans(&self, visible: &Visible) -> impl Iterator<Item = KvSpan<'a>> {
         let count = self.queries.len();
         let in_prompt = visible[..count].iter().map(|[keys, _]| keys.clone());
         let keys = in_prompt.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default();
@@ -199,10 +200,10 @@ fn spans_of(
     keys: Range<usize>,
     queries: Range<usize>,
     is_tail: bool,
-) -> impl Iterator<Item = Span<'_>> {
+) -> impl Iterator<Item = KvSpan<'_>> {
     let blocks = if keys.is_empty() { 0..0 } else { keys.start / SIDE..keys.end.div_ceil(SIDE) };
     (blocks.start / SPAN_BLOCKS..blocks.end.div_ceil(SPAN_BLOCKS)).map(move |span| {
         let [start, end] = [span, span + 1].map(|span| (span * SPAN_BLOCKS).clamp(blocks.start, blocks.end));
-        Span { queries: queries.clone(), blocks: &table[start..end], is_tail, first_key: start * SIDE }
+        KvSpan { queries: queries.clone(), blocks: &table[start..end], is_tail, first_key: start * SIDE }
     })
 }
