@@ -26,7 +26,7 @@ impl Role {
         matches!(self, Self::Qkv | Self::GateUp | Self::Head)
     }
 
-    /// In a flywheel folder. Only reward models, which are quantized as they load, have one in the other roles.
+    /// Whether a flywheel folder may give this role a second pass. A reward model may have one in any role.
     pub fn may_store_second_pass(self) -> bool {
         matches!(self, Self::AttentionOut | Self::Down | Self::Head)
     }

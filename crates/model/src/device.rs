@@ -152,7 +152,8 @@ pub trait Device: Send + Sized {
     fn embed(&mut self, step: &Step, table: &Self::Matrix) -> Result<()>;
 
     /// Normalizes if the matrix's role says so, smooths, rotates and quantizes the role's input, then multiplies. What
-    /// each row's adapter has for the matrix is added before the epilogue, and a second pass after it.
+    /// each row's adapter has for the matrix is added before the epilogue, and a second pass after it, except
+    /// that the MLP's activation comes last.
     fn linear(&mut self, id: MatrixId, matrix: &Self::Matrix) -> Result<()>;
 
     /// Names the next large matrix, so that the device may start to fetch it during the small operations before.

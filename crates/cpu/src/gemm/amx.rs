@@ -25,7 +25,7 @@ impl Default for Ring {
     }
 }
 
-/// `sums` has room for a whole group. Those past the tokens' get what follows them in memory, and mean nothing.
+/// `sums` has room for a whole group. The sums beyond the last token's mean nothing.
 #[inline(always)]
 pub(super) fn multiply<S: Simd>(
     simd: S,

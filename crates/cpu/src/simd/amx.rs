@@ -10,7 +10,7 @@ use std::marker::PhantomData;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
-/// A tile has so many rows of [`ROW_BYTES`].
+/// The rows of a tile register.
 pub(crate) const ROWS: usize = 16;
 const ROW_BYTES: usize = 64;
 
@@ -39,7 +39,7 @@ impl Amx {
         [Self::MODEL].into_iter().chain(Self::detect())
     }
 
-    /// Linux before 5.16 refuses, and so does gVisor.
+    /// Asks the kernel for permission, which gVisor and Linux before 5.16 refuse.
     pub fn detect() -> Option<Self> {
         const TILE_INT8_AND_BF16: u32 = 1 << 24 | 1 << 25 | 1 << 22;
         const REQUEST_PERMISSION: libc::c_long = 0x1023;

@@ -97,7 +97,7 @@ pub(crate) struct Gemm {
     input: InputBuffers,
     /// Once a matrix has a second pass.
     second_input: Option<InputBuffers>,
-    /// Once the matrix before the activation has one.
+    /// Present once a `gate_up` matrix has a second pass.
     late_activation: Option<LateActivation>,
     /// Tells apart the matrices that have been tuned for.
     pub tuned_for: String,
@@ -223,7 +223,7 @@ impl Gemm {
         let Some(second) = &weights.second_pass else { return self.multiply_by(plan, frame, first) };
         let activation = self.late_activation.as_ref().filter(|_| role == Role::GateUp && frame.rows > 0);
         if let Some(activation) = activation {
-            assert!(expand.is_none(), "adapters are for stored matrices, which have no second pass here");
+            assert!(expand.is_none(), "only a stored model has adapters, and its gate_up has no second pass");
             first = Pass { epilogue: Epilogue::Store, out: activation.products.address, ..first };
         }
         let input = self.inputs(weights).second;

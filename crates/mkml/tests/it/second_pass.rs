@@ -1,4 +1,4 @@
-//! The second pass of an s0 matrix. The stored model has one in every matrix that can.
+//! The second pass of an s0 matrix. The stored model has one in every matrix that may store one.
 
 use std::path::{Path, PathBuf};
 

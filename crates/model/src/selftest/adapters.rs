@@ -16,7 +16,7 @@ const MAX_RANK: usize = 40;
 /// Lengths and slots of the rows' runs, which repeat. They end within groups of tokens, and span several.
 const RUNS: [(usize, Option<usize>); 6] =
     [(3, Some(1)), (2, None), (8, Some(0)), (1, Some(2)), (19, Some(1)), (7, Some(2))];
-/// A GPU rounds the inputs of A and B to bf16. The adapters' part is as large as the base's, so a slip is far above this.
+/// A device may round the inputs of A and B to bf16. The adapters' part is as large as the base's, so a slip is far above this.
 const TOLERANCE: f32 = 2e-2;
 
 pub(super) fn checks<D: Device>(pair: &mut Pair<D>, rows: usize) -> Result<Vec<Check>> {

@@ -44,7 +44,7 @@ macro_rules! with_token_count {
     };
 }
 
-/// These round differently, so the processor's kind decides among them, and no timing does.
+/// The instructions that multiply the factors. Each kind rounds differently, so no timing may decide among them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Arithmetic {
     #[default]
