@@ -74,13 +74,18 @@ impl StepCosts {
                 break;
             }
             let step = if rows <= most_decoded { decode(rows, 1) } else { prefill(rows) };
-            let seconds = seconds_of(&step)?;
+            let half = index.saturating_sub(2);
+            let is_linear = |costs: &Self, seconds: f32| rows >= 16 && costs.seconds[half] <= LINEAR * seconds;
+            let mut seconds = seconds_of(&step)?;
+            // A busy moment would end the table early, and overprice every larger step. So the last size is timed again.
+            if is_linear(&costs, seconds) {
+                seconds = seconds.min(seconds_of(&step)?);
+            }
             // Only noise makes fewer rows slower.
             costs.seconds.iter_mut().for_each(|fewer| *fewer = fewer.min(seconds));
             costs.seconds.push(seconds);
-            let half = index.saturating_sub(2);
             costs.per_row = (seconds - costs.seconds[half]) / (rows - Self::SIZES[half]).max(1) as f32;
-            if rows >= 16 && costs.seconds[half] <= LINEAR * seconds {
+            if is_linear(&costs, seconds) {
                 break;
             }
         }
@@ -132,4 +137,17 @@ fn prefill(rows: usize) -> Step {
     step.push_prefill(&vec![0; rows], 0..rows, &blocks()[..rows.div_ceil(BLOCK_TOKENS)]);
     step.push_output(rows - 1);
     step
+}
+
+#[test]
+fn one_slow_timing_does_not_change_the_price_of_a_row() {
+    let capacity = Capacity { rows: 2048, outputs: 256, context: 4096 };
+    let quiet = |step: &Step| 6e-3 + 5e-4 * step.rows.len() as f32;
+    let mut is_first = true;
+    let disturbed = StepCosts::measure(capacity, |step| {
+        let is_slow = step.rows.len() == 24 && std::mem::take(&mut is_first);
+        Ok(quiet(step) * if is_slow { 1.5 } else { 1.0 })
+    });
+    assert!(!is_first);
+    assert_eq!(disturbed.unwrap(), StepCosts::measure(capacity, |step| Ok(quiet(step))).unwrap());
 }
