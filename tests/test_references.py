@@ -184,7 +184,8 @@ def test_gpt2s_second_passes_keep_a_typical_score_within_a_hundredth(torch, tmp_
     tokenizer = transformers.AutoTokenizer.from_pretrained(repo)
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    words = "The storm is getting worse , so we should light the lamp and wait for the boats to come home .".split()
+    sentence = "The storm is getting worse , so we should light the lamp and wait for the boats to come home ."
+    words = sentence.split()
     replies = [" ".join(words[start : start + length]) for start in range(0, 12, 2) for length in range(4, 10)]
     chat = {key: value for key, value in CONVERSATION.items() if key not in ("seed", "generation_params")}
     chat["chat_history"] = chat["chat_history"][-1:]
