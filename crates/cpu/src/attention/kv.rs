@@ -173,9 +173,7 @@ fn round_as_f16<S: Simd>(simd: S, values: &mut [f32]) -> f32 {
     let mut largest = simd.splat(0.0);
     for values in values.chunks_exact_mut(S::LANES) {
         let finite = simd.min(simd.max(simd.load(values), simd.splat(-LIMIT)), simd.splat(LIMIT));
-        // Veltkamp's split, which leaves 11 of the 24 bits.
-        let scaled = simd.mul(finite, simd.splat(8193.0));
-        let rounded = simd.sub(scaled, simd.sub(scaled, finite));
+        let rounded = simd.round_to_f16(finite);
         largest = simd.max(largest, simd.abs(rounded));
         simd.store(rounded, values);
     }

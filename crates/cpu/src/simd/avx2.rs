@@ -9,7 +9,8 @@ pub(crate) struct Avx2(());
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
+        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c"))
+            .then_some(Self(()))
     }
 }
 
@@ -23,7 +24,7 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx2,fma")]
+        #[target_feature(enable = "avx2,fma,f16c")]
         fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
@@ -55,6 +56,7 @@ impl Simd for Avx2 {
         fn int_bits(value: F) -> I = _mm256_castps_si256(value);
         fn float_bits(value: I) -> F = _mm256_castsi256_ps(value);
         fn round(value: F) -> I = _mm256_cvtps_epi32(value);
+        fn round_to_f16(value: F) -> F = _mm256_cvtph_ps(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value));
         fn to_float(value: I) -> F = _mm256_cvtepi32_ps(value);
         fn splat_i32(value: i32) -> I = _mm256_set1_epi32(value);
         fn widen_u8(from: &[u8]) -> I = _mm256_cvtepu8_epi32(_mm_loadl_epi64(from[..8].as_ptr().cast()));

@@ -66,6 +66,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn int_bits(value: F) -> I = _mm512_castps_si512(value);
         fn float_bits(value: I) -> F = _mm512_castsi512_ps(value);
         fn round(value: F) -> I = _mm512_cvtps_epi32(value);
+        fn round_to_f16(value: F) -> F = _mm512_cvtph_ps(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value));
         fn to_float(value: I) -> F = _mm512_cvtepi32_ps(value);
         fn splat_i32(value: i32) -> I = _mm512_set1_epi32(value);
         fn widen_u8(from: &[u8]) -> I = _mm512_cvtepu8_epi32(_mm_loadu_si128(from[..16].as_ptr().cast()));

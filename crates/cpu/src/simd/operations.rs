@@ -46,6 +46,8 @@ pub(crate) trait Simd: Copy {
 
     /// To the nearest, ties to even.
     fn round(self, value: Self::F) -> Self::I;
+    /// To the nearest f16, ties to even.
+    fn round_to_f16(self, value: Self::F) -> Self::F;
     fn to_float(self, value: Self::I) -> Self::F;
     fn splat_i32(self, value: i32) -> Self::I;
     /// A byte into each 32-bit lane.
